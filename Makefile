@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+MODEL_DIR ?= runs/mnist
+
+.PHONY: install train test test-full lint benchmark
+
+install: $(READY)
+
+$(READY): setup.py pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+train: $(READY)
+	$(BIN)/meshipu train --flagfile=flags/mnist.flags --model_dir=$(MODEL_DIR)
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not full'
+
+test-full: $(READY)
+	$(BIN)/pytest --numprocesses=2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks.run

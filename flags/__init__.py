@@ -1,0 +1,1 @@
+"""Flag files, one for each experiment."""

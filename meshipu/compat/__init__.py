@@ -1,0 +1,1 @@
+"""Every private or removed TensorFlow name that meshipu needs."""

@@ -1,0 +1,10 @@
+"""The real Mesh TensorFlow, imported after the names that it needs have been restored."""
+
+import importlib
+from typing import Any
+
+from meshipu.compat.imports import mend_imports
+
+mend_imports()
+
+mtf: Any = importlib.import_module("mesh_tensorflow")

@@ -1,0 +1,1 @@
+"""Stages, and the one executor that places them on a mesh."""

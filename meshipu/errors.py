@@ -1,0 +1,33 @@
+"""The errors and warnings that a user's own input can cause."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UserError(ValueError):
+    """A mistake in the user's input. The message says what is wrong and what would work."""
+
+
+class LayoutError(UserError):
+    """A mesh shape, layout or device list that cannot be used."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems: Sequence[str] = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        lines = [f"The mesh and layout have {len(self.problems)} problems:"]
+        return "\n".join([*lines, *(f"  - {problem}" for problem in self.problems)])
+
+
+class LayoutWarning(UserWarning):
+    """A mesh axis or layout rule that has no effect."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Returns " Did you mean 'x'?" for the known name nearest to `name`, or "" if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in sorted(known)}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

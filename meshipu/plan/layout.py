@@ -1,0 +1,215 @@
+"""Mesh shapes and layout rules: how they are written, and what makes them wrong."""
+
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from meshipu.errors import LayoutError, suggest
+
+# A string such as "replica:2,ipu:2", a dict, a sequence of pairs, or None for nothing.
+Pairs = str | Mapping[str, Any] | Iterable[Sequence[Any]] | None
+
+MAX_MESH_SIZE = 4096
+
+_QUOTES = str.maketrans("", "", "\"'`\u2018\u2019\u201c\u201d\ufeff")
+_MESH_FORM = "Write axis:size pairs, such as 'replica:2,ipu:2'."
+_RULES_FORM = "Write dimension:axis pairs, such as 'batch:replica,hidden:ipu'."
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Named axes with sizes. Devices are numbered with the last axis varying fastest."""
+
+    axes: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def parse(cls, shape: "Pairs | Mesh") -> "Mesh":
+        """Reads a mesh shape, or raises a LayoutError that lists all that is wrong with it."""
+        return Layout.parse(shape, None).mesh
+
+    @cached_property
+    def sizes(self) -> Mapping[str, int]:
+        return dict(self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @cached_property
+    def coordinates(self) -> tuple[Mapping[str, int], ...]:
+        """Each device's position along each axis."""
+        positions = itertools.product(*(range(size) for _, size in self.axes))
+        return tuple(dict(zip(self.sizes, position)) for position in positions)
+
+    def groups(self, axes: Iterable[str]) -> list[list[int]]:
+        """Groups the devices that differ only along `axes`, each group in ascending order."""
+        others = [axis for axis in self.sizes if axis not in set(axes)]
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for device, position in enumerate(self.coordinates):
+            groups.setdefault(tuple(position[axis] for axis in others), []).append(device)
+        return list(groups.values())
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}:{size}" for name, size in self.axes)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A mesh, and the rules that split tensor dimensions over its axes."""
+
+    mesh: Mesh = Mesh()
+    rules: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def parse(cls, mesh_shape: Pairs | Mesh, rules: Pairs) -> "Layout":
+        """Reads both, or raises a LayoutError that lists all that is wrong with them."""
+        layout, problems = cls.read(mesh_shape, rules)
+        if problems:
+            raise LayoutError(*problems)
+        return layout
+
+    @classmethod
+    def read(cls, mesh_shape: Pairs | Mesh, rules: Pairs) -> tuple["Layout", list[str]]:
+        """Returns the part that makes sense, and a description of each part that does not."""
+        problems: list[str] = []
+        if isinstance(mesh_shape, Mesh):
+            mesh_shape = mesh_shape.axes
+        axes = list(_pairs(mesh_shape, "mesh shape", _MESH_FORM, problems))
+        mesh = _read_mesh(axes, problems)
+        pairs = _pairs(rules, "layout", _RULES_FORM, problems)
+        readable = _read_rules(pairs, [name for name, _ in axes], problems)
+        return cls(mesh, tuple(rule for rule in readable if rule[1] in mesh.sizes)), problems
+
+    @cached_property
+    def _axis_by_dimension(self) -> Mapping[str, str]:
+        return {name: axis for name, axis in self.rules if self.mesh.sizes[axis] > 1}
+
+    def axis_of(self, dimension: str) -> str | None:
+        """The axis that splits a dimension. An axis of size 1 splits nothing."""
+        return self._axis_by_dimension.get(dimension)
+
+    def idle_axes(self, dimensions: Iterable[str]) -> list[str]:
+        """Describes each axis that splits none of `dimensions`."""
+        used = {self.axis_of(name) for name in dimensions}
+        return [
+            f"Mesh axis {axis!r} splits no dimension, so its {size} devices repeat the same work. "
+            f"Add a rule such as 'batch:{axis}', or drop the axis."
+            for axis, size in self.mesh.axes
+            if size > 1 and axis not in used
+        ]
+
+    def absent_dimensions(self, dimensions: Iterable[str]) -> list[str]:
+        """Describes each rule that names none of `dimensions`."""
+        known = set(dimensions)
+        listed = ", ".join(sorted(name for name in known if not name.startswith("_")))
+        return [
+            f"Rule '{name}:{axis}' names a dimension that the model does not have."
+            f"{suggest(name, known)} Its dimensions are: {listed or 'none'}."
+            for name, axis in self.rules
+            if name not in known
+        ]
+
+    def clashes(self, tensors: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
+        """Describes each pair of rules that splits one tensor twice over one axis.
+
+        Args:
+            tensors: For each tensor, the operation that makes it and its dimension names.
+        """
+        culprits: dict[tuple[str, str], list[tuple[str, Sequence[str]]]] = {}
+        for operation, names in tensors:
+            split = sorted(name for name in names if self.axis_of(name))
+            for first, second in itertools.combinations(split, 2):
+                if self.axis_of(first) == self.axis_of(second):
+                    culprits.setdefault((first, second), []).append((operation, names))
+        problems = []
+        for (first, second), [(operation, names), *others] in culprits.items():
+            axis = self.axis_of(first)
+            more = f" (and {len(others)} more)" if others else ""
+            problems.append(
+                f"Operation {operation!r}{more} makes a tensor [{', '.join(names)}] that the rules "
+                f"'{first}:{axis}' and '{second}:{axis}' both split over mesh axis {axis!r}. "
+                "Drop one rule, or move it to another axis."
+            )
+        return problems
+
+    @property
+    def rules_text(self) -> str:
+        return ",".join(f"{name}:{axis}" for name, axis in self.rules)
+
+
+def _pairs(source: Pairs, what: str, form: str, problems: list[str]) -> Iterator[tuple[str, Any]]:
+    """Yields the well-formed (name, value) pairs of `source`, and reports the others."""
+    items: Iterable[Any]
+    if source is None:
+        return
+    if isinstance(source, str):
+        text = source.translate(_QUOTES).strip().strip("{}")
+        text = re.sub(r"\s*[:=]\s*", ":", text)
+        # Mesh TensorFlow also accepts a dot between pairs.
+        text = re.sub(r"(:\w+)\.(?=\w+:)", r"\1,", text)
+        items = re.sub("[,;]", " ", text).split()
+    elif isinstance(source, Mapping):
+        items = source.items()
+    elif isinstance(source, Iterable):
+        items = source
+    else:
+        items = [source]
+    for item in items:
+        pair = item.split(":") if isinstance(item, str) else item
+        if not isinstance(pair, Sequence) or len(pair) != 2 or not isinstance(pair[0], str):
+            problems.append(f"Cannot read {item!r} in the {what}. {form}")
+        elif not pair[0].strip() or not str(pair[1]).strip():
+            problems.append(f"One side of '{pair[0]}:{pair[1]}' in the {what} is empty. {form}")
+        else:
+            yield pair[0].strip(), pair[1]
+
+
+def _read_mesh(pairs: Iterable[tuple[str, Any]], problems: list[str]) -> Mesh:
+    sizes: dict[str, int] = {}
+    for name, size in pairs:
+        if isinstance(size, str) and re.fullmatch(r"\s*[-+]?\d+\s*", size):
+            size = int(size)
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+            problems.append(
+                f"The size of mesh axis {name!r} is {size!r}, not a whole number. {_MESH_FORM}"
+            )
+        elif size < 1:
+            problems.append(f"The size of mesh axis {name!r} is {size}; it must be at least 1.")
+        elif name in sizes:
+            problems.append(f"The mesh shape names axis {name!r} twice. Rename or drop one.")
+        else:
+            sizes[name] = int(size)
+    mesh = Mesh(tuple(sizes.items()))
+    if mesh.size > MAX_MESH_SIZE:
+        problems.append(
+            f"Mesh '{mesh}' has {mesh.size:,} devices; the most is {MAX_MESH_SIZE:,}. "
+            "An axis's size counts devices, not the length of a dimension."
+        )
+    return mesh
+
+
+def _read_rules(
+    pairs: Iterable[tuple[str, Any]], axes: Sequence[str], problems: list[str]
+) -> Iterable[tuple[str, str]]:
+    rules: dict[str, str] = {}
+    for name, target in pairs:
+        axis = str(target).strip()
+        if axis not in axes:
+            if not axes:
+                advice = f" The mesh shape has no axes; give one, such as '{axis}:2'."
+            elif name in axes:
+                advice = f" The dimension comes first: did you mean '{axis}:{name}'?"
+            else:
+                advice = f"{suggest(axis, axes)} The mesh's axes are: {', '.join(axes)}."
+            problems.append(f"Rule '{name}:{axis}' names an unknown mesh axis {axis!r}.{advice}")
+        elif rules.setdefault(name, axis) != axis:
+            problems.append(
+                f"Rules '{name}:{rules[name]}' and '{name}:{axis}' split one dimension over two "
+                "axes. Keep one."
+            )
+    return rules.items()

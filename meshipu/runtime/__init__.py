@@ -1,0 +1,1 @@
+"""Devices, collectives, random numbers and sliced variables."""

@@ -1,0 +1,1 @@
+"""Example models, written on the public API alone."""

@@ -1,0 +1,46 @@
+"""Packaging. `models/` and `flags/` ship inside the `meshipu` namespace."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+
+setup(
+    name="meshipu",
+    version="0.1.0",
+    description="Mesh TensorFlow models on current TensorFlow, with one answer under every layout",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11,<3.14",
+    packages=[*find_packages(include=["meshipu", "meshipu.*"]), "meshipu.models", "meshipu.flags"],
+    package_dir={"meshipu": "meshipu", "meshipu.models": "models", "meshipu.flags": "flags"},
+    package_data={
+        "meshipu": ["py.typed"],
+        "meshipu.models": ["*.npz", "*.md"],
+        "meshipu.flags": ["*.flags"],
+    },
+    install_requires=[
+        "absl-py>=2.1,<3",
+        "mesh-tensorflow==0.1.21",
+        "numpy>=1.26,<3",
+        "tensorflow>=2.20,<2.23",
+        "tensorflow-estimator==2.15.0",
+        "tf-keras>=2.20,<2.23",
+        "tqdm>=4.66,<5",
+    ],
+    extras_require={
+        "dev": [
+            "build",
+            "hypothesis>=6.100,<7",
+            "import-linter>=2,<3",
+            "mypy>=2,<3",
+            "pytest>=8,<10",
+            "pytest-timeout>=2.3,<3",
+            "pytest-xdist>=3.5,<4",
+            "ruff>=0.17,<0.18",
+        ]
+    },
+    entry_points={"console_scripts": ["meshipu = meshipu.cli.main:main"]},
+)
