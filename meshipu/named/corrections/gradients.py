@@ -1,0 +1,77 @@
+"""Gradients that stock gets wrong, crashes on, or drops without a word."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.named.corrections.common import stock
+
+_stock_min_max_gradient = mtf.MinMaxOperation.gradient
+_stock_slicewise_gradient = mtf.SlicewiseOperation.gradient
+
+
+def _zeros_for_unused(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
+    return [mtf.zeros_like(y) if dy is None else dy for y, dy in zip(op.outputs, grad_ys)]
+
+
+def min_max_gradient(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
+    grads = _stock_min_max_gradient(op, grad_ys)
+    return [mtf.reduce_sum(dx, output_shape=x.shape) for x, dx in zip(op.inputs, grads)]
+
+
+def unstack_gradient(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
+    return [mtf.stack(_zeros_for_unused(op, grad_ys), op._dim.name, op._axis)]
+
+
+def slicewise_gradient(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
+    grads = _stock_slicewise_gradient(op, _zeros_for_unused(op, grad_ys))
+    return [dx if x.dtype.is_floating else None for x, dx in zip(op.inputs, grads)]
+
+
+def pool_gradient(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
+    """Gives no gradient to the trailing rows that no window covers."""
+    x, y = op.inputs[0], op.outputs[0]
+    spatial_dims = x.shape.dims[-len(op._ksize) - 1 : -1]
+    left_over = {dim: dim.size % k for dim, k in zip(spatial_dims, op._ksize) if dim.size % k}
+    for dim, rows in left_over.items():
+        x = mtf.slice(x, 0, dim.size - rows, dim.name)
+    dx = mtf.pool_backprop(x, y, grad_ys[0], op._ksize, op._strides, op._pool_fn_string)
+    for dim, rows in left_over.items():
+        dx = mtf.pad(dx, [0, rows], dim.name)
+    return [dx]
+
+
+def refuse_gradient(op: Any, grad_ys: Sequence[Any]) -> NoReturn:
+    raise NotImplementedError(
+        f"Operation {op.name!r} ({type(op).__name__}) has no gradient. Put mtf.stop_gradient on "
+        "its result, or give it one with mtf.custom_gradient."
+    )
+
+
+class _LoopWithItsReads:
+    """Shows `mtf.gradients` a loop whose inputs include the outer tensors that its body reads."""
+
+    def __init__(self, loop: Any) -> None:
+        self.name, self.outputs, self.gradient = loop.name, loop.outputs, loop.gradient
+        self.inputs = list(_reads(loop))
+        self.has_gradient = any(y.dtype.is_floating for y in self.outputs)
+
+
+def _reads(op: Any) -> Iterator[Any]:
+    if op.has_gradient:
+        yield from op.inputs
+    if isinstance(op, mtf.WhileLoopOperation):
+        yield from op._body_outputs
+        for inner in op._body_ops:
+            yield from _reads(inner)
+
+
+def gradients(
+    ys: Sequence[Any], xs: Sequence[Any], grad_ys: Any = None, operations: Any = None
+) -> list[Any]:
+    """Returns the gradient of the sum of `ys` for each of `xs`, or None where there is none."""
+    operations = ys[0].graph.operations if operations is None else operations
+    seen = [
+        _LoopWithItsReads(op) if isinstance(op, mtf.WhileLoopOperation) else op for op in operations
+    ]
+    return list(stock.gradients(ys, xs, grad_ys, seen))

@@ -1,0 +1,121 @@
+"""Dropout and normalization."""
+
+import numbers
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import UserError
+from meshipu.named.corrections.common import in_float32, stock, stock_layers, widen
+
+_DEFAULT_NORM_NAME = "layer_prepostprocess"
+
+
+def dropout(x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Zeroes entries of `x` at random, and scales the others to keep the mean.
+
+    The other arguments are `is_training, keep_prob=None, rate=None, noise_shape=None, name=None`,
+    with exactly one of `keep_prob` and `rate`. Programs written for Mesh TensorFlow 0.1.18 leave
+    out `is_training`, which is then true.
+    """
+    has_probability = len(args) > 1 or any(kwargs.get(k) is not None for k in ("keep_prob", "rate"))
+    if not args:
+        kwargs.setdefault("is_training", True)
+    elif isinstance(args[0], float | np.floating) or not (
+        has_probability or isinstance(args[0], bool | np.bool_)
+    ):
+        args = (True, *args)
+    result = _dropout(x, *args, **kwargs)
+    by_position = args[1] if len(args) > 1 else None
+    if isinstance(by_position, numbers.Real) and float(by_position) < 0.5 and not _called_by_mtf():
+        warnings.warn(
+            f"mtf.dropout takes {by_position} as the share to keep, and drops the rest. Write "
+            f"rate={by_position} to drop that share, or keep_prob={by_position} if you mean this.",
+            stacklevel=2,
+        )
+    return result
+
+
+def _called_by_mtf() -> bool:
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("mesh_tensorflow.")
+
+
+def _dropout(
+    x: Any,
+    is_training: Any,
+    keep_prob: Any = None,
+    rate: Any = None,
+    noise_shape: Any = None,
+    name: str | None = None,
+) -> Any:
+    if (keep_prob is None) == (rate is None):
+        raise UserError("mtf.dropout needs exactly one of keep_prob and rate.")
+    if isinstance(rate, numbers.Real) and not 0 <= float(rate) < 1:
+        raise UserError(f"The dropout rate must be at least 0 and below 1, not {rate}.")
+    if isinstance(keep_prob, numbers.Real) and not 0 < float(keep_prob) <= 1:
+        raise UserError(f"Dropout's keep_prob must be above 0 and at most 1, not {keep_prob}.")
+    keep_prob = 1.0 - rate if keep_prob is None else keep_prob
+    if not is_training or (isinstance(keep_prob, numbers.Real) and keep_prob == 1):
+        return x
+    if tf.is_tensor(keep_prob):
+        keep_prob = mtf.import_tf_tensor(x.mesh, keep_prob)
+        if x.dtype.is_floating:
+            keep_prob = widen(keep_prob)
+    # A 16-bit uniform number has too few values to meet the rate.
+    return in_float32(stock.dropout, x, True, keep_prob, None, noise_shape, name)
+
+
+def layer_norm(x: Any, dim: Any, epsilon: float = 1e-6, name: str = _DEFAULT_NORM_NAME) -> Any:
+    """Normalizes `x` over `dim`, then applies a learned scale and bias, shared by `name`."""
+    variables_before = len(x.graph.all_variables)
+    y = in_float32(stock_layers.layer_norm, x, dim, epsilon, name)
+    shared = len(x.graph.all_variables) == variables_before
+    if shared and name == _DEFAULT_NORM_NAME and not tf.get_variable_scope().reuse:
+        warnings.warn(
+            "This layer_norm shares its weights with an earlier one, as both have the default "
+            "name. Give each a name, or set reuse on the variable scope if you mean to share.",
+            stacklevel=2,
+        )
+    return y
+
+
+def batch_norm(
+    x: Any,
+    is_training: bool,
+    momentum: float,
+    epsilon: float = 1e-9,
+    dims_idx_start: int = 0,
+    dims_idx_end: int = -1,
+    init_zero: bool = False,
+    name: str | None = None,
+) -> tuple[Any, list[Any]]:
+    """Normalizes over the dimensions from `dims_idx_start` up to `dims_idx_end`.
+
+    Returns:
+        The result, and the assignments that move the running statistics (none in inference).
+    """
+    with tf.variable_scope(name, default_name="batch_norm"):
+        wide = widen(x)
+        shape = x.shape - x.shape.dims[dims_idx_start:dims_idx_end]
+
+        def variable(name: str, ones: bool, trainable: bool) -> Any:
+            initializer = tf.ones_initializer() if ones else tf.zeros_initializer()
+            options = {"initializer": initializer, "trainable": trainable}
+            return mtf.get_variable(x.mesh, name, shape, activation_dtype=wide.dtype, **options)
+
+        scale = variable("batch_norm_scale", ones=not init_zero, trainable=True)
+        bias = variable("batch_norm_bias", ones=False, trainable=True)
+        mean = moving_mean = variable("bn_moving_mean", ones=False, trainable=False)
+        variance = moving_variance = variable("bn_moving_variance", ones=True, trainable=False)
+        updates = []
+        if is_training:
+            mean = mtf.reduce_mean(wide, output_shape=shape)
+            variance = mtf.reduce_mean(mtf.square(wide - mean), output_shape=shape)
+            for moving, seen in ((moving_mean, mean), (moving_variance, variance)):
+                updates.append(mtf.assign(moving, moving * momentum + seen * (1 - momentum)))
+        y = (wide - mean) * mtf.rsqrt(variance + epsilon) * scale + bias
+        return mtf.cast(y, x.dtype), updates

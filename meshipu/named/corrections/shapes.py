@@ -1,0 +1,81 @@
+"""Dimensions and shapes that stock refuses without need, or accepts by mistake."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import UserError
+from meshipu.named.corrections.common import stock
+
+
+def convert_to_dimension(d: Any) -> Any:
+    """Returns a Dimension for a (name, size) pair, whose size may be a NumPy integer."""
+    if d is not None:
+        name, size = d
+        if isinstance(size, np.integer):
+            d = mtf.Dimension(name, int(size))
+    return stock.convert_to_dimension(d)
+
+
+def _refuse_two_sizes(shapes: Sequence[Any]) -> None:
+    """Refuses one name with two sizes, unless some shape holds both, as a dense kernel may."""
+    dims = sorted({dim for shape in shapes for dim in shape})
+    for one, other in itertools.pairwise(dims):
+        if one.name == other.name and not any(one in shape and other in shape for shape in shapes):
+            raise UserError(
+                f"Dimension {one.name!r} has two sizes, {one.size} and {other.size}, in "
+                f"{' and '.join(map(str, shapes))}. Make the sizes equal, or rename one of the two."
+            )
+
+
+def binary_broadcast_shape(shape1: Any, shape2: Any, given_output_shape: Any = None) -> Any:
+    """Returns the output shape of a binary operation."""
+    given = [shape for shape in (shape1, shape2, given_output_shape) if shape is not None]
+    shapes = [mtf.convert_to_shape(shape) for shape in given]
+    _refuse_two_sizes(shapes)
+    return stock._infer_binary_broadcast_shape(*shapes)
+
+
+def einsum(
+    xs: Sequence[Any], output_shape: Any = None, reduced_dims: Any = None, name: str | None = None
+) -> Any:
+    """Multiplies `xs` and sums over the dimensions that the output lacks.
+
+    Without `output_shape` those are `reduced_dims`, by default all that two inputs share.
+    """
+    given = [] if output_shape is None else [mtf.convert_to_shape(output_shape)]
+    _refuse_two_sizes([x.shape for x in xs] + given)
+    return stock.einsum(xs, output_shape, reduced_dims, name)
+
+
+def get_variable(mesh: Any, name: str, shape: Any, *args: Any, **kwargs: Any) -> Any:
+    """Creates a variable, or returns the one that this graph already has under that name."""
+    value = stock.get_variable(mesh, name, shape, *args, **kwargs)
+    if shape is not None and set(mtf.convert_to_shape(shape)) != set(value.shape):
+        scope = tf.get_variable_scope().name
+        raise UserError(
+            f"Variable {f'{scope}/{name}'.lstrip('/')!r} exists with {value.shape}, so it cannot "
+            f"be used with {mtf.convert_to_shape(shape)}. Give each layer its own name or scope."
+        )
+    return value
+
+
+def serialize_training_step(
+    features: dict[str, Any], model_fn: Callable[..., Any], batch_dim: Any, num_splits: int
+) -> Any:
+    """Runs `model_fn` on `num_splits` parts of the batch in turn; returns gradients and outputs.
+
+    Gradients, and outputs that lack the batch dimension, are summed over the parts: divide a
+    mean loss by `num_splits`.
+    """
+    if num_splits < 1 or batch_dim.size % num_splits:
+        divisors = [n for n in range(1, batch_dim.size + 1) if batch_dim.size % n == 0]
+        raise UserError(
+            f"Cannot cut dimension {batch_dim.name!r} (size {batch_dim.size}) into {num_splits} "
+            f"equal parts. These numbers of parts work, on any mesh: {divisors}."
+        )
+    return stock.serialize_training_step(features, model_fn, batch_dim, num_splits)
