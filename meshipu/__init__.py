@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from meshipu.errors import LayoutError, LayoutWarning, UserError
 
 if TYPE_CHECKING:
+    from meshipu.cli.recipes import recipe
     from meshipu.named import mtf
     from meshipu.named.lowering import Lowering
     from meshipu.named.mesh_impl import MeshImpl
@@ -23,6 +24,7 @@ __all__ = [
     "MeshImpl",
     "UserError",
     "mtf",
+    "recipe",
     "session_config",
 ]
 
@@ -30,6 +32,7 @@ _HOMES = {
     "Lowering": "meshipu.named.lowering",
     "MeshImpl": "meshipu.named.mesh_impl",
     "mtf": "meshipu.named",
+    "recipe": "meshipu.cli.recipes",
     "session_config": "meshipu.runtime.devices",
 }
 

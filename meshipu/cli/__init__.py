@@ -1,0 +1,1 @@
+"""The `meshipu` command. Flags become typed values here and nowhere else."""

@@ -1,0 +1,110 @@
+"""What the user sees: results on stdout; messages and progress on stderr."""
+
+import contextlib
+import json
+import logging
+import math
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+log = logging.getLogger("meshipu")
+
+_SECONDS_BETWEEN_LINES = 10
+_BAR = "step {n}/{total} |{bar}| {desc}"
+
+
+class _Handler(logging.Handler):
+    """Writes each message once, above the progress bar. Training and evaluation repeat some."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "meshipu: warning: " if record.levelno >= logging.WARNING else ""
+        message = prefix + record.getMessage()
+        if message not in self._said:
+            self._said.add(message)
+            tqdm.write(message, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def messages(verbose: bool) -> Iterator[None]:
+    """Shows meshipu's log and Python's warnings as plain lines, and hides TensorFlow's chatter."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return verbose or record.levelno >= logging.WARNING
+
+    handler, level, propagate = _Handler(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # A filter, because Estimator sets this logger's level when it loads.
+    logging.getLogger("tensorflow").addFilter(is_wanted)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            yield
+    finally:
+        logging.getLogger("tensorflow").removeFilter(is_wanted)
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+def print_json(value: Any) -> None:
+    """Prints one line of strict JSON, in which a number that is not finite is null."""
+    print(json.dumps(_plain(value), allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
+    """A bar on a terminal. In a log file it is a line now and then."""
+
+    def __init__(self, last_step: int, batch_size: int) -> None:
+        self._last_step = last_step
+        self._batch_size = batch_size
+        self._bar: tqdm | None = None
+        self._next_line = -math.inf
+        self._calls = 0
+        self._steps = self._seconds = 0.0
+
+    def update(self, step: int, loss: float, steps: int, seconds: float) -> None:
+        """Reports that a call of `steps` steps took `seconds`, and reached `step`."""
+        # A moving average that forgets the first call, which includes compilation.
+        memory = 0.9 if self._calls > 1 else 0.0
+        self._steps = memory * self._steps + steps
+        self._seconds = memory * self._seconds + seconds
+        self._calls += 1
+        text = f"loss {loss:.4g}"
+        if self._calls > 1 or step == self._last_step:
+            rate = self._steps / max(self._seconds, 1e-9)
+            left = tqdm.format_interval((self._last_step - step) / rate)
+            text += f", {rate * self._batch_size:,.0f} examples/s, {left} left"
+        if sys.stderr.isatty():
+            if self._bar is None:
+                self._bar = tqdm(total=self._last_step, bar_format=_BAR, dynamic_ncols=True)
+            self._bar.n = step
+            self._bar.set_description_str(text)
+        elif time.monotonic() >= self._next_line or step == self._last_step:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            print(f"step {step}/{self._last_step}: {text}", file=sys.stderr)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,182 @@
+"""Picks the command, parses its flags, and turns a user's mistake into a message and status 2."""
+
+import importlib
+import os
+import shutil
+import signal
+import sys
+import textwrap
+import traceback
+from collections.abc import Sequence
+from typing import Protocol, cast
+
+from absl import flags
+
+import meshipu
+from meshipu.cli import console, flag_files, recipes
+from meshipu.compat.process import prepare_process
+from meshipu.errors import UserError, suggest
+
+# Each is a module of this package that fits `Command`.
+COMMANDS = {
+    "train": "Train a model, or resume its training.",
+    "eval": "Print a trained model's loss and metrics as JSON.",
+    "predict": "Print a trained model's predictions, or sample text from it.",
+    "export": "Write a SavedModel that plain TensorFlow serves.",
+    "checkpoint": "List or verify what a model directory stores.",
+}
+
+_HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
+_MISTAKE = 2
+
+
+class Command(Protocol):
+    """A module whose docstring is its help. Only `run` may load TensorFlow.
+
+    A command that takes words besides flags names them in `OPERANDS`, and `run` is given them.
+    """
+
+    def define_flags(self, values: flags.FlagValues) -> None: ...
+
+    def run(self, values: flags.FlagValues, *operands: str) -> int: ...
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `meshipu` with these arguments, or else the process's, and returns the exit status."""
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except UserError as error:
+        print(f"meshipu: error: {error}", file=sys.stderr)
+        return _MISTAKE
+    except KeyboardInterrupt:
+        print("meshipu: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if not words:
+        print(_overview(), file=sys.stderr)
+        return _MISTAKE
+    name, *rest = words
+    if name in _HELP_FLAGS or name == "--version":
+        print(f"meshipu {meshipu.__version__}" if name == "--version" else _overview())
+        return 0
+    if name not in COMMANDS:
+        advice = " The command comes first." if name.startswith("-") else suggest(name, COMMANDS)
+        raise UserError(
+            f"There is no command {name!r}.{advice} The commands are: {', '.join(COMMANDS)}."
+        )
+    command = cast(Command, importlib.import_module(f"meshipu.cli.{name}"))
+    expected = getattr(command, "OPERANDS", ())
+    values = flags.FlagValues()
+    command.define_flags(values)
+    text = "Show TensorFlow's log, and the traceback of an error."
+    flags.DEFINE_bool("verbose", False, text, flag_values=values)
+    if _HELP_FLAGS & set(rest):
+        print(_help(" ".join([name, *expected]), command.__doc__ or "", values))
+        return 0
+    operands = _parse(name, values, flag_files.expand(rest))
+    if len(operands) > len(expected):
+        extra = operands[len(expected)]
+        raise UserError(
+            f"`meshipu {name}` does not expect {extra!r}. Write flags as --name=value, and quote "
+            "a value that has spaces."
+        )
+    if len(operands) < len(expected):
+        raise UserError(f"Write: meshipu {name} {' '.join(expected)}")
+    verbose = values["verbose"].value
+    if verbose:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+    prepare_process()
+    # Left unparsed, the global flags would parse our arguments when a library first reads one.
+    flags.FLAGS.mark_as_parsed()
+    with console.messages(verbose):
+        try:
+            return command.run(values, *operands)
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if verbose and isinstance(error, UserError):
+                traceback.print_exc()
+            if verbose or isinstance(error, UserError) or not (place := recipes.blame(error)):
+                raise
+            raise UserError(f"{place}\nAdd --verbose for the traceback.") from error
+
+
+def _parse(
+    command: str, values: flags.FlagValues, arguments: list[flag_files.Argument]
+) -> list[str]:
+    """Parses flag by flag, to say which line of a file is wrong. Returns the other words."""
+    operands = []
+    remaining = iter(arguments)
+    for text, origin in remaining:
+        if not text.startswith("-"):
+            operands.append(text)
+            continue
+        spelling, equals, value = text.lstrip("-").partition("=")
+        name = spelling.replace("-", "_")
+        where = f"{origin}: " if origin else ""
+        if name in values and not equals and not values[name].boolean:
+            value = "--" if origin else next(remaining, flag_files.Argument("--")).text
+            if value.startswith("--"):
+                raise UserError(f"{where}--{name} needs a value.")
+            equals = "="
+        try:
+            if not name:
+                raise flags.UnrecognizedFlagError(name)
+            values([command, f"--{name}{equals}{value}"])
+        except flags.UnrecognizedFlagError:
+            raise UserError(
+                f"{where}`meshipu {command}` has no flag --{spelling}."
+                f"{suggest(f'--{name}', [f'--{known}' for known in [*values, 'flagfile']])} "
+                f"See `meshipu {command} --help`."
+            ) from None
+        except flags.Error as error:
+            problem = str(error).removeprefix("flag ")
+            if "invalid literal" in problem or "could not convert" in problem:
+                kind = "a whole number" if "int()" in problem else "a number"
+                problem = f"--{name} takes {kind}, not {value!r}"
+            raise UserError(f"{where}{problem}.") from None
+    values.mark_as_parsed()
+    return operands
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: meshipu COMMAND [--flag=value ...]\n\n{commands}\n\n"
+        "Start with `meshipu train --model=mnist`. `meshipu COMMAND --help` lists the flags."
+    )
+
+
+def _help(usage: str, description: str, values: flags.FlagValues) -> str:
+    entries = {
+        name: values[name].help
+        + (f" Default: {values[name].default}." if values[name].default else "")
+        for name in values
+    }
+    entries["flagfile"] = (
+        f"A file of flags, one on each line, or one of: {', '.join(flag_files.shipped())}."
+    )
+    column = max(map(len, entries)) + 6
+    width = max(min(shutil.get_terminal_size().columns, 100), column + 30)
+    lines = [
+        textwrap.fill(
+            text.replace(";\n    repeat this option to specify a list of values", " May repeat."),
+            width,
+            initial_indent=f"  --{name}".ljust(column),
+            subsequent_indent=" " * column,
+            break_on_hyphens=False,
+        )
+        for name, text in entries.items()
+    ]
+    heading = f"usage: meshipu {usage} [--flag=value ...]\n\n{description.strip()}\n"
+    return "\n".join([heading, *lines])

@@ -1,0 +1,170 @@
+"""The flags that commands share, and the typed values that they become. Loads no TensorFlow."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from absl import flags
+
+from meshipu.cli import recipes
+from meshipu.errors import UserError
+from meshipu.plan.layout import Layout
+
+PRECISIONS = ("float32", "bfloat16", "float16")
+LARGEST_SEED = 2**31 - 1
+# Flags that are short for `--params=NAME=VALUE`.
+_SHORTHANDS = ("learning_rate", "precision")
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """What to run. None means "not given": a checkpoint's record or the recipe then decides."""
+
+    model: str | None = None
+    data: Path | None = None
+    params: Mapping[str, str] = field(default_factory=dict)
+    batch_size: int | None = None
+    seed: int | None = None
+    loss_scale: str | None = None
+    layout: Layout | None = None
+
+
+def define_job(values: flags.FlagValues) -> None:
+    """Defines the flags that say what to train, and on which mesh."""
+    define_model(values, f"{', '.join(recipes.built_in_names())} or FILE.py:FUNCTION.")
+    define_data(values, "Default: the model's own data.")
+    define_params(values, "The model's settings, as NAME=VALUE,NAME=VALUE.")
+    flags.DEFINE_float(
+        "learning_rate", None, "Short for --params=learning_rate=VALUE.", flag_values=values
+    )
+    define_precision(values)
+    flags.DEFINE_string(
+        "loss_scale",
+        None,
+        "'dynamic', 'none' or a fixed factor. Default: dynamic for float16, otherwise none.",
+        flag_values=values,
+    )
+    define_batch_size(values, "Examples per weight update, over all replicas.")
+    define_seed(values, "Fixes the weights, the data order and dropout. Default: one is picked.")
+    define_layout(values)
+
+
+def define_training(values: flags.FlagValues) -> None:
+    """Defines the flags that say how far to train, and what to keep."""
+    define_model_dir(values, "Where checkpoints and logs go. Default: runs/MODEL.")
+    for name, default, text in (
+        ("train_steps", None, "The step to reach, counting those of earlier runs."),
+        ("log_every", 20, "Steps between entries in metrics.jsonl and TensorBoard."),
+        ("save_every", 500, "Steps between checkpoints. The last step is always saved."),
+        ("keep_checkpoints", 5, "How many of the newest checkpoints to keep."),
+    ):
+        flags.DEFINE_integer(name, default, text, lower_bound=1, flag_values=values)
+
+
+def define_trained(values: flags.FlagValues) -> None:
+    """Defines the flags of a command that uses a trained model."""
+    define_model_dir(values, "The folder that `meshipu train` wrote. Required.")
+    define_model(values, "FILE.py:FUNCTION, if the model's file has moved since training.")
+    define_params(values, "Settings to change, as NAME=VALUE. Default: as in training.")
+    define_precision(values)
+    define_batch_size(values, "Examples computed at once. Default: as in training.")
+
+
+def define_model(values: flags.FlagValues, text: str) -> None:
+    flags.DEFINE_string("model", None, text, flag_values=values)
+
+
+def define_model_dir(values: flags.FlagValues, text: str) -> None:
+    flags.DEFINE_string("model_dir", None, text, flag_values=values)
+
+
+def define_data(values: flags.FlagValues, default: str) -> None:
+    text = f"An IDX file or a folder of them, an .npz file, or a text file. {default}"
+    flags.DEFINE_string("data", None, text, flag_values=values)
+
+
+def define_params(values: flags.FlagValues, text: str) -> None:
+    flags.DEFINE_multi_string("params", [], text, flag_values=values)
+
+
+def define_precision(values: flags.FlagValues) -> None:
+    text = "The type of activations. Weights and sums stay float32."
+    flags.DEFINE_enum("precision", None, PRECISIONS, text, flag_values=values)
+
+
+def define_batch_size(values: flags.FlagValues, text: str) -> None:
+    flags.DEFINE_integer("batch_size", None, text, lower_bound=1, flag_values=values)
+
+
+def define_seed(values: flags.FlagValues, text: str) -> None:
+    flags.DEFINE_integer("seed", None, text, 0, LARGEST_SEED, flag_values=values)
+
+
+def define_layout(values: flags.FlagValues) -> None:
+    for name, text in (
+        ("mesh_shape", "Axes and sizes, such as replica:2,ipu:2. Default: one device."),
+        ("layout", "Which dimension each axis splits, such as batch:replica,hidden:ipu."),
+    ):
+        flags.DEFINE_string(name, None, text, flag_values=values)
+
+
+def given(values: flags.FlagValues, *names: str) -> list[str]:
+    """Those of `names` that the user set."""
+    return [name for name in names if name in values and values[name].present]
+
+
+def path(values: flags.FlagValues, name: str) -> Path | None:
+    """The value of a flag that names a file or a folder."""
+    text = values.get_flag_value(name, None) if name in values else None
+    if text is None:
+        return None
+    if not text.strip():
+        raise UserError(f"--{name} is empty. Give a path, or leave the flag out.")
+    if "://" in text:
+        raise UserError(f"--{name}={text} is a URL. Give a path on a mounted file system.")
+    # A shell leaves the tilde of --flag=~/path alone.
+    return Path(text).expanduser()
+
+
+def job(values: flags.FlagValues) -> JobOptions:
+    """Reads whichever of the job's flags this command has."""
+    read = values.flag_values_dict().get
+    params = pairs("params", read("params") or [])
+    for name in given(values, *_SHORTHANDS):
+        params[name] = str(read(name))
+    has_layout = given(values, "mesh_shape", "layout")
+    return JobOptions(
+        model=None if read("model") is None else recipes.locate(read("model")),
+        data=path(values, "data"),
+        params=params,
+        batch_size=read("batch_size"),
+        seed=read("seed"),
+        loss_scale=_loss_scale(read("loss_scale")),
+        layout=Layout.parse(read("mesh_shape"), read("layout")) if has_layout else None,
+    )
+
+
+def pairs(flag: str, texts: list[str]) -> dict[str, str]:
+    """Reads a repeated flag of the form NAME=VALUE,NAME=VALUE. Later values win."""
+    result = {}
+    for text in texts:
+        # A comma that no NAME= follows belongs to the value.
+        for item in re.split(r"[,;\s]+(?=[^,;=\s]+\s*=)", text.strip(",; ")):
+            name, equals, value = (part.strip() for part in item.partition("="))
+            if not (name and equals):
+                raise UserError(f"Cannot read {item!r} in --{flag}. Write --{flag}=NAME=VALUE.")
+            result[name] = value
+    return result
+
+
+def _loss_scale(text: str | None) -> str | None:
+    if text is None or text.lower() in ("dynamic", "none"):
+        return text and text.lower()
+    try:
+        if 0 < float(text) < math.inf:
+            return repr(float(text))
+    except ValueError:
+        pass
+    raise UserError(f"--loss_scale={text} is not 'dynamic', 'none' or a positive number.")

@@ -1,0 +1,153 @@
+"""How a model function brings its data and defaults to the command line, and how it is found."""
+
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from meshipu.compat.process import load_tensorflow
+from meshipu.data import Data
+from meshipu.errors import UserError, suggest
+
+Param = bool | int | float | str
+Loader = Callable[[Path | None, Mapping[str, Any]], Data]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_BUILT_IN = "meshipu.models"
+_ATTRIBUTE = "meshipu_recipe"
+_MODULE_PREFIX = "_meshipu_model_"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of `recipe`."""
+
+    data: Loader | None = None
+    params: Mapping[str, Param] = field(default_factory=dict)
+    batch_size: int = 64
+    train_steps: int = 1000
+    generate: Callable[..., Iterator[str]] | None = None
+
+
+def recipe(
+    *,
+    data: Loader | None = None,
+    params: Mapping[str, Param] | None = None,
+    batch_size: int = Recipe.batch_size,
+    train_steps: int = Recipe.train_steps,
+    generate: Callable[..., Iterator[str]] | None = None,
+) -> Callable[[Function], Function]:
+    """Decorates a named model function with what the `meshipu` command needs to run it.
+
+    The function stays as it was, so an Estimator takes it too.
+
+    Args:
+        data: Called as `data(path, params)`, where `path` is `--data` or None. Returns
+            `meshipu.data.Examples`, or a pair of them for training and evaluation. By default
+            `--data` is required, and `meshipu.data.read_arrays` reads it.
+        params: The model's settings and their defaults. `--params` changes them.
+        batch_size: The default of `--batch_size`.
+        train_steps: The default of `--train_steps`.
+        generate: Makes `meshipu predict` write text. Called as
+            `generate(predict, params, prompt=, tokens=, temperature=, seed=)`, where `predict`
+            maps a batch of features to the model's predictions. Yields pieces of text.
+    """
+    for name, default in (params or {}).items():
+        if not isinstance(default, Param):
+            raise UserError(
+                f"The default of parameter {name!r} is {default!r}. Parameters are set by flags "
+                "and stored as JSON, so each must be a bool, an int, a float or a str."
+            )
+
+    def decorate(function: Function) -> Function:
+        details = Recipe(data, dict(params or {}), batch_size, train_steps, generate)
+        setattr(function, _ATTRIBUTE, details)
+        return function
+
+    return decorate
+
+
+def recipe_of(function: Callable[..., Any]) -> Recipe:
+    return getattr(function, _ATTRIBUTE, Recipe())
+
+
+def built_in_names() -> list[str]:
+    """The names of the example models. Listing them loads no TensorFlow."""
+    modules = pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__)
+    return sorted(module.name for module in modules if not module.name.startswith("_"))
+
+
+def locate(model: str) -> str:
+    """Checks a `--model` value without loading it, and makes it valid from any folder."""
+    names = built_in_names()
+    if model in names:
+        return model
+    file, colon, function = model.rpartition(":")
+    if not colon:
+        file, function = model, ""
+    if not file.endswith(".py"):
+        raise UserError(
+            f"There is no model {model!r}.{suggest(model, names)} "
+            f"--model takes {', '.join(names)} or FILE.py:FUNCTION."
+        )
+    if not function:
+        raise UserError(f"--model={model} names no function. Write --model={file}:FUNCTION.")
+    path = Path(file).expanduser().absolute()
+    if not path.is_file():
+        beside = [other.name for other in path.parent.glob("*.py")]
+        raise UserError(
+            f"The model file {path} does not exist.{suggest(path.name, beside)} "
+            f"Say where it is with --model=FILE.py:{function}."
+        )
+    return f"{path}:{function}"
+
+
+def load(model: str) -> Callable[..., Any]:
+    """Returns the function that a `--model` value names."""
+    file, colon, name = locate(model).rpartition(":")
+    load_tensorflow()
+    if not colon:
+        return importlib.import_module(f"{_BUILT_IN}.{name}").model
+    members = _run_file(Path(file))
+    if not callable(members.get(name)):
+        functions = [
+            key
+            for key, value in members.items()
+            if inspect.isfunction(value) and value.__module__ == members["__name__"]
+        ]
+        raise UserError(
+            f"{file} has no function {name!r}.{suggest(name, functions)} "
+            f"Its functions are: {', '.join(functions) or 'none'}."
+        )
+    return members[name]
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    # As under `python FILE.py`, the file may import its neighbours, and `mesh_tensorflow` works.
+    importlib.import_module("meshipu.named")
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location(_MODULE_PREFIX + path.stem, path)
+    assert spec and spec.loader, "Every .py file has a loader."
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except SyntaxError as error:
+        raise UserError(f"{error.filename or path}, line {error.lineno}: {error.msg}") from error
+    return vars(module)
+
+
+def blame(error: BaseException) -> str | None:
+    """Describes an error by the last line of the user's model file that it came through, if any."""
+    places = [
+        f"{frame.f_code.co_filename}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX)
+    ]
+    return f"{places[-1]}: {type(error).__name__}: {error}" if places else None

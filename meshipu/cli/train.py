@@ -1,0 +1,177 @@
+"""Trains a model up to --train_steps, then prints its held-out loss and metrics as JSON.
+
+If the model directory has a checkpoint, training resumes from it exactly, and flags that are left
+out keep the values that the run had.
+"""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+import meshipu
+from meshipu.cli import console, jobs, options
+from meshipu.cli.console import log
+from meshipu.cli.eval import evaluate
+from meshipu.cli.metrics_log import MetricsLog
+from meshipu.cli.settings import Settings, model_name
+from meshipu.compat.process import load_tensorflow
+from meshipu.errors import UserError
+from meshipu.plan.layout import Layout
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_job(values)
+    options.define_training(values)
+    text = "Resume even though the settings or the data differ from the run's."
+    flags.DEFINE_bool("allow_changes", False, text, flag_values=values)
+    text = "Start a new run from the weights of this model directory, checkpoint or export."
+    flags.DEFINE_string("warm_start_from", None, text, flag_values=values)
+    text = "Load only the variables whose names start with a match of this regular expression."
+    flags.DEFINE_string("warm_start_only", None, text, flag_values=values)
+    text = "Variables that had other names there, as NAME=OLD_NAME."
+    flags.DEFINE_multi_string("warm_start_renames", [], text, flag_values=values)
+
+
+def run(values: flags.FlagValues) -> int:
+    wanted = options.job(values)
+    folder = options.path(values, "model_dir") or _default_folder(wanted.model)
+    warm_start = _warm_start(values)
+    job, settings, step = _plan(values, wanted, folder)
+    train, held_out = job.splits
+    if step is not None and warm_start:
+        log.info("The run has its own checkpoint, so --warm_start_from no longer applies.")
+    estimator = job.estimator(
+        folder,
+        strict=True,
+        settings=settings.to_json(),
+        warm_start_from=warm_start,
+        config=meshipu.run_config(
+            str(job.layout.mesh),
+            save_checkpoints_steps=values["save_every"].value,
+            keep_checkpoint_max=values["keep_checkpoints"].value,
+            log_step_count_steps=values["log_every"].value,
+            save_summary_steps=values["log_every"].value,
+        ),
+    )
+    if step is not None and step >= settings.train_steps:
+        log.info(
+            "%s is already at step %d. To go on, raise --train_steps. To start afresh, give "
+            "another --model_dir.",
+            folder,
+            step,
+        )
+    else:
+        log.info(
+            "%s %s in %s, on %s examples of %s, in batches of %d, with seed %d.",
+            "Resuming" if step else "Training",
+            f"{job.name} from step {step}" if step else job.name,
+            folder,
+            f"{len(train):,}",
+            train.source,
+            job.batch_size,
+            job.seed,
+        )
+        _train(estimator, job, folder, settings.train_steps, values["log_every"].value)
+    results = evaluate(estimator, [held_out], job.batch_size)
+    log.info("On %s held-out examples: %s.", f"{len(held_out):,}", _summarize(results))
+    console.print_json(results)
+    return 0
+
+
+def _default_folder(model: str | None) -> Path:
+    if model is None:
+        raise UserError("--model is required, unless --model_dir names a run to resume.")
+    return Path("runs", model_name(model).replace(".py:", "_"))
+
+
+def _plan(
+    values: flags.FlagValues, wanted: options.JobOptions, folder: Path
+) -> tuple[jobs.Job, Settings, int | None]:
+    """Returns the job, its settings, and the step that it resumes from, if it does."""
+    load_tensorflow()
+    from meshipu import checkpoint
+
+    prefix = checkpoint.latest(str(folder))
+    record = checkpoint.read_record(prefix) if prefix else None
+    stored = Settings.from_json(record.settings, folder) if record else None
+    allow_changes = values["allow_changes"].value
+    if stored and wanted.model and not allow_changes:
+        old, new = model_name(stored.model), model_name(wanted.model)
+        if old != new:
+            raise UserError(f"{folder} holds a run of {old}, not {new}. Give another --model_dir.")
+    if record and wanted.layout is None:
+        wanted = dataclasses.replace(wanted, layout=Layout.parse(record.mesh_shape, record.layout))
+    if record and not stored and wanted.seed is None:
+        wanted = dataclasses.replace(wanted, seed=record.seed)
+    job = jobs.create(wanted, stored)
+    default_steps = stored.train_steps if stored else job.recipe.train_steps
+    settings = job.settings(values["train_steps"].value or default_steps)
+    if stored and (changes := settings.changes_from(stored)):
+        listed = "".join(f"\n  - {change}" for change in changes)
+        if not allow_changes:
+            raise UserError(
+                f"{folder} holds a run with other settings:{listed}\n"
+                f"To start afresh, give another --model_dir (with --warm_start_from={folder} to "
+                "keep the weights). To go on with the new settings, add --allow_changes."
+            )
+        log.warning("The run goes on with other settings:%s", listed)
+    step = (record.step if record else checkpoint.inspect(prefix).step) if prefix else None
+    return job, settings, step
+
+
+def _warm_start(values: flags.FlagValues) -> Any:
+    source = options.path(values, "warm_start_from")
+    details = options.given(values, "warm_start_only", "warm_start_renames")
+    if source is None and details:
+        raise UserError(f"--{details[0]} needs --warm_start_from.")
+    if not details:
+        return source and str(source)
+    pattern = values["warm_start_only"].value or ".*"
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise UserError(f"--warm_start_only={pattern} is no regular expression: {error}.") from None
+    renames = options.pairs("warm_start_renames", values["warm_start_renames"].value)
+
+    load_tensorflow()
+    import tensorflow as tf
+
+    from meshipu.compat.imports import mend_imports
+
+    mend_imports()
+    return tf.estimator.WarmStartSettings(str(source), pattern, var_name_to_prev_var_name=renames)
+
+
+def _train(
+    estimator: "meshipu.Estimator", job: jobs.Job, folder: Path, last_step: int, log_every: int
+) -> None:
+    metrics = MetricsLog(folder)
+    started = False
+
+    def on_progress(progress: "meshipu.Progress") -> None:
+        nonlocal started
+        if not started:
+            # Not sooner: only now is this process known to be the folder's one trainer.
+            metrics.rewind(progress.step - progress.steps)
+            started = True
+        if progress.step % log_every == 0 or progress.step == last_step:
+            metrics.append(progress.step, float(progress.loss))
+        bar.update(progress.step, progress.loss, progress.steps, progress.seconds)
+
+    with console.ProgressBar(last_step, job.batch_size) as bar:
+        estimator.train(
+            lambda step: job.train.training_dataset(job.seed, job.batch_size, step),
+            max_steps=last_step,
+            on_progress=on_progress,
+        )
+
+
+def _summarize(results: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} {value:.2%}" if name == "accuracy" else f"{name.replace('_', ' ')} {value:.4g}"
+        for name, value in results.items()
+        if name not in ("step", "examples")
+    )

@@ -1,0 +1,83 @@
+"""Opens a model directory for the commands that use what `train` left there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from absl import flags
+
+from meshipu.cli import jobs, options
+from meshipu.cli.console import log
+from meshipu.cli.settings import Settings
+from meshipu.compat.process import load_tensorflow
+from meshipu.data import Examples
+from meshipu.errors import UserError
+
+_SPLITS = ("held_out", "train", "all")
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A checkpoint, and the job that can read it."""
+
+    folder: Path
+    checkpoint: str
+    stored: Settings | None
+    job: jobs.Job
+
+
+def define_examples(values: flags.FlagValues) -> None:
+    """Defines the flags that `examples` reads."""
+    options.define_data(values, "Default: the data of the training run.")
+    text = (
+        "Which examples: held_out, train or all. Default: held_out, but all of new data that has "
+        "no held-out part of its own."
+    )
+    flags.DEFINE_enum("split", None, _SPLITS, text, flag_values=values)
+
+
+def load(values: flags.FlagValues) -> Trained:
+    """Finds the newest intact checkpoint of `--model_dir`, and loads the model that it names."""
+    wanted = options.job(values)
+    folder = options.path(values, "model_dir")
+    if folder is None:
+        raise UserError("--model_dir is required. Give the folder that `meshipu train` wrote.")
+
+    load_tensorflow()
+    from meshipu import checkpoint
+
+    prefix = checkpoint.find(str(folder))
+    record = checkpoint.read_record(prefix)
+    stored = Settings.from_json(record.settings, folder) if record else None
+    if stored is None and wanted.model is None:
+        raise UserError(
+            f"`meshipu train` did not write {prefix}, so it does not say which model it holds. "
+            "Give --model, and --params if they differ from the model's defaults."
+        )
+    job = jobs.create(wanted, stored)
+    log.info("Loaded model %s for %s.", job.source, prefix)
+    return Trained(Path(prefix).parent, prefix, stored, job)
+
+
+def examples(trained: Trained, values: flags.FlagValues) -> list[Examples]:
+    """The examples that `--data` and `--split` select."""
+    job, stored = trained.job, trained.stored
+    source = job.parts[0].source
+    if stored and job.example != stored.example:
+        raise UserError(
+            f"An example of {source} is {job.example}, but the model was trained on "
+            f"{stored.example}."
+        )
+    is_new = stored is None or job.fingerprint != stored.data_fingerprint
+    has_flag = bool(options.given(values, "data"))
+    if stored and is_new and not has_flag:
+        log.warning("The contents of %s have changed since training.", source)
+    is_whole = isinstance(job.data, Examples)
+    split = values["split"].value or ("all" if is_whole and is_new and has_flag else "held_out")
+    if split == "all":
+        selected = list(job.parts)
+    else:
+        train, held_out = job.parts[0].split() if is_whole else job.parts
+        selected = [train if split == "train" else held_out]
+    kind = {"all": "all", "train": "the training", "held_out": "the held-out"}[split]
+    log.info("Reading %s examples of %s.", kind, selected[-1].source)
+    return selected

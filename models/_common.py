@@ -1,0 +1,57 @@
+"""What the example models share."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu import UserError, mtf
+
+PRECISIONS = ("float32", "bfloat16", "float16")
+
+
+def check_params(params: Mapping[str, Any], *sizes: str) -> None:
+    """Refuses settings that are out of range. Those named in `sizes` must be at least 1."""
+    rules = [(name, params[name] >= 1, "at least 1") for name in (*sizes, "decay_steps")]
+    rules += [(name, params[name] >= 0, "at least 0") for name in ("warmup_steps", "weight_decay")]
+    rules += [
+        ("learning_rate", params["learning_rate"] > 0, "above 0"),
+        ("dropout", 0 <= params.get("dropout", 0) < 1, "at least 0 and below 1"),
+        ("precision", params["precision"] in PRECISIONS, f"one of {', '.join(PRECISIONS)}"),
+    ]
+    problems = [
+        f"{name} is {params[name]!r}; it must be {rule}." for name, ok, rule in rules if not ok
+    ]
+    if problems:
+        raise UserError(" ".join(f"Parameter {problem}" for problem in problems))
+
+
+def weight(
+    mesh: mtf.Mesh, name: str, shape: list[mtf.Dimension], stddev: float, dtype: tf.DType
+) -> mtf.Tensor:
+    """A float32 variable, read as `dtype`. It starts normal, or at zero if `stddev` is 0."""
+    initializer = tf.random_normal_initializer(stddev=stddev) if stddev else tf.zeros_initializer()
+    return mtf.get_variable(mesh, name, shape, activation_dtype=dtype, initializer=initializer)
+
+
+def adam(mesh: mtf.Mesh, params: Mapping[str, Any]) -> mtf.optimize.Optimizer:
+    """Adam with a linear warm-up, then a cosine decay to a twentieth of the rate.
+
+    The schedule ends at `decay_steps`, not at the step that a run is asked to reach, so stopping
+    early and resuming changes nothing.
+    """
+    beta_1, beta_2, floor = 0.9, 0.99, 0.05
+    step = tf.cast(tf.train.get_or_create_global_step(), tf.float32) + 1
+    warmup = tf.minimum(step / max(params["warmup_steps"], 1), 1.0)
+    cosine = (1 + tf.cos(math.pi * tf.minimum(step / params["decay_steps"], 1.0))) / 2
+    # Mesh TensorFlow's Adam leaves out the correction for moments that start at zero.
+    correction = tf.sqrt(1 - beta_2**step) / (1 - beta_1**step)
+    rate = params["learning_rate"] * warmup * (floor + (1 - floor) * cosine) * correction
+    return mtf.optimize.AdamWeightDecayOptimizer(
+        mtf.import_tf_tensor(mesh, rate, name="learning_rate"),
+        weight_decay_rate=params["weight_decay"],
+        beta_1=beta_1,
+        beta_2=beta_2,
+        exclude_from_weight_decay=["bias", "layer_norm"],
+    )
