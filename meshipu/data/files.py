@@ -12,6 +12,7 @@ from meshipu.errors import UserError, suggest
 PathLike = str | os.PathLike[str]
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_SAMPLE = 2**20  # Enough bytes to tell the encoding.
 # The UTF-32 marks come first, because the little-endian one starts with that of UTF-16.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "UTF-32"),
@@ -19,7 +20,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "UTF-16"),
     (codecs.BOM_UTF16_BE, "UTF-16"),
 )
-_CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
+# Control characters that text does not use, and the stand-in for bytes that do not decode.
+_NOT_TEXT = re.compile("[\x00-\x06\x0e-\x19\ufffd]")
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -46,7 +48,9 @@ def read_bytes(path: PathLike) -> bytes:
 def read_text(path: PathLike) -> str:
     """Reads UTF-8 or UTF-16, with or without a byte-order mark. Every line end becomes "\\n"."""
     contents = read_bytes(path)
-    encoding = _encoding(contents)
+    encoding = _encoding(contents[:_SAMPLE])
+    if not _is_mostly_text(contents[:_SAMPLE].decode(encoding, "replace")):
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text. If it is text, save it as UTF-8.")
     try:
         text = contents.decode(encoding)
     except UnicodeDecodeError as error:
@@ -63,8 +67,9 @@ def read_text(path: PathLike) -> str:
         ) from None
     # Joining files leaves marks at the starts of lines.
     text = re.sub("(?m)^\ufeff+", "", _unify_line_ends(text))
-    if "\0" in text or len(_CONTROL.findall(text)) > len(text) / 100:
-        raise UserError(f"{path} holds binary data, not UTF-8 or UTF-16 text.")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path} has a NUL character on line {line}. It is damaged, or not text.")
     if not text.strip():
         raise UserError(f"{path} is empty, but for white space.")
     return text
@@ -79,15 +84,19 @@ def _encoding(contents: bytes) -> str:
     for mark, encoding in _MARKS:
         if contents.startswith(mark):
             return encoding
-    if b"\0" not in contents:
+    if b"\0" not in contents or _is_mostly_text(contents.decode("UTF-8", "replace")):
         return "UTF-8"
-    # UTF-8 text has no zero byte. In UTF-16, each space and line end has one, always on one side.
+    # In UTF-16, each space and line end has a zero byte, always on the same side.
     little, big = (_count_blanks(contents, order) for order in ("UTF-16-LE", "UTF-16-BE"))
     if little == big:
         little, big = contents[1::2].count(0), contents[::2].count(0)
-    if contents.count(0) < len(contents) / 1000 or little == big:
+    if little == big:
         return "UTF-8"
     return "UTF-16-LE" if little > big else "UTF-16-BE"
+
+
+def _is_mostly_text(text: str) -> bool:
+    return len(_NOT_TEXT.findall(text)) <= len(text) / 10
 
 
 def _count_blanks(contents: bytes, encoding: str) -> int:
