@@ -9,8 +9,19 @@ from typing import TYPE_CHECKING, Any
 from meshipu.errors import LayoutError, LayoutWarning, UserError
 
 if TYPE_CHECKING:
+    from meshipu.checkpoint import CheckpointError, NonFiniteError
     from meshipu.cli.recipes import recipe
+    from meshipu.estimator.check import check_layouts
+    from meshipu.estimator.estimator import Estimator, run_config
+    from meshipu.estimator.hooks import RestoreHook, SaverListener
+    from meshipu.estimator.model import ModelOutput
+    from meshipu.estimator.pacing import Progress
+    from meshipu.estimator.predictor import Predictor
+    from meshipu.estimator.safe import SafeEstimator
+    from meshipu.estimator.spec import model_fn
     from meshipu.named import mtf
+    from meshipu.named.corrections.indices import checked_indices
+    from meshipu.named.loss_scale import LossScaleOptimizer
     from meshipu.named.lowering import Lowering
     from meshipu.named.mesh_impl import MeshImpl
     from meshipu.runtime.devices import session_config
@@ -18,21 +29,49 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
+    "Estimator",
     "LayoutError",
     "LayoutWarning",
+    "LossScaleOptimizer",
     "Lowering",
     "MeshImpl",
+    "ModelOutput",
+    "NonFiniteError",
+    "Predictor",
+    "Progress",
+    "RestoreHook",
+    "SafeEstimator",
+    "SaverListener",
     "UserError",
+    "check_layouts",
+    "checked_indices",
+    "model_fn",
     "mtf",
     "recipe",
+    "run_config",
     "session_config",
 ]
 
 _HOMES = {
+    "CheckpointError": "meshipu.checkpoint",
+    "Estimator": "meshipu.estimator.estimator",
+    "LossScaleOptimizer": "meshipu.named.loss_scale",
     "Lowering": "meshipu.named.lowering",
     "MeshImpl": "meshipu.named.mesh_impl",
+    "ModelOutput": "meshipu.estimator.model",
+    "NonFiniteError": "meshipu.checkpoint",
+    "Predictor": "meshipu.estimator.predictor",
+    "Progress": "meshipu.estimator.pacing",
+    "RestoreHook": "meshipu.estimator.hooks",
+    "SafeEstimator": "meshipu.estimator.safe",
+    "SaverListener": "meshipu.estimator.hooks",
+    "check_layouts": "meshipu.estimator.check",
+    "checked_indices": "meshipu.named.corrections.indices",
+    "model_fn": "meshipu.estimator.spec",
     "mtf": "meshipu.named",
     "recipe": "meshipu.cli.recipes",
+    "run_config": "meshipu.estimator.estimator",
     "session_config": "meshipu.runtime.devices",
 }
 

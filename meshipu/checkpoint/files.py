@@ -1,0 +1,98 @@
+"""Which files make a checkpoint, and which checkpoints a folder holds."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshipu.checkpoint.errors import CheckpointError
+
+BASENAME = "model.ckpt"
+STATE_FILE = "checkpoint"
+
+_DATA = r"\.data-\d{5}-of-\d{5}"
+_RECORD = ".meshipu.json"
+_MARKER = ".incomplete"
+_PART = re.compile(rf"(?P<name>.+?)({_DATA}|\.index|\.meta|{re.escape(_RECORD)})")
+
+PathLike = str | bytes | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The files that share one prefix, such as `run/model.ckpt-20`."""
+
+    prefix: Path
+
+    @property
+    def step(self) -> int | None:
+        """The step in the name, if there is one."""
+        match = re.search(r"-(\d+)$", self.prefix.name)
+        return int(match[1]) if match else None
+
+    @property
+    def index(self) -> Path:
+        return Path(f"{self.prefix}.index")
+
+    @property
+    def record(self) -> Path:
+        return Path(f"{self.prefix}{_RECORD}")
+
+    @property
+    def marker(self) -> Path:
+        """Exists while the checkpoint is being written or deleted."""
+        return Path(f"{self.prefix}{_MARKER}")
+
+    def files(self) -> list[Path]:
+        matches = map(_PART.fullmatch, _names(self.prefix.parent))
+        return [self.prefix.parent / m[0] for m in matches if m and m["name"] == self.prefix.name]
+
+    def data_files(self) -> list[Path]:
+        return [path for path in self.files() if re.fullmatch(_DATA, path.suffix)]
+
+    def __str__(self) -> str:
+        return str(self.prefix)
+
+
+def local_path(path: PathLike) -> Path:
+    """Refuses a path on which locks, renames or TensorFlow's own reader would not work."""
+    text = os.fsdecode(path)
+    if re.match(r"\w+://", text):
+        raise CheckpointError(f"'{text}' is not a local path. Use a local or mounted folder.")
+    if found := re.search(r"[*?\[]", text):
+        raise CheckpointError(
+            f"TensorFlow reads the {found[0]!r} in '{text}' as a wildcard, and would not find the "
+            "checkpoints there. Use a path without *, ? or [."
+        )
+    return Path(text)
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Returns the finished checkpoints, whole or damaged, oldest first.
+
+    The files decide, not the state file: it may be lost, empty or one save behind.
+    """
+    names = _names(folder)
+    found = set()
+    for match in filter(None, map(_PART.fullmatch, names)):
+        # A lone `words.index` or `notes.meta` is somebody else's file.
+        if "ckpt" in match["name"] or match[2].startswith(".data"):
+            found.add(match["name"])
+    finished = [Checkpoint(folder / name) for name in sorted(found) if name + _MARKER not in names]
+    return sorted(finished, key=lambda each: -1 if each.step is None else each.step)
+
+
+def list_unfinished(folder: Path) -> list[Checkpoint]:
+    """Returns the checkpoints whose writing or deleting has begun and not ended."""
+    marked = [name for name in _names(folder) if name.endswith(_MARKER)]
+    names = [name.removesuffix(_MARKER) for name in marked]
+    return [Checkpoint(folder / name) for name in names if re.fullmatch(r".+-\d+", name)]
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the folder '{folder}': {error.strerror}.") from error

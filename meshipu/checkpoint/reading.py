@@ -1,0 +1,228 @@
+"""Finds, lists and checks checkpoints. Nothing here changes a file."""
+
+import functools
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from meshipu.checkpoint.errors import CheckpointError, summarize
+from meshipu.checkpoint.files import Checkpoint, PathLike, list_checkpoints, local_path
+from meshipu.checkpoint.record import Record
+
+logger = logging.getLogger("meshipu")
+
+# TensorFlow's reader raises the last two for errors that it has no class for.
+_READ_ERRORS = (tf.errors.OpError, RuntimeError, ValueError, IndexError)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of reading every byte of a checkpoint.
+
+    Attributes:
+        path: The checkpoint's prefix.
+        step: The step in its name.
+        problem: What is damaged, naming the file; None if the checkpoint is intact.
+        non_finite: The variables that hold a NaN or an infinity.
+    """
+
+    path: str
+    step: int | None
+    problem: str | None = None
+    non_finite: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A stored tensor. Its dimension names are known only from the record."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    dimensions: Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one checkpoint holds, and the size of its files."""
+
+    path: str
+    step: int | None
+    bytes: int
+    record: Record | None
+    variables: Sequence[Variable]
+
+
+def find(path: PathLike) -> str:
+    """Returns the prefix of an intact checkpoint.
+
+    Args:
+        path: A model folder, for its newest intact checkpoint; one checkpoint's prefix or any
+            of its files; or a SavedModel.
+    """
+    checkpoints = _checkpoints_at(path)
+    if local_path(path).is_dir():
+        return str(_newest_intact(checkpoints))
+    [checkpoint] = checkpoints
+    if problem := check(checkpoint).problem:
+        others = reversed(list_checkpoints(checkpoint.prefix.parent))
+        intact = next((other for other in others if not check(other).problem), None)
+        offer = f"The newest intact one is '{intact}'." if intact else "No other is intact."
+        raise CheckpointError(f"Checkpoint '{checkpoint}' is damaged: {problem}. {offer}")
+    return str(checkpoint)
+
+
+def latest(folder: PathLike) -> str | None:
+    """Returns the prefix of the newest intact checkpoint, or None if there are no checkpoints.
+
+    Raises:
+        CheckpointError: There are checkpoints, and all are damaged.
+    """
+    checkpoints = list_checkpoints(local_path(folder))
+    return str(_newest_intact(checkpoints)) if checkpoints else None
+
+
+def read_record(path: PathLike) -> Record | None:
+    """Returns the record of `find(path)`, or None if meshipu did not write that checkpoint."""
+    return _record_of(Checkpoint(Path(find(path))))
+
+
+def inspect(path: PathLike) -> Contents:
+    """Describes the checkpoint `find(path)`."""
+    checkpoint = Checkpoint(Path(find(path)))
+    record = _record_of(checkpoint)
+    dimensions = record.dimensions if record else {}
+    reader = tf.train.NewCheckpointReader(str(checkpoint))
+    dtypes = reader.get_variable_to_dtype_map()
+    variables = [
+        Variable(name, dtypes[name].name, shape, dimensions.get(name))
+        for name, shape in sorted(reader.get_variable_to_shape_map().items())
+    ]
+    step = int(reader.get_tensor("global_step")) if "global_step" in dtypes else checkpoint.step
+    size = sum(file.stat().st_size for file in checkpoint.files())
+    return Contents(str(checkpoint), step, size, record, variables)
+
+
+def verify(path: PathLike) -> list[Verdict]:
+    """Reads every byte of every checkpoint at `path`, oldest first."""
+    return [_read_through(checkpoint) for checkpoint in _checkpoints_at(path)]
+
+
+def check(checkpoint: Checkpoint) -> Verdict:
+    """Verifies one checkpoint, unless this process has already and its files are unchanged."""
+    return _check_once(checkpoint, _stamp(checkpoint))
+
+
+@functools.lru_cache(maxsize=64)
+def _check_once(checkpoint: Checkpoint, stamp: object) -> Verdict:
+    return _read_through(checkpoint)
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(checkpoint: Checkpoint, stamp: object, problem: str, instead: Checkpoint) -> None:
+    logger.warning("Checkpoint '%s' is damaged: %s. Using '%s'.", checkpoint, problem, instead)
+
+
+def _stamp(checkpoint: Checkpoint) -> object:
+    try:
+        stats = [file.stat() for file in checkpoint.files()]
+    except FileNotFoundError:  # A trainer is deleting it.
+        return object()
+    return tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)
+
+
+def _checkpoints_at(path: PathLike) -> list[Checkpoint]:
+    place = local_path(path)
+    if (exported := Checkpoint(place / "variables" / "variables")).files():
+        return [exported]
+    if place.is_dir():
+        if checkpoints := list_checkpoints(place):
+            return checkpoints
+        raise CheckpointError(f"There is no checkpoint in '{place}'. Train there first.")
+    siblings = list_checkpoints(place.parent)
+    for checkpoint in siblings:
+        if place == checkpoint.prefix or place in checkpoint.files():
+            return [checkpoint]
+    names = ", ".join(sibling.prefix.name for sibling in siblings)
+    nearby = f" '{place.parent}' holds {names}." if names else ""
+    raise CheckpointError(f"There is no folder or checkpoint '{place}'.{nearby}")
+
+
+def _newest_intact(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    problems: dict[Checkpoint, str] = {}
+    for checkpoint in reversed(checkpoints):
+        if problem := check(checkpoint).problem:
+            problems[checkpoint] = problem
+            continue
+        for damaged, problem in problems.items():
+            _warn_once(damaged, _stamp(damaged), problem, checkpoint)
+        return checkpoint
+    listed = "".join(f"\n  - {problem}" for problem in problems.values())
+    raise CheckpointError(
+        f"Every checkpoint in '{checkpoints[0].prefix.parent}' is damaged. Restore the files from "
+        f"a backup, or train in another folder.{listed}"
+    )
+
+
+def _record_of(checkpoint: Checkpoint) -> Record | None:
+    if not checkpoint.record.exists():
+        return None
+    return Record.from_json(checkpoint.record.read_bytes(), str(checkpoint.record))
+
+
+def _read_through(checkpoint: Checkpoint) -> Verdict:
+    def damaged(problem: str) -> Verdict:
+        return Verdict(str(checkpoint), checkpoint.step, problem)
+
+    for file in checkpoint.files():
+        try:
+            file.open("rb").close()
+        except FileNotFoundError:
+            return damaged(f"'{file}' is missing")
+        except OSError as error:  # The bytes may be fine, so this must not count as damage.
+            raise CheckpointError(f"Cannot read '{file}': {error.strerror}.") from error
+    try:
+        record = _record_of(checkpoint)
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        return damaged(f"'{checkpoint.record}' is not a valid record ({error})")
+    if not checkpoint.index.exists():
+        return damaged(f"'{checkpoint.index}' is missing")
+    try:
+        reader = tf.train.NewCheckpointReader(str(checkpoint))
+        dtypes = reader.get_variable_to_dtype_map()
+    except _READ_ERRORS as error:
+        return damaged(f"'{checkpoint.index}' cannot be read ({summarize(error)})")
+    # The reader stops without a word at a bad block of the index.
+    if not dtypes or (record and not record.dimensions.keys() <= dtypes.keys()):
+        return damaged(f"'{checkpoint.index}' has lost some of its entries")
+    non_finite = []
+    for name, dtype in sorted(dtypes.items()):
+        try:
+            value = reader.get_tensor(name)
+        except _READ_ERRORS as error:
+            return damaged(_blame(checkpoint, name, summarize(error)))
+        if dtype.is_floating and not np.isfinite(value).all():
+            non_finite.append(name)
+    return Verdict(str(checkpoint), checkpoint.step, None, tuple(non_finite))
+
+
+def _blame(checkpoint: Checkpoint, variable: str, reason: str) -> str:
+    """Names the data file at fault, as nearly as TensorFlow's message allows."""
+    files = checkpoint.data_files()
+    if not files:
+        return f"'{checkpoint}.data-*' is missing"
+    count = int(files[0].suffix[-5:])
+    expected = [Path(f"{checkpoint}.data-{shard:05}-of-{count:05}") for shard in range(count)]
+    if missing := [file for file in expected if file not in files]:
+        return f"'{missing[0]}' is missing"
+    if shard := re.search(r" shard (\d+) \(", reason):
+        files = expected[int(shard[1]) :][:1]
+    fault = "fails its checksum" if "Checksum" in reason else f"cannot be read ({reason})"
+    return f"{variable!r} in " + " or ".join(f"'{file}'" for file in files) + f" {fault}"

@@ -1,0 +1,247 @@
+"""A model folder, as its one trainer sees it: repaired on opening, and written atomically.
+
+A marker file stands beside a checkpoint while it is written or deleted. Whatever is marked when
+the folder is opened is a killed trainer's leftover. Whatever is unmarked was once whole, so if it
+is damaged now it is set aside, not deleted.
+"""
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.checkpoint import reading
+from meshipu.checkpoint.errors import CheckpointError, NonFiniteError, writing
+from meshipu.checkpoint.files import (
+    BASENAME,
+    STATE_FILE,
+    Checkpoint,
+    PathLike,
+    list_checkpoints,
+    list_unfinished,
+    local_path,
+)
+from meshipu.checkpoint.lock import lock_folder
+from meshipu.checkpoint.record import Record
+
+logger = logging.getLogger("meshipu")
+
+DAMAGED_FOLDER = "damaged"
+
+# The scratch files of TensorFlow's saver and of `_replace`.
+_SCRATCH = re.compile(
+    r".+-\d+(_temp(_[0-9a-f]{32})?|\.(index|meta|data-\d{5}-of-\d{5})\.(tempstate\d+|tmp\w{32}))"
+    rf"|({STATE_FILE}|graph\.pbtxt|.+\.meshipu\.json)\.tmp([0-9a-f]{{32}})?"
+)
+
+
+class Store:
+    """Locks a model folder and makes it ready to resume from.
+
+    Args:
+        folder: Created if need be.
+        keep: How many recent checkpoints to keep. None or 0 keeps all.
+        keep_every_hours: Also keep one checkpoint for each such span of training.
+
+    Attributes:
+        newest: The prefix of the newest checkpoint, which is intact; None in a fresh folder.
+    """
+
+    def __init__(
+        self, folder: PathLike, keep: int | None = 5, keep_every_hours: float = 10_000
+    ) -> None:
+        self.folder = local_path(folder)
+        self.retain(keep, keep_every_hours)
+        self._lock = lock_folder(self.folder)
+        try:
+            with writing("checkpoints", self.folder):
+                self._sweep()
+                self.newest = reading.latest(self.folder)
+                self._recent = self._repair()
+        except BaseException:
+            self.close()
+            raise
+
+    def retain(self, keep: int | None, keep_every_hours: float) -> None:
+        """Sets which checkpoints later saves keep."""
+        self._keep = keep
+        self._keep_every = keep_every_hours * 3600
+        self._next_kept_for_good = time.time() + self._keep_every
+
+    def close(self) -> None:
+        """Unlocks the folder."""
+        self._lock.close()
+
+    def save(self, record: Record, write: Callable[[str], object]) -> None:
+        """Adds the checkpoint for `record.step` wholly or not at all, then drops old ones.
+
+        A step that is already saved keeps its tensors, and gets the new record.
+
+        Args:
+            record: Goes beside the tensors.
+            write: Writes the tensors under the prefix that it is given.
+
+        Raises:
+            NonFiniteError: A variable that was finite in the last checkpoint no longer is.
+            CheckpointError: The files cannot be written.
+        """
+        checkpoint = Checkpoint(self.folder / f"{BASENAME}-{record.step}")
+        with writing(f"the checkpoint for step {record.step}", self.folder):
+            if checkpoint.index.exists() and not reading.check(checkpoint).problem:
+                _replace(checkpoint.record, record.to_json())
+            else:
+                self._set_aside(checkpoint)
+                self._write(checkpoint, record, write)
+            self.newest = str(checkpoint)
+            self._recent = [*(each for each in self._recent if each != checkpoint), checkpoint]
+            self._drop_old()
+
+    def _write(
+        self, checkpoint: Checkpoint, record: Record, write: Callable[[str], object]
+    ) -> None:
+        try:
+            checkpoint.marker.touch()
+            _sync(self.folder)
+            write(str(checkpoint))
+            checkpoint.record.write_text(record.to_json(), encoding="utf-8")
+            for path in (*checkpoint.files(), self.folder):
+                _sync(path)
+            self._accept(checkpoint)
+            checkpoint.marker.unlink()
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._sweep()
+            raise
+        _sync(self.folder)
+
+    def _accept(self, checkpoint: Checkpoint) -> None:
+        """Reads a new checkpoint back, before it can displace an older one."""
+        verdict = reading.check(checkpoint)
+        if verdict.problem:
+            raise CheckpointError(
+                f"The checkpoint for step {checkpoint.step} was damaged as it was written: "
+                f"{verdict.problem}. Earlier checkpoints are whole. Check the disk."
+            )
+        if verdict.non_finite and self.newest:
+            # A model may hold infinities on purpose, such as a mask. Those were there before.
+            before = reading.check(Checkpoint(Path(self.newest))).non_finite
+            if turned := [name for name in verdict.non_finite if name not in before]:
+                raise diverged(f"{_some(turned)} became NaN or infinite", checkpoint.step, self)
+
+    def _drop_old(self) -> None:
+        surplus = self._recent[: -self._keep] if self._keep else []
+        self._recent = self._recent[len(surplus) :]
+        for old in surplus:
+            if old.index.exists() and old.index.stat().st_mtime > self._next_kept_for_good:
+                self._next_kept_for_good = old.index.stat().st_mtime + self._keep_every
+            else:
+                old.marker.touch()
+        self._write_state(self._recent)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        for checkpoint in list_unfinished(self.folder):
+            for path in (*checkpoint.files(), checkpoint.marker):
+                path.unlink()
+        for checkpoint in list_checkpoints(self.folder):
+            # A stock saver drops its old checkpoints, and leaves our records behind.
+            if checkpoint.files() == [checkpoint.record] and self._is_superseded(checkpoint):
+                checkpoint.record.unlink()
+        for path in self.folder.iterdir():
+            if _SCRATCH.fullmatch(path.name):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def _is_superseded(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint != list_checkpoints(self.folder)[-1]
+
+    def _repair(self) -> list[Checkpoint]:
+        """Makes the state file name the newest intact checkpoint. Returns those that it lists."""
+        listed = self._read_state()
+        if self.newest is None:
+            if listed:
+                raise CheckpointError(
+                    f"'{self.folder / STATE_FILE}' names the checkpoint {listed[-1]}, whose files "
+                    "are gone, and no other is left. Restore them, or delete that file to start "
+                    "again from step 0."
+                )
+            (self.folder / STATE_FILE).unlink(missing_ok=True)
+            return []
+        newest = Checkpoint(Path(self.newest))
+        checkpoints = list_checkpoints(self.folder)
+        position = checkpoints.index(newest)
+        for damaged in checkpoints[position + 1 :]:
+            self._set_aside(damaged)
+        # As in TensorFlow, a checkpoint that the state file does not list is kept for good.
+        recent = [each for each in checkpoints[:position] if each.prefix.name in listed] + [newest]
+        if listed[-1:] != [newest.prefix.name]:
+            fault = f"names {listed[-1]}" if listed else "is missing or unreadable"
+            logger.warning(
+                "The state file '%s' %s. Resuming from the newest intact checkpoint, %s.",
+                *(self.folder / STATE_FILE, fault, newest.prefix.name),
+            )
+        # Always written, because a copied folder's state file may point into the original.
+        self._write_state(recent)
+        return recent
+
+    def _set_aside(self, checkpoint: Checkpoint) -> None:
+        if not (files := checkpoint.files()):
+            return
+        base = self.folder / DAMAGED_FOLDER / checkpoint.prefix.name
+        places = itertools.chain([base], (Path(f"{base}.{n}") for n in itertools.count(2)))
+        place = next(place for place in places if not place.exists())
+        place.mkdir(parents=True)
+        for file in files:
+            file.rename(place / file.name)
+        logger.warning("Moved the damaged checkpoint '%s' into '%s'.", checkpoint, place)
+
+    def _read_state(self) -> list[str]:
+        try:
+            state = tf.train.get_checkpoint_state(str(self.folder))
+        except ValueError:
+            return []
+        paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
+        return [os.path.basename(path) for path in paths]
+
+    def _write_state(self, recent: Sequence[Checkpoint]) -> None:
+        names = [json.dumps(each.prefix.name, ensure_ascii=False) for each in recent]
+        lines = [f"model_checkpoint_path: {names[-1]}\n"]
+        lines += [f"all_model_checkpoint_paths: {name}\n" for name in names]
+        _replace(self.folder / STATE_FILE, "".join(lines))
+
+
+def diverged(what: str, step: int | None, store: Store | None = None) -> NonFiniteError:
+    """Returns the error that ends a run whose loss or weights are no longer finite."""
+    kept = f" The newest checkpoint is still '{store.newest}'." if store and store.newest else ""
+    return NonFiniteError(
+        f"Training stopped at step {step}: {what}. That step was not saved.{kept} "
+        "Lower the learning rate, or look for NaN in the input."
+    )
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, itertools.islice(names, 3))) + more
+
+
+def _replace(path: Path, text: str) -> None:
+    scratch = Path(f"{path}.tmp")
+    scratch.write_text(text, encoding="utf-8")
+    _sync(scratch)
+    scratch.replace(path)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

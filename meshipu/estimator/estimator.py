@@ -1,0 +1,132 @@
+"""The Estimator for named models, and the config that gives any Estimator real devices."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu import checkpoint
+from meshipu.checkpoint.files import PathLike
+from meshipu.errors import UserError
+from meshipu.estimator import features as feature_records
+from meshipu.estimator.model import Model
+from meshipu.estimator.predictor import Predictor
+from meshipu.estimator.safe import SafeEstimator
+from meshipu.estimator.spec import model_fn
+from meshipu.plan.layout import Pairs
+from meshipu.runtime.devices import session_config
+
+
+def run_config(mesh_shape: Pairs = None, **arguments: Any) -> Any:
+    """Returns a RunConfig whose session has a device for each device of the mesh.
+
+    Args:
+        mesh_shape: Such as "replica:2,ipu:2".
+        **arguments: RunConfig's own. A `session_config` is laid over ours. With a `tpu_config`,
+            the result is the RunConfig that a TPUEstimator needs.
+    """
+    session = session_config(mesh_shape)
+    if given := arguments.pop("session_config", None):
+        session.MergeFrom(given)
+    if arguments.get("model_dir") is not None:
+        arguments["model_dir"] = os.fsdecode(arguments["model_dir"])
+    # A mesh's graph is large, and nothing reads it back.
+    arguments.setdefault("checkpoint_save_graph_def", False)
+    kind = tf.estimator.tpu.RunConfig if "tpu_config" in arguments else tf.estimator.RunConfig
+    return kind(session_config=session, **arguments)
+
+
+class Estimator(SafeEstimator):
+    """Trains, evaluates, predicts with and exports a named model on a mesh.
+
+    Args:
+        model: A function of `mesh` and any of `features`, `labels`, `mode` and `params`, that
+            returns a `ModelOutput`.
+        mesh_shape: Such as "replica:2,ipu:2". None is one device.
+        layout: Such as "batch:replica,hidden:ipu".
+        model_dir: Where checkpoints go. A temporary folder by default.
+        params: Passed to the model and to input functions.
+        batch_size: Becomes `params["batch_size"]`, and is the size in which an export or a
+            predictor works through a request. By default that is the training batch size.
+        strict: Whether a rule for a dimension that the model lacks is an error, or a warning.
+        config: A RunConfig. Unless it has a `session_config`, it is given the mesh's devices.
+
+    `seed`, `steps_per_run`, `settings` and `warm_start_from` are as for `SafeEstimator`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        mesh_shape: Pairs = None,
+        layout: Pairs = None,
+        model_dir: PathLike | None = None,
+        *,
+        params: Any = None,
+        seed: int | None = None,
+        batch_size: int | None = None,
+        steps_per_run: int | None = None,
+        strict: bool = False,
+        settings: Any = None,
+        warm_start_from: Any = None,
+        config: Any = None,
+    ) -> None:
+        named_model_fn = model_fn(model, mesh_shape, layout, batch_size=batch_size, strict=strict)
+        if config is None:
+            config = run_config(mesh_shape)
+        elif isinstance(config, tf.estimator.RunConfig) and config.session_config is None:
+            config = config.replace(session_config=session_config(mesh_shape))
+        if batch_size and (params is None or isinstance(params, Mapping)):
+            params = {**(params or {}), "batch_size": batch_size}
+        super().__init__(
+            named_model_fn,
+            model_dir,
+            config,
+            params,
+            warm_start_from,
+            seed=seed,
+            steps_per_run=steps_per_run,
+            settings=settings,
+        )
+
+    def predictor(self, checkpoint_path: PathLike | None = None) -> Predictor:
+        """Returns a function from features to predictions that keeps the model loaded."""
+        return Predictor(self, checkpoint.find(checkpoint_path or self.model_dir))
+
+    def export_saved_model(
+        self,
+        export_dir_base: PathLike,
+        serving_input_receiver_fn: Callable[[], Any] | None = None,
+        assets_extra: Any = None,
+        as_text: bool = False,
+        checkpoint_path: PathLike | None = None,
+        **arguments: Any,
+    ) -> bytes:
+        """Writes a SavedModel for one device and any batch size, and returns its folder.
+
+        With no `serving_input_receiver_fn`, it takes features like those it was trained on.
+        """
+        path = checkpoint.find(checkpoint_path or self.model_dir)
+        receiver_fn = serving_input_receiver_fn or _receiver_of_trained_features(path)
+        return super().export_saved_model(
+            export_dir_base, receiver_fn, assets_extra, as_text, path, **arguments
+        )
+
+
+def _receiver_of_trained_features(path: str) -> Callable[[], Any]:
+    record = checkpoint.read_record(path)
+    description = record and record.features
+    if not description:
+        raise UserError(
+            f"'{path}' does not record the shapes of its features. Pass a "
+            "serving_input_receiver_fn, such as one from "
+            "tf.estimator.export.build_raw_serving_input_receiver_fn."
+        )
+
+    def receive() -> Any:
+        features = feature_records.placeholders(description)
+        if isinstance(features, dict):
+            return tf.estimator.export.ServingInputReceiver(features, dict(features))
+        return tf.estimator.export.TensorServingInputReceiver(features, {"features": features})
+
+    return receive

@@ -1,0 +1,95 @@
+"""Holds a training run's folder, and puts off SIGINT and SIGTERM until the run has saved."""
+
+import logging
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.checkpoint.store import Store
+
+logger = logging.getLogger("meshipu")
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Starting(threading.local):
+    """The guard that a hook has made in this thread, until its run takes a step.
+
+    No hook is told when a session fails to start. The thread's next run lets that guard go.
+    """
+
+    guard: "Guard | None" = None
+
+
+_starting = _Starting()
+
+
+class Guard:
+    """Locks and repairs `config.model_dir`, and notes signals once `watch_signals` is called.
+
+    Attributes:
+        store: The folder, or None if there is no config.
+        signal: The signal that has asked the run to stop.
+    """
+
+    def __init__(self, config: Any = None) -> None:
+        if _starting.guard:
+            _starting.guard.close()
+        self.store = config and Store(
+            config.model_dir, config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours
+        )
+        self.signal: signal.Signals | None = None
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    @classmethod
+    def for_hook(cls, config: Any = None) -> Self:
+        """Makes a guard that `close_with` or the next run closes, since no caller can."""
+        guard = _starting.guard = cls(config)
+        return guard
+
+    def close_with(self, session: tf.Session) -> None:
+        """Closes when `session` does: after every hook's last save, and after any error."""
+        close_session = session.close
+
+        def close() -> None:
+            session.close = close_session
+            close_session()
+            self.close()
+
+        session.close = close
+
+    def watch_signals(self) -> None:
+        """Notes the next SIGINT or SIGTERM. One after that acts as it would have."""
+        if _starting.guard is self:
+            _starting.guard = None
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and not self._handlers and self.signal is None:
+            for number in _SIGNALS:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._note)
+
+    def close(self) -> None:
+        """Unlocks the folder, then lets a signal that was put off end the program."""
+        if _starting.guard is self:
+            _starting.guard = None
+        self._restore_handlers()
+        if self.store:
+            self.store.close()
+        number, self.signal = self.signal, None
+        if number is None:
+            return
+        handler = signal.getsignal(number)
+        if not callable(handler):
+            raise SystemExit(128 + number)
+        handler(number, None)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.signal = signal.Signals(number)
+        self._restore_handlers()
+
+    def _restore_handlers(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())

@@ -1,0 +1,104 @@
+"""Hooks for model functions that build their own spec. Each is right in any order, or twice."""
+
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.checkpoint.files import PathLike, local_path
+from meshipu.checkpoint.restoring import cast_initializers
+from meshipu.checkpoint.store import diverged
+from meshipu.compat.estimator import is_training_graph
+from meshipu.estimator.guard import Guard
+from meshipu.estimator.run import Run
+from meshipu.estimator.untrained import refuse_untrained
+
+
+class RestoreHook(tf.train.SessionRunHook):
+    """Stands where `mtf.MtfRestoreHook` would. There is nothing to copy, so it makes runs safe.
+
+    It orders a hand-made step increment after the updates, checks the session's devices, lets
+    warm starts cast, refuses to evaluate untrained weights, and has SIGINT and SIGTERM end
+    training in the usual way, with a save.
+
+    Args:
+        lowering: A `meshipu.Lowering`.
+        model_dir: If given, training locks and repairs this folder before it restores.
+    """
+
+    def __init__(self, lowering: Any, model_dir: PathLike | None = None) -> None:
+        self._lowering = lowering
+        self._config = model_dir and tf.estimator.RunConfig(str(local_path(model_dir)))
+        self._guard: Guard | None = None
+        self._fresh: tf.Tensor | None = None
+        describe(lowering)
+
+    def begin(self) -> None:
+        graph, run = tf.get_default_graph(), Run.current()
+        self._lowering.copy_masters_to_slices()
+        cast_initializers(graph)
+        if run.managed:
+            return
+        if is_training_graph(graph):
+            if run.guard is None or (self._config and not run.guard.store):
+                self._guard = run.guard = Guard.for_hook(self._config)
+        elif graph.get_collection(tf.GraphKeys.EVAL_STEP):
+            self._fresh = _flag_initialization()
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        self._lowering.check_devices(session)
+        if self._fresh is not None and session.run(self._fresh):
+            refuse_untrained(session.graph, "in the Estimator's model_dir")
+        if self._guard:
+            self._guard.close_with(session)
+
+    def before_run(self, run_context: tf.train.SessionRunContext) -> None:
+        if self._guard:
+            self._guard.watch_signals()
+
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+        if self._guard and self._guard.signal:
+            run_context.request_stop()
+
+
+class SaverListener(tf.train.CheckpointSaverListener):
+    """Stands where `mtf.MtfCheckpointSaverListener` would, and refuses to save diverged weights."""
+
+    def __init__(self, lowering: Any) -> None:
+        self._lowering = lowering
+        self._finite: dict[str, tf.Tensor] = {}
+        self._exempt: set[str] | None = None
+        describe(lowering)
+
+    def begin(self) -> None:
+        self._lowering.copy_masters_to_slices()
+        if not Run.current().managed:
+            self._finite = {
+                variable.op.name: tf.reduce_all(tf.is_finite(variable))
+                for variable in tf.trainable_variables()
+                if variable.dtype.is_floating
+            }
+
+    def before_save(self, session: tf.Session, global_step_value: int) -> None:
+        # One at a time, since each is read whole. The first save comes before any step.
+        bad = {name for name, finite in self._finite.items() if not session.run(finite)}
+        if self._exempt is None:
+            self._exempt = bad
+        if turned := sorted(bad - self._exempt):
+            raise diverged(f"{turned[0]!r} became NaN or infinite", global_step_value)
+
+
+def describe(lowering: Any) -> None:
+    """Offers the lowering's dimension names to the checkpoint's record."""
+    dimensions = Run.current().details.setdefault("dimensions", {})
+    for variable, named in lowering.dimensions.items():
+        dimensions[variable] = [name for name, _ in named]
+
+
+def _flag_initialization() -> tf.Tensor | None:
+    """Returns whether the session has initialized its variables instead of restoring them."""
+    if tf.get_collection(tf.GraphKeys.INIT_OP):
+        return None
+    flag = tf.Variable(True, trainable=False, collections=[], use_resource=True, name="untrained")
+    everything = tf.group(tf.global_variables_initializer(), flag.initializer)
+    tf.add_to_collection(tf.GraphKeys.INIT_OP, everything)
+    return tf.is_variable_initialized(flag)

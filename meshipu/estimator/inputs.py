@@ -1,0 +1,108 @@
+"""Finds the tf.data pipeline behind a model's inputs, to learn its batch size and to resume it."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+logger = logging.getLogger("meshipu")
+
+# Where each batching operation takes its batch size, counted from the end of its inputs if < 0.
+_BATCH_SIZE_INPUT = {
+    "BatchDatasetV2": 1,
+    "MapAndBatchDataset": -3,
+    "PaddedBatchDatasetV2": 1,
+    "ParallelBatchDataset": 1,
+}
+_REBATCHING = ("FlatMap", "Interleave", "Rebatch", "Unbatch", "Window")
+_LONG_SKIP = 10_000
+
+
+def tensors_in(structure: Any) -> list[tf.Tensor]:
+    flat = tf.nest.flatten(structure, expand_composites=True)
+    return [x for x in flat if isinstance(x, tf.Tensor)]
+
+
+def ancestors(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
+    """Returns every operation that `tensors` are computed from."""
+    found = {x.op: None for x in tensors}
+    pending = list(found)
+    while pending:
+        for x in pending.pop().inputs:
+            if x.op not in found:
+                found[x.op] = None
+                pending.append(x.op)
+    return list(found)
+
+
+def are_fed(inputs: Any) -> bool:
+    """Whether the inputs come from placeholders, as a serving request's do."""
+    kinds = {op.type for op in ancestors(tensors_in(inputs))}
+    return bool(kinds & {"Placeholder", "PlaceholderWithDefault"}) and not _readers(inputs)
+
+
+def dataset_batch_size(inputs: Any) -> int | None:
+    """Returns the `n` of the pipeline's last `.batch(n)`, if it can be seen."""
+    for reader in _readers(inputs):
+        op = _initializer(reader)
+        while op is not None and op.inputs and not any(kind in op.type for kind in _REBATCHING):
+            if op.type in _BATCH_SIZE_INPUT:
+                size = tf.get_static_value(op.inputs[_BATCH_SIZE_INPUT[op.type]])
+                return None if size is None else int(size)
+            op = op.inputs[0].op
+    return None
+
+
+class Skip:
+    """Moves the pipelines behind `inputs` past the batches that training has already taken."""
+
+    def __init__(self, inputs: Any, batches: int) -> None:
+        self._batches = batches
+        self._restarts: list[tf.Operation] = []
+        self._one_shots: list[tf.Operation] = []
+        for reader in _readers(inputs) if batches else ():
+            if initializer := _initializer(reader):
+                self._restarts.append(_restart_after(batches, reader, initializer))
+            else:
+                self._one_shots.append(reader)
+
+    def run(self, session: tf.Session) -> None:
+        """Call this after the pipelines have been initialized."""
+        if not (self._restarts or self._one_shots):
+            return
+        logger.log(
+            logging.WARNING if self._batches > _LONG_SKIP else logging.INFO,
+            "Skipping the %d batches that training has already taken. An input function that "
+            "takes `step` can seek there by itself.",
+            self._batches,
+        )
+        session.run(self._restarts)
+        for _ in range(self._batches if self._one_shots else 0):
+            session.run(self._one_shots)
+
+
+def _restart_after(batches: int, reader: tf.Operation, initializer: tf.Operation) -> tf.Operation:
+    """Restarts an iterator `batches` in, to run to the end of the pass in which that falls.
+
+    So a run that stopped on the last batch of a finite input goes on with a new pass.
+    """
+    variant, iterator = initializer.inputs
+    structure = tuple(tf.TensorSpec.from_tensor(x) for x in reader.outputs)
+    with tf.device(initializer.device):
+        dataset = tf.data.experimental.from_variant(variant, structure)
+        rest = dataset.enumerate().repeat().skip(batches).enumerate()
+        rest = rest.take_while(lambda taken, item: tf.equal(taken, 0) | (item[0] > 0))
+        rest = rest.map(lambda taken, item: item[1])
+        return tf.raw_ops.MakeIterator(
+            dataset=tf.data.experimental.to_variant(rest), iterator=iterator
+        )
+
+
+def _readers(inputs: Any) -> list[tf.Operation]:
+    return [op for op in ancestors(tensors_in(inputs)) if op.type == "IteratorGetNext"]
+
+
+def _initializer(reader: tf.Operation) -> tf.Operation | None:
+    initializers = [op for op in reader.inputs[0].consumers() if op.type == "MakeIterator"]
+    return initializers[0] if len(initializers) == 1 else None

@@ -1,0 +1,52 @@
+"""Evaluation's means, in which every example has the same weight."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.errors import UserError
+
+
+class Means(tf.train.SessionRunHook):
+    """Sums per-example values over batches, in float64. As a hook, it refuses an empty input.
+
+    Attributes:
+        loss: For the spec. Estimator gives every batch's loss the same weight, so this is not
+            the batch's own: it is the value that moves Estimator's mean to the true one.
+        metric_ops: For the spec: the other means, and the count of examples.
+    """
+
+    def __init__(self, rows: Mapping[str, tf.Tensor]) -> None:
+        added = {name: tf.reduce_sum(tf.cast(x, tf.float64)) for name, x in rows.items()}
+        examples = tf.cast(tf.size(rows["loss"]), tf.float64)
+        increment = tf.stack([1.0, examples, *added.values()])
+        totals = tf.Variable(
+            lambda: tf.zeros(increment.shape, tf.float64),
+            trainable=False,
+            collections=[tf.GraphKeys.LOCAL_VARIABLES, tf.GraphKeys.METRIC_VARIABLES],
+            use_resource=True,
+            name="evaluation_totals",
+        )
+        before = totals.read_value()
+        after = before + increment
+        update = totals.assign(after, read_value=False)
+        column = {name: 2 + position for position, name in enumerate(added)}
+
+        def mean(sums: tf.Tensor, name: str) -> tf.Tensor:
+            return tf.div_no_nan(sums[column[name]], sums[1])
+
+        now, then = (sums[0] * mean(sums, "loss") for sums in (after, before))
+        self.loss = tf.cast(tf.where(tf.is_finite(then), now - then, now), tf.float32)
+        final = totals.read_value()
+        self._examples = tf.cast(final[1], tf.int64)
+        values = {name: tf.cast(mean(final, name), tf.float32) for name in added if name != "loss"}
+        values["examples"] = self._examples
+        self.metric_ops: dict[str, Any] = {name: (x, update) for name, x in values.items()}
+
+    def end(self, session: tf.Session) -> None:
+        if not session.run(self._examples):
+            raise UserError(
+                "The input function gave no examples to evaluate. If it has fewer than one "
+                "batch, leave out drop_remainder: a short batch is counted exactly."
+            )

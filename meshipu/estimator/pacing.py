@@ -1,0 +1,106 @@
+"""Sizes each host call so that it ends on every step that matters, and reports what it did."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.estimator.run import Run
+
+logger = logging.getLogger("meshipu")
+
+# Long enough to hide the cost of a call, and short enough to answer Ctrl-C.
+_CALL_SECONDS = 0.5
+_MOST_STEPS = 1000
+
+
+class Progress(NamedTuple):
+    """One host call of training.
+
+    Attributes:
+        step: The global step that it reached.
+        loss: That step's loss, from before its update.
+        steps: How many steps the call took.
+        seconds: How long it took.
+    """
+
+    step: int
+    loss: float
+    steps: int
+    seconds: float
+
+
+class Pacer(tf.train.SessionRunHook):
+    """Stops training at `last_step`, writes summaries, logs, and calls `on_progress`."""
+
+    def __init__(
+        self,
+        config: Any,
+        spec: tf.estimator.EstimatorSpec,
+        last_step: int | None,
+        writer: tf.summary.FileWriter,
+        on_progress: Callable[[Progress], object] | None,
+    ) -> None:
+        self._config, self._spec, self._last_step = config, spec, last_step
+        self._writer, self._on_progress = writer, on_progress
+        self._run = Run.current()
+        self._limit = self._run.steps_per_run or 1
+
+    def begin(self) -> None:
+        self._global_step = tf.train.get_global_step()
+        if not any(x.op.name == "loss" for x in tf.get_collection(tf.GraphKeys.SUMMARIES)):
+            tf.summary.scalar("loss", self._spec.loss)
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        self._step = int(session.run(self._global_step))
+        # Tells TensorBoard to drop what a killed run wrote beyond its last checkpoint.
+        self._writer.add_session_log(tf.SessionLog(status=tf.SessionLog.START), self._step + 1)
+
+    def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
+        steps = 1 if self._run.steps is None else self._steps_to_take()
+        fetches = {"loss": self._spec.loss}
+        if self._is_due(self._config.save_summary_steps, self._step + steps):
+            fetches["summary"] = self._spec.scaffold.summary_op
+        self._started = time.perf_counter()
+        feeds = None if self._run.steps is None else {self._run.steps: steps}
+        return tf.train.SessionRunArgs(fetches, feeds)
+
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+        seconds = time.perf_counter() - self._started
+        before, self._step = self._step, int(run_context.session.run(self._global_step))
+        progress = Progress(
+            self._step, float(run_values.results["loss"]), self._step - before, seconds
+        )
+        rate = progress.steps / seconds
+        if self._run.steps_per_run is None:
+            self._limit = min(max(1, int(rate * _CALL_SECONDS)), _MOST_STEPS)
+        if self._last_step is not None and self._step >= self._last_step:
+            run_context.request_stop()
+        if not math.isfinite(progress.loss):  # The checkpoint hook is about to stop the run.
+            return
+        if "summary" in run_values.results:
+            summary = tf.Summary.FromString(run_values.results["summary"])
+            summary.value.add(tag="global_step/sec", simple_value=rate)
+            self._writer.add_summary(summary, self._step)
+        if self._is_due(self._config.log_step_count_steps, self._step):
+            logger.info("Step %d: loss %.6g, %.3g steps a second.", self._step, progress.loss, rate)
+        if self._on_progress:
+            self._on_progress(progress)
+
+    def _steps_to_take(self) -> int:
+        config = self._config
+        periods = (
+            config.log_step_count_steps,
+            config.save_summary_steps,
+            config.save_checkpoints_steps,
+        )
+        gaps = [period - self._step % period for period in periods if period]
+        if self._last_step is not None:
+            gaps.append(self._last_step - self._step)
+        return min([self._limit, *gaps])
+
+    def _is_due(self, period: int | None, step: int) -> bool:
+        return bool(period and (step % period == 0 or step == self._last_step))

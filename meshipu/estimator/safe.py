@@ -1,0 +1,309 @@
+"""An Estimator, for any model function, that cannot lose or miswire its checkpoints."""
+
+import contextlib
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import tensorflow.compat.v1 as tf
+
+from meshipu import checkpoint
+from meshipu.checkpoint.errors import writing
+from meshipu.checkpoint.files import PathLike, local_path
+from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, warm_start
+from meshipu.compat.estimator import OpenEstimator, listeners_of, saver_hook_settings
+from meshipu.errors import UserError
+from meshipu.estimator.batches import refusals
+from meshipu.estimator.guard import Guard
+from meshipu.estimator.pacing import Pacer, Progress
+from meshipu.estimator.run import Run, check_count, pick_seed, recorded
+from meshipu.estimator.saving import CheckpointHook, data_position
+from meshipu.estimator.untrained import trained_scaffold
+
+TRAIN = tf.estimator.ModeKeys.TRAIN
+
+InputFn = Callable[..., Any]
+Hooks = Iterable[tf.train.SessionRunHook] | None
+
+
+class SafeEstimator(OpenEstimator):
+    """Runs a model function that builds its own EstimatorSpec, with meshipu's checkpoints.
+
+    Args:
+        model_fn: As for `tf.estimator.Estimator`, like the next three.
+        warm_start_from: A model folder, a checkpoint, an export or a `WarmStartSettings`. It is
+            used until `model_dir` has a checkpoint.
+        seed: By default the config's `tf_random_seed`, else the folder's, else a new one.
+        steps_per_run: The most training steps in one host call, for a model function that loops
+            on the device. By default a call lasts about half a second, or one step if `train`
+            is given hooks.
+        settings: JSON data to keep in each checkpoint's record.
+    """
+
+    def __init__(
+        self,
+        model_fn: Callable[..., Any],
+        model_dir: PathLike | None = None,
+        config: Any = None,
+        params: Any = None,
+        warm_start_from: Any = None,
+        *,
+        seed: int | None = None,
+        steps_per_run: int | None = None,
+        settings: Any = None,
+    ) -> None:
+        self._inner_model_fn = model_fn
+        self._steps_per_run = check_count("steps_per_run", steps_per_run)
+        self._settings = _as_json(settings)
+        self._warm_start = _warm_start_settings(warm_start_from)
+        folder = None if model_dir is None else os.fsdecode(model_dir)
+        super().__init__(self._checked_spec, folder, config, {} if params is None else params)
+        local_path(self.model_dir)
+        config = self.config
+        if config.train_distribute or config.eval_distribute:
+            raise UserError("The config has a distribution strategy. Use a mesh and a layout.")
+        if None not in (seed, config.tf_random_seed) and seed != config.tf_random_seed:
+            raise UserError(
+                f"seed is {seed}, but the config's tf_random_seed is {config.tf_random_seed}. "
+                "Give only one."
+            )
+        self._given_seed = check_count("seed", config.tf_random_seed if seed is None else seed, 0)
+        self._new_seed = pick_seed()
+
+    @property
+    def seed(self) -> int:
+        """The seed that was given, else the one in the folder's record, else a new one."""
+        if self._given_seed is not None:
+            return self._given_seed
+        record = recorded(self.model_dir)
+        return record.seed if record and record.seed is not None else self._new_seed
+
+    def latest_checkpoint(self) -> str | None:
+        """Returns the prefix of the newest intact checkpoint, or None if there are none."""
+        return checkpoint.latest(self.model_dir)
+
+    def get_variable_names(self) -> list[str]:
+        return [variable.name for variable in checkpoint.inspect(self.model_dir).variables]
+
+    def get_variable_value(self, name: str) -> Any:
+        return tf.train.load_variable(checkpoint.find(self.model_dir), name)
+
+    def train(
+        self,
+        input_fn: InputFn,
+        hooks: Hooks = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Iterable[tf.train.CheckpointSaverListener] | None = None,
+        *,
+        on_progress: Callable[[Progress], object] | None = None,
+    ) -> Self:
+        """Trains for `steps` more steps, up to step `max_steps`, or until the input runs out.
+
+        Args:
+            input_fn: If it takes `step`, it is given the step at which training starts and must
+                seek there. Otherwise the batches already taken are skipped.
+            on_progress: Called after each host call, before that step is saved.
+
+        Raises:
+            CheckpointError: The folder is in use or unwritable, or its checkpoint does not fit.
+            NonFiniteError: The loss or a weight is no longer finite.
+        """
+        steps, max_steps = check_count("steps", steps), check_count("max_steps", max_steps)
+        if steps and max_steps:
+            raise UserError("Give steps (how many more) or max_steps (where to stop), not both.")
+        hooks, config = list(hooks or ()), self.config
+        with contextlib.closing(Guard(config)) as guard:
+            resumed = guard.store.newest and checkpoint.inspect(guard.store.newest)
+            start = (resumed and resumed.step) or 0
+            if max_steps and start >= max_steps:
+                return self
+            with tf.Graph().as_default() as graph, graph.device(config.device_fn), refusals():
+                run = Run.current()
+                run.guard = guard
+                # A hook expects to see every step, and one that fetched the input would eat it.
+                run.steps_per_run = self._steps_per_run or (1 if hooks else None)
+                with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
+                    tf.train.create_global_step()
+                seeks = "step" in inspect.signature(input_fn).parameters
+                # Each pass over an input that has run out gets a shuffle of its own.
+                tf.set_random_seed(self.seed + (0 if seeks else start - data_position(resumed)))
+                batch, first_hooks = _open(self._input(input_fn, TRAIN, start))
+                spec = self.model_fn(*batch, TRAIN, config)
+                hooks = [*spec.training_chief_hooks, *hooks, *spec.training_hooks]
+                config, listeners, hooks = _take_over_saving(config, hooks)
+                guard.store.retain(config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours)
+                saving = CheckpointHook(
+                    config,
+                    spec.scaffold.saver,
+                    spec.loss,
+                    checkpoint.Record(seed=self.seed, settings=self._settings),
+                    None if seeks else batch,
+                    dict.fromkeys([*listeners, *(saving_listeners or ())]),
+                )
+                last_step = start + steps if steps else max_steps
+                with tf.summary.FileWriter(self.model_dir) as writer:
+                    pacer = Pacer(config, spec, last_step, writer, on_progress)
+                    with tf.train.SingularMonitoredSession(
+                        [*first_hooks, pacer, *hooks, saving],
+                        spec.scaffold,
+                        config.master,
+                        config.session_config,
+                        checkpoint_filename_with_path=guard.store.newest,
+                    ) as session:
+                        while not session.should_stop():
+                            session.run(spec.train_op)
+        return self
+
+    def evaluate(
+        self,
+        input_fn: InputFn,
+        steps: int | None = None,
+        hooks: Hooks = None,
+        checkpoint_path: PathLike | None = None,
+        name: str | None = None,
+    ) -> dict[str, Any]:
+        """As Estimator's, on the newest intact checkpoint. With none, it is an error."""
+        path = self._checkpoint(checkpoint_path)
+        with refusals():
+            return super().evaluate(self._from_start(input_fn), steps, hooks, path, name)
+
+    def predict(
+        self,
+        input_fn: InputFn,
+        predict_keys: Sequence[str] | None = None,
+        hooks: Hooks = None,
+        checkpoint_path: PathLike | None = None,
+        yield_single_examples: bool = True,
+    ) -> Iterator[Any]:
+        """As Estimator's, on the newest intact checkpoint. With none, it is an error."""
+        path = self._checkpoint(checkpoint_path)
+        with refusals():
+            yield from super().predict(
+                self._from_start(input_fn), predict_keys, hooks, path, yield_single_examples
+            )
+
+    def export_saved_model(
+        self,
+        export_dir_base: PathLike,
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Any = None,
+        as_text: bool = False,
+        checkpoint_path: PathLike | None = None,
+        **arguments: Any,
+    ) -> bytes:
+        """As Estimator's, from the newest intact checkpoint."""
+        path = checkpoint.find(checkpoint_path or self.model_dir)
+        folder = local_path(export_dir_base)
+        with writing("the export", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            return super().export_saved_model(
+                str(folder), serving_input_receiver_fn, assets_extra, as_text, path, **arguments
+            )
+
+    def _checkpoint(self, given: PathLike | None) -> str | None:
+        return checkpoint.find(given) if given else self.latest_checkpoint()
+
+    def _input(self, input_fn: InputFn, mode: str, step: int) -> Any:
+        with tf.device("/cpu:0"):
+            return _call(input_fn, step=step, mode=mode, params=self.params, config=self.config)
+
+    def _from_start(self, input_fn: InputFn) -> InputFn:
+        def from_start(mode: str) -> Any:
+            tf.set_random_seed(self.seed)
+            return self._input(input_fn, mode, step=0)
+
+        return from_start
+
+    def _checked_spec(self, features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
+        Run.current().managed = True
+        tf.set_random_seed(self.seed)
+        offered = {"labels": labels, "mode": mode, "params": params, "config": config}
+        spec = _call(self._inner_model_fn, features=features, **offered)
+        if hasattr(spec, "as_estimator_spec"):
+            spec = spec.as_estimator_spec()
+        if not isinstance(spec, tf.estimator.EstimatorSpec):
+            raise UserError(f"The model function returned {spec!r}, not an EstimatorSpec.")
+        if self._warm_start and not self.latest_checkpoint():
+            warm_start(self._warm_start)
+        cast_initializers(tf.get_default_graph())
+        if mode != TRAIN:
+            return spec._replace(scaffold=trained_scaffold(self.model_dir, spec.scaffold))
+        saver = spec.scaffold.saver or CheckedSaver(training=True)
+        return spec._replace(
+            scaffold=tf.train.Scaffold(saver=saver, copy_from_scaffold=spec.scaffold)
+        )
+
+
+class _StartInput(tf.train.SessionRunHook):
+    def __init__(self, initializer: tf.Operation) -> None:
+        self._initializer = initializer
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        session.run(self._initializer)
+
+
+def _open(result: Any) -> tuple[tuple[Any, Any], list[tf.train.SessionRunHook]]:
+    """Returns an input function's features and labels, and the hooks that start its pipeline."""
+    hooks = []
+    if isinstance(result, tf.compat.v2.data.Dataset):
+        iterator = tf.data.make_initializable_iterator(result)
+        hooks.append(_StartInput(iterator.initializer))
+        result = iterator.get_next()
+    if result is None or (isinstance(result, list | tuple) and len(result) != 2):
+        got = "None" if result is None else f"{len(result)} values for each batch"
+        raise UserError(
+            f"The input function gave {got}. Return a tf.data.Dataset of (features, labels) "
+            "pairs; the features may be a dict."
+        )
+    return (tuple(result) if isinstance(result, list | tuple) else (result, None)), hooks
+
+
+def _take_over_saving(config: Any, hooks: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+    """Folds stock saver hooks into the config. Returns it, their listeners and the other hooks."""
+    listeners, others = [], []
+    for hook in dict.fromkeys(hooks):
+        if not isinstance(hook, tf.train.SessionRunHook):
+            raise UserError(f"{hook!r} is among the hooks, but is not a SessionRunHook.")
+        if not isinstance(hook, tf.train.CheckpointSaverHook):
+            others.append(hook)
+            continue
+        settings = saver_hook_settings(hook)
+        folder = settings.pop("model_dir")
+        if os.path.realpath(folder) != os.path.realpath(config.model_dir):
+            raise checkpoint.CheckpointError(
+                f"A saver hook writes to '{folder}', but resuming and evaluating read model_dir, "
+                f"'{config.model_dir}'. Use one folder, or drop the hook: it is not needed."
+            )
+        config = config.replace(**settings)
+        listeners += listeners_of(hook)
+    return config, listeners, others
+
+
+def _call(function: Callable[..., Any], **offered: Any) -> Any:
+    if not callable(function):
+        raise UserError(
+            f"Expected a function, and got {function!r}. Make the dataset inside a function, so "
+            "that it belongs to the Estimator's graph."
+        )
+    wanted = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in wanted})
+
+
+def _as_json(settings: Any) -> Any:
+    try:
+        return json.loads(json.dumps(settings))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"settings must be JSON data, such as a dict of numbers: {error}."
+        ) from None
+
+
+def _warm_start_settings(source: Any) -> Any:
+    if source is None or isinstance(source, tf.estimator.WarmStartSettings):
+        return source
+    if not isinstance(source, str | bytes | os.PathLike):
+        raise UserError(f"warm_start_from is {source!r}. Give a path or a WarmStartSettings.")
+    return tf.estimator.WarmStartSettings(os.fsdecode(source))

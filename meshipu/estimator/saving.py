@@ -1,0 +1,168 @@
+"""The hook that saves a training run, and resumes its input."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from meshipu import checkpoint
+from meshipu.checkpoint.errors import writing
+from meshipu.checkpoint.restoring import cast_initializers
+from meshipu.checkpoint.store import diverged
+from meshipu.compat.estimator import listeners_of
+from meshipu.estimator.guard import Guard
+from meshipu.estimator.inputs import Skip
+from meshipu.estimator.run import Run
+
+logger = logging.getLogger("meshipu")
+
+
+class CheckpointHook(tf.train.CheckpointSaverHook):
+    """Saves through the folder's store, when `config` says, on a signal, and at the end.
+
+    It is a CheckpointSaverHook so that Estimator adds no other, and hands it `saving_listeners`.
+
+    Args:
+        config: A RunConfig.
+        saver: Writes the tensors.
+        loss: Training stops, unsaved, when this is not finite.
+        record: What to record, besides the step and the data position.
+        inputs: The tensors whose pipelines to skip forward; None to leave them be.
+        listeners: Told before and after each save.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        saver: tf.train.Saver,
+        loss: tf.Tensor,
+        record: checkpoint.Record,
+        inputs: Any,
+        listeners: Iterable[tf.train.CheckpointSaverListener] = (),
+    ) -> None:
+        super().__init__(config.model_dir, save_steps=1, listeners=list(listeners))
+        self._config, self._writer, self._loss = config, saver, loss
+        self._record, self._inputs = record, inputs
+        self._enabled = bool(config.save_checkpoints_steps or config.save_checkpoints_secs)
+
+    def begin(self) -> None:
+        run = Run.current()
+        self._own_guard = run.guard is None
+        self._guard = run.guard = run.guard or Guard.for_hook(self._config)
+        self._store = self._guard.store
+        self._resumed = self._store.newest and checkpoint.inspect(self._store.newest)
+        self._position = data_position(self._resumed)
+        self._skip: Skip | None = Skip(self._inputs, self._position)
+        self._record = dataclasses.replace(self._record, **run.details)
+        self._global_step = tf.train.get_global_step()
+        self._note_changes()
+        cast_initializers(tf.get_default_graph())
+        for listener in listeners_of(self):
+            listener.begin()
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        if self._own_guard:
+            self._guard.close_with(session)
+        self._step = self._first_step = int(session.run(self._global_step))
+        self._step_unfinished = False
+        self._saved: tuple[int, int] | None = None
+        if self._resumed:
+            logger.info("Resuming from '%s'.", self._resumed.path)
+            if self._resumed.record:
+                self._saved = self._step, self._position
+        if self._config.checkpoint_save_graph_def:
+            with writing("graph.pbtxt", self._store.folder):
+                tf.io.write_graph(session.graph, str(self._store.folder), "graph.pbtxt")
+        self._checkpoint(session)
+
+    def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
+        self._step_unfinished = True
+        if self._skip:
+            self._skip.run(run_context.session)
+            self._skip = None
+        self._guard.watch_signals()
+        return tf.train.SessionRunArgs(self._loss)
+
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+        self._step_unfinished = False
+        before = self._step
+        self._advance(run_context.session)
+        if not np.isfinite(run_values.results):
+            raise diverged(f"the loss is {run_values.results}", self._step, self._store)
+        if self._guard.signal or (self._is_due(before) and self._checkpoint(run_context.session)):
+            run_context.request_stop()
+
+    def end(self, session: tf.Session) -> None:
+        self._advance(session)
+        if self._step_unfinished:  # The input ran out, so the next run starts it afresh.
+            self._position = 0
+            if self._step == self._first_step:
+                logger.warning("The input gave no batch, so training made no step.")
+        if self._saved != (self._step, self._position):
+            self._checkpoint(session)
+        if self._guard.signal:
+            saved = f", saved as '{self._store.newest}'" if self._enabled else ""
+            logger.warning(
+                "Stopped by %s at step %d%s.", self._guard.signal.name, self._step, saved
+            )
+            return
+        for listener in listeners_of(self):
+            listener.end(session, self._step)
+
+    def _advance(self, session: tf.Session) -> None:
+        step = int(session.run(self._global_step))
+        self._position += step - self._step
+        self._step = step
+
+    def _is_due(self, before: int) -> bool:
+        if every := self._config.save_checkpoints_steps:
+            return self._step // every > before // every
+        seconds = self._config.save_checkpoints_secs
+        return bool(seconds) and time.monotonic() - self._saved_at >= seconds
+
+    def _checkpoint(self, session: tf.Session) -> bool:
+        """Saves what is new. Returns whether a listener has asked to stop."""
+        if not self._enabled:
+            return False
+
+        def write(prefix: str) -> None:
+            self._writer.save(session, prefix, write_meta_graph=False, write_state=False)
+
+        for listener in listeners_of(self):
+            listener.before_save(session, self._step)
+        if self._saved != (self._step, self._position):
+            record = dataclasses.replace(
+                self._record, step=self._step, data_position=self._position
+            )
+            self._store.save(record, write)
+            self._saved = self._step, self._position
+            logger.debug("Saved '%s'.", self._store.newest)
+        stops = []
+        if not self._guard.signal:  # A listener may run a whole evaluation.
+            stops = [listener.after_save(session, self._step) for listener in listeners_of(self)]
+        self._saved_at = time.monotonic()
+        return any(stops)
+
+    def _note_changes(self) -> None:
+        old = self._resumed and self._resumed.record
+        for name in ("seed", "batch_size") if old else ():
+            was, now = getattr(old, name), getattr(self._record, name)
+            if None not in (was, now) and was != now:
+                logger.warning(
+                    "'%s' was trained with %s %d, and goes on with %d, so the run will differ "
+                    "from an uninterrupted one.",
+                    *(self._resumed.path, name, was, now),
+                )
+        if old and self._record.settings is None:
+            self._record = dataclasses.replace(self._record, settings=old.settings)
+
+
+def data_position(resumed: checkpoint.Contents | None) -> int:
+    """Returns how many batches to skip. A stock checkpoint has taken one for each step."""
+    if not resumed:
+        return 0
+    return resumed.record.data_position if resumed.record else resumed.step or 0

@@ -1,0 +1,281 @@
+"""Turns a named model function into an Estimator's model function."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.checkpoint import Record
+from meshipu.checkpoint.restoring import CheckedSaver
+from meshipu.errors import LayoutWarning, UserError
+from meshipu.estimator import batches, inputs
+from meshipu.estimator import features as feature_records
+from meshipu.estimator.examples import Examples
+from meshipu.estimator.hooks import RestoreHook
+from meshipu.estimator.metrics import Means
+from meshipu.estimator.model import (
+    EVAL,
+    PREDICT,
+    TRAIN,
+    BuiltModel,
+    Model,
+    add_training,
+    call_model,
+    model_arguments,
+    widen,
+)
+from meshipu.estimator.run import Run, check_count, pick_seed, recorded
+from meshipu.estimator.saving import CheckpointHook
+from meshipu.estimator.untrained import trained_scaffold
+from meshipu.named import mtf
+from meshipu.named.lowering import Lowering
+from meshipu.named.mesh_impl import MeshImpl
+from meshipu.plan.layout import Layout, Pairs
+
+
+def model_fn(
+    model: Model,
+    mesh_shape: Pairs = None,
+    layout: Pairs = None,
+    *,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    strict: bool = False,
+    skip_input: bool = True,
+) -> Callable[..., Any]:
+    """Returns a `model_fn` for an Estimator or a TPUEstimator, with its hooks wired.
+
+    The mesh is folded onto the devices that the Estimator's session has, and a default session
+    has one CPU device. `meshipu.run_config(mesh_shape)` gives it one for each mesh device.
+
+    Args:
+        model: A function of `mesh` and any of `features`, `labels`, `mode` and `params`, that
+            returns a `ModelOutput`. Its features and labels have a static batch size.
+        mesh_shape: Such as "replica:2,ipu:2". None is one device.
+        layout: Such as "batch:replica,hidden:ipu".
+        seed: By default the config's `tf_random_seed`, else the folder's, else a new one.
+        batch_size: Needed only if neither the input's shape nor its `.batch(n)` gives it.
+        strict: Whether a rule for a dimension that the model lacks is an error, or a warning.
+        skip_input: Whether resumed training skips the batches that it has already taken.
+    """
+    model_arguments(model)
+    options = _Options(
+        model,
+        Layout.parse(mesh_shape, layout),
+        check_count("seed", seed, least=0),
+        check_count("batch_size", batch_size),
+        strict,
+        skip_input,
+    )
+
+    def named_model_fn(features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
+        builder = _SpecBuilder(options, (features, labels), mode, params, config)
+        spec = {TRAIN: builder.train, EVAL: builder.evaluate, PREDICT: builder.predict}[mode]()
+        return _for_tpu_estimator(spec) if hasattr(config, "tpu_config") else spec
+
+    return named_model_fn
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    model: Model
+    layout: Layout
+    seed: int | None
+    batch_size: int | None
+    strict: bool
+    skip_input: bool
+
+
+class _SpecBuilder:
+    """Builds the spec for one mode in the current graph."""
+
+    def __init__(self, options: _Options, batch: Any, mode: str, params: Any, config: Any) -> None:
+        if isinstance(params, Mapping) and params.get("use_tpu"):
+            raise UserError(
+                "meshipu runs on CPUs and GPUs. Make the TPUEstimator with use_tpu=False and "
+                "export_to_tpu=False."
+            )
+        self._options, self._batch, self._mode = options, batch, mode
+        self._params, self._config = params, config
+        self._run = Run.current()
+        self._record = recorded(config.model_dir) or Record()
+        seeds = options.seed, tf.get_default_graph().seed, self._record.seed, pick_seed()
+        self._seed = next(seed for seed in seeds if seed is not None)
+        tf.set_random_seed(self._seed)
+        # A server has one device, and none of the session options of training.
+        self._exporting = mode == PREDICT and inputs.are_fed(batch) and not self._run.keep_mesh
+        self._size = self._run.details["batch_size"] = self._batch_size()
+        if self._exporting:
+            self._impl = MeshImpl([], [], [""])
+        else:
+            mesh, rules = options.layout.mesh.axes, options.layout.rules
+            self._impl = MeshImpl(mesh, rules, session_config=config.session_config)
+        self._hooks: list[tf.train.SessionRunHook] = []
+
+    def train(self) -> tf.estimator.EstimatorSpec:
+        varying = batches.static_size(self._batch) is None
+        batch = batches.pad(self._batch, self._size) if varying else self._batch
+        built = self._call(batch)
+        losses = widen(built.output.loss)
+        loss = self._masked_mean(built, batch, losses) if varying else mtf.reduce_mean(losses)
+        built = add_training(dataclasses.replace(built, loss=loss))
+        lowering = self._lower(built)
+        fetches = [loss, *lowering.summaries.values()]
+        train_op, values = lowering.train_step(built.updates, fetches, self._run.loop_length())
+        for name, value in zip(lowering.summaries, values[1:]):
+            tf.summary.scalar(name, value)
+        own = {variable.name for variable in built.variables if not variable.trainable}
+        for variable in tf.global_variables():
+            if variable.op.name in own:
+                tf.add_to_collection(tf.GraphKeys.MODEL_VARIABLES, variable)
+        self._run.details.update(
+            seed=self._seed,
+            model=getattr(self._options.model, "__name__", None),
+            mesh_shape=str(self._options.layout.mesh),
+            layout=self._options.layout.rules_text,
+            features=feature_records.describe(self._batch[0]),
+        )
+        saver = CheckedSaver(training=True)
+        tf.add_to_collection(tf.GraphKeys.SAVERS, saver)
+        if not self._run.managed:
+            to_skip = self._batch if self._options.skip_input else None
+            # First, so that it takes the folder before the restore hook takes only the signals.
+            self._hooks.insert(0, CheckpointHook(self._config, saver, values[0], Record(), to_skip))
+        return tf.estimator.EstimatorSpec(
+            TRAIN,
+            loss=values[0],
+            train_op=train_op,
+            training_hooks=self._hooks,
+            scaffold=tf.train.Scaffold(saver=saver),
+        )
+
+    def evaluate(self) -> tf.estimator.EstimatorSpec:
+        means = Means(batches.every_example(self._scores, self._batch, self._size, any_size=False))
+        return tf.estimator.EstimatorSpec(
+            EVAL,
+            loss=means.loss,
+            eval_metric_ops=means.metric_ops,
+            evaluation_hooks=[*self._hooks, means],
+            scaffold=self._trained_scaffold(),
+        )
+
+    def predict(self) -> tf.estimator.EstimatorSpec:
+        predictions = batches.every_example(
+            self._predictions, self._batch, self._size, any_size=self._exporting
+        )
+        return tf.estimator.EstimatorSpec(
+            PREDICT,
+            predictions=dict(predictions),
+            prediction_hooks=self._hooks,
+            scaffold=self._trained_scaffold(),
+        )
+
+    def _trained_scaffold(self) -> tf.train.Scaffold | None:
+        return None if self._run.managed else trained_scaffold(self._config.model_dir)
+
+    def _batch_size(self) -> int:
+        given = self._options.batch_size
+        static = batches.static_size(self._batch)
+        seen = static or inputs.dataset_batch_size(self._batch)
+        if self._mode == TRAIN and given and seen and given != seen:
+            raise UserError(
+                f"batch_size is {given}, but the input function gives batches of {seen}. "
+                "Make them equal, or leave batch_size out."
+            )
+        in_params = self._params.get("batch_size") if isinstance(self._params, Mapping) else None
+        if size := seen or given or in_params or self._record.batch_size:
+            return int(size)
+        if inputs.are_fed(self._batch):
+            return 1
+        raise UserError(
+            "A model needs a fixed batch size, and the input's first dimension has none. End the "
+            "input function with dataset.batch(n), or pass batch_size."
+        )
+
+    def _call(self, batch: Any) -> BuiltModel:
+        params = self._params
+        if isinstance(params, Mapping) and "batch_size" in params:
+            params = {**params, "batch_size": batches.static_size(batch) or self._size}
+        return call_model(self._options.model, *batch, self._mode, params)
+
+    def _lower(self, built: BuiltModel) -> Lowering:
+        meshes = {built.mesh: self._impl}
+        if self._hooks:  # A further copy of the model, which has nothing new to warn of.
+            with warnings.catch_warnings(action="ignore", category=LayoutWarning):
+                return Lowering(built.graph, meshes, seed=self._seed)
+        lowering = Lowering(built.graph, meshes, seed=self._seed, strict=self._options.strict)
+        self._hooks.append(RestoreHook(lowering))
+        return lowering
+
+    def _masked_mean(self, built: BuiltModel, padded: Any, losses: Any) -> Any:
+        """Averages over the real examples of a padded batch, or refuses a batch that is short."""
+        examples = Examples(built.graph, padded, self._size)
+        real, axis = batches.count(self._batch), examples.axis(losses)
+        if axis is not None and examples.apart([losses, *built.output.updates]):
+            weights = tf.sequence_mask(real, self._size, losses.dtype) / tf.cast(real, losses.dtype)
+            batch = losses.shape.dims[axis]
+            each = mtf.reduce_mean(losses, output_shape=[batch])
+            return mtf.reduce_sum(each * mtf.import_tf_tensor(built.mesh, weights, [batch]))
+        complaint = (
+            f"training needs {self._size}: the loss is a scalar or combines examples, so padding "
+            "would change it. Batch with drop_remainder=True, or return a loss for each example."
+        )
+        with tf.control_dependencies(
+            [batches.require(tf.equal(real, self._size), real, complaint)]
+        ):
+            one = tf.cast(tf.identity(real) // self._size, losses.dtype)
+        return mtf.reduce_mean(losses) * mtf.import_tf_tensor(built.mesh, one, [])
+
+    def _scores(self, batch: Any) -> batches.Rows:
+        built, size = self._call(batch), batches.static_size(batch) or self._size
+        examples = Examples(built.graph, batch, size)
+        scores = {"loss": built.output.loss, **(built.output.metrics or {})}
+        independent = examples.apart(scores.values())
+        for name, x in scores.items():
+            axis = examples.axis(x)
+            kept = [] if axis is None else [x.shape.dims[axis]]
+            scores[name] = mtf.reduce_mean(widen(x), output_shape=kept)
+        lowering = self._lower(built)
+        rows = {
+            name: tf.broadcast_to(lowering.export_to_tf_tensor(x), [size])
+            for name, x in scores.items()
+        }
+        return batches.Rows(rows, independent)
+
+    def _predictions(self, batch: Any) -> batches.Rows:
+        built, size = self._call(batch), batches.static_size(batch) or self._size
+        examples = Examples(built.graph, batch, size)
+        predictions = dict(built.output.predictions or {})
+        independent = examples.apart(predictions.values())
+        for name, x in predictions.items():
+            if axis := examples.axis(x):
+                dims = x.shape.dims
+                predictions[name] = mtf.transpose(x, [dims[axis], *dims[:axis], *dims[axis + 1 :]])
+            elif not examples.leads(x):
+                raise UserError(
+                    f"The prediction {name!r} has shape {x.shape}, with no batch dimension of "
+                    f"size {size}. Predictions need a row for each example."
+                )
+        lowering = self._lower(built)
+        rows = {
+            name: tf.ensure_shape(lowering.export_to_tf_tensor(x), x.shape.to_integer_list)
+            for name, x in predictions.items()
+        }
+        return batches.Rows(rows, independent)
+
+
+def _for_tpu_estimator(spec: tf.estimator.EstimatorSpec) -> Any:
+    return tf.estimator.tpu.TPUEstimatorSpec(
+        spec.mode,
+        predictions=spec.predictions or None,
+        loss=spec.loss,
+        train_op=spec.train_op,
+        eval_metrics=(lambda: spec.eval_metric_ops, []) if spec.mode == EVAL else None,
+        export_outputs=spec.export_outputs,
+        scaffold_fn=lambda: spec.scaffold,
+        training_hooks=spec.training_hooks,
+        evaluation_hooks=spec.evaluation_hooks,
+        prediction_hooks=spec.prediction_hooks,
+    )
