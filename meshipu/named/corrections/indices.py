@@ -51,8 +51,8 @@ def gather(weights: Any, indices: Any, dim: Any, output_shape: Any = None) -> An
 
 def _checked(indices: Any, lowest: int, dim: Any, source: str) -> Any:
     def zero_or_fail(smallest: tf.Tensor, largest: tf.Tensor) -> tf.Tensor:
-        message = (
-            f"Indices into dimension {dim.name!r} of {source!r} must lie in "
+        message = (  # Without quotes, which tf.Assert would escape.
+            f"Indices into dimension {dim.name} of {source} must lie in "
             f"[{lowest}, {dim.size - 1}]. The smallest and the largest are"
         )
         fits = tf.logical_and(smallest >= lowest, largest < dim.size)

@@ -1,7 +1,7 @@
 """Dimensions and shapes that stock refuses without need, or accepts by mistake."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ def einsum(
     """
     given = [] if output_shape is None else [mtf.convert_to_shape(output_shape)]
     _refuse_two_sizes([x.shape for x in xs] + given)
-    return stock.einsum(xs, output_shape, reduced_dims, name)
+    return stock.einsum(list(xs), output_shape, reduced_dims, name)
 
 
 def get_variable(mesh: Any, name: str, shape: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,20 +62,3 @@ def get_variable(mesh: Any, name: str, shape: Any, *args: Any, **kwargs: Any) ->
             f"be used with {mtf.convert_to_shape(shape)}. Give each layer its own name or scope."
         )
     return value
-
-
-def serialize_training_step(
-    features: dict[str, Any], model_fn: Callable[..., Any], batch_dim: Any, num_splits: int
-) -> Any:
-    """Runs `model_fn` on `num_splits` parts of the batch in turn; returns gradients and outputs.
-
-    Gradients, and outputs that lack the batch dimension, are summed over the parts: divide a
-    mean loss by `num_splits`.
-    """
-    if num_splits < 1 or batch_dim.size % num_splits:
-        divisors = [n for n in range(1, batch_dim.size + 1) if batch_dim.size % n == 0]
-        raise UserError(
-            f"Cannot cut dimension {batch_dim.name!r} (size {batch_dim.size}) into {num_splits} "
-            f"equal parts. These numbers of parts work, on any mesh: {divisors}."
-        )
-    return stock.serialize_training_step(features, model_fn, batch_dim, num_splits)

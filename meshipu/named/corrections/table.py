@@ -12,6 +12,7 @@ from meshipu.named.corrections import (
     gradients,
     indices,
     layers,
+    loops,
     optimizers,
     selection,
     shapes,
@@ -107,8 +108,13 @@ CORRECTIONS = (
         "Returns the variable of a used name even when another shape is asked for.",
     ),
     Correction(
+        "ops.while_loop",
+        loops.while_loop,
+        "With num_loop_vars, passes values through trainable variables, whose reads go stale.",
+    ),
+    Correction(
         "ops.serialize_training_step",
-        shapes.serialize_training_step,
+        loops.serialize_training_step,
         "Reports parts that do not divide the batch as a failed internal reshape.",
     ),
     Correction(
