@@ -1,5 +1,9 @@
 """The Mesh TensorFlow front end: its corrections, our mesh implementation and the lowering."""
 
 from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.named import attach, corrections
+
+corrections.apply()
+attach.apply()
 
 __all__ = ["mtf"]

@@ -1,0 +1,118 @@
+"""Traces stages into TensorFlow functions. Stages that are alike share one."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat.variables import variable_around
+from meshipu.engine.kernels import KERNELS, constant
+from meshipu.plan.program import Instruction, Value
+from meshipu.runtime.functions import HANDLE, DeviceFunction, Tensor, spec
+from meshipu.runtime.storage import Storage
+
+_WRITES = {
+    "set": tf.raw_ops.AssignVariableOp,
+    "add": tf.raw_ops.AssignAddVariableOp,
+    "sub": tf.raw_ops.AssignSubVariableOp,
+}
+
+
+class Stages:
+    """A cache of traced stages."""
+
+    def __init__(self) -> None:
+        self._functions: dict[Hashable, DeviceFunction] = {}
+
+    def compute(self, stage: Instruction) -> DeviceFunction:
+        """The function of a `stage` or `fused` instruction."""
+        key = _signature(stage)
+        if key not in self._functions:
+            self._functions[key] = DeviceFunction(
+                lambda *arguments: self._evaluate(stage, arguments),
+                [spec(x) for x in stage.inputs],
+                stage.kind,
+                compiled=stage.kind == "fused",
+            )
+        return self._functions[key]
+
+    def read(self, storages: Sequence[Storage]) -> DeviceFunction:
+        """A function from one device's handles to their values."""
+
+        def read(*handles: Tensor) -> list[Tensor]:
+            return [
+                tf.raw_ops.ReadVariableOp(resource=handle, dtype=storage.dtype)
+                for handle, storage in zip(handles, storages)
+            ]
+
+        return DeviceFunction(read, [HANDLE] * len(storages), "read")
+
+    def write(self, targets: tuple[tuple[Storage, Any], ...]) -> DeviceFunction:
+        """A function of a handle for each storage, then a value for each target.
+
+        A target's mode is "set", "add", "sub", or a function of a variable and a value. Writes to
+        one storage happen in order.
+        """
+        storages = list(dict.fromkeys(storage for storage, _ in targets))
+
+        def write(*arguments: Tensor) -> list[Tensor]:
+            handles = dict(zip(storages, arguments))
+            for (storage, mode), x in zip(targets, arguments[len(storages) :]):
+                if callable(mode):
+                    mode(variable_around(handles[storage], x.shape, x.dtype), x)
+                else:
+                    _WRITES[mode](resource=handles[storage], value=x)
+            return [tf.constant(True)]
+
+        if targets not in self._functions:
+            specs = [tf.TensorSpec(storage.shape, storage.dtype) for storage, _ in targets]
+            self._functions[targets] = DeviceFunction(
+                write, [HANDLE] * len(storages) + specs, "write"
+            )
+        return self._functions[targets]
+
+    def _evaluate(self, group: Instruction, arguments: Sequence[Tensor]) -> list[Tensor]:
+        tensors = dict(zip(group.inputs, arguments))
+        for instruction in group.attrs["body"]:
+            with tf.name_scope(scope_name(instruction)):
+                for x in instruction.inputs:
+                    if x not in tensors:
+                        tensors[x] = constant(x)
+                operands = [tensors[x] for x in instruction.inputs]
+                if instruction.kind == "fused":
+                    results = self.compute(instruction)("", operands)
+                else:
+                    results = KERNELS[instruction.kind](instruction, *operands)
+            for value, tensor in zip(instruction.outputs, tf.nest.flatten(results), strict=True):
+                tensor.set_shape(value.shape)
+                tensors[value] = tensor
+        return [tensors[x] for x in group.outputs]
+
+
+def scope_name(instruction: Instruction) -> str:
+    """The user's name for an instruction, in the characters that TensorFlow allows."""
+    allowed = (
+        c if c.isascii() and (c.isalnum() or c in "_./-") else "_" for c in instruction.origin
+    )
+    return "".join(allowed).strip("_./-") or instruction.kind
+
+
+def _signature(group: Instruction) -> Hashable:
+    """Equal for two groups that compute the same function, such as those of repeated layers."""
+    numbers: dict[Value, int] = {}
+
+    def describe(values: Sequence[Value]) -> Hashable:
+        return tuple(
+            (numbers.setdefault(x, len(numbers)), x.dims, x.dtype, repr(x.literal)) for x in values
+        )
+
+    inputs = describe(group.inputs)
+    body = tuple(
+        (
+            _signature(member) if member.kind == "fused" else (member.kind, *member.attrs.items()),
+            describe(member.inputs),
+            describe(member.outputs),
+        )
+        for member in group.attrs["body"]
+    )
+    return group.kind, inputs, body, describe(group.outputs)

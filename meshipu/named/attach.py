@@ -1,0 +1,58 @@
+"""The two places where Mesh TensorFlow has to know about meshipu. Stock meshes work as before."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import UserError
+from meshipu.runtime.variables import SlicedVariable
+
+
+@functools.cache
+def apply() -> None:
+    _make_masters_sliceable()
+    _lower_our_meshes_ourselves()
+
+
+def _make_masters_sliceable() -> None:
+    """`mtf.get_variable` makes a whole variable before any layout exists. Make one without storage."""
+    stock_init = mtf.Variable.__init__
+
+    @functools.wraps(stock_init)
+    def init(*args: Any, **kwargs: Any) -> None:
+        if kwargs.get("partitioner") or tf.get_variable_scope().partitioner:
+            raise UserError("A mesh variable takes no partitioner; the layout rules split it.")
+        with tf.variable_creator_scope(_create_master):
+            stock_init(*args, **kwargs)
+
+    mtf.Variable.__init__ = init
+
+
+def _create_master(next_creator: Callable[..., Any], **options: Any) -> SlicedVariable:
+    scope = tf.get_default_graph().get_name_scope()
+    return SlicedVariable(
+        f"{scope}/{options['name']}" if scope else options["name"],
+        options["initial_value"],
+        options["shape"],
+        options["dtype"],
+        options["trainable"] is not False,
+        options["collections"],
+    )
+
+
+def _lower_our_meshes_ourselves() -> None:
+    """`mtf.Lowering` gives a `meshipu.Lowering` when it is handed a `meshipu.MeshImpl`."""
+
+    def new(
+        cls: type, graph: Any = None, mesh_to_impl: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        from meshipu.named.lowering import Lowering
+        from meshipu.named.mesh_impl import MeshImpl
+
+        ours = any(isinstance(impl, MeshImpl) for impl in (mesh_to_impl or {}).values())
+        return object.__new__(Lowering if ours and cls is mtf.Lowering else cls)
+
+    mtf.Lowering.__new__ = staticmethod(new)

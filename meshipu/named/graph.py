@@ -1,0 +1,46 @@
+"""Questions about a Mesh TensorFlow graph, loops included, and whether a layout fits it."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import LayoutWarning
+from meshipu.plan.layout import Layout
+
+
+def all_operations(operations: Iterable[Any]) -> Iterator[Any]:
+    """The operations, each preceded by those inside it."""
+    for op in operations:
+        if isinstance(op, mtf.WhileLoopOperation):
+            yield from all_operations([*op._cond_ops, *op._body_ops])
+        yield op
+
+
+def feeding_assignments(operations: Sequence[Any]) -> set[Any]:
+    """The operations that some assignment depends on."""
+    found: set[Any] = set()
+    pending = [op for op in operations if isinstance(op, mtf.Assign)]
+    while pending:
+        op = pending.pop()
+        if op not in found:
+            found.add(op)
+            loop_results = getattr(op, "_body_outputs", ())
+            pending += [x.operation for x in (*op.inputs, *loop_results)]
+    return found
+
+
+def layout_problems(
+    layout: Layout, operations: Sequence[Any], strict: bool, warn: bool
+) -> list[str]:
+    """Returns what stops `layout` from laying out the operations, and warns of what is idle."""
+    tensors = [
+        (op.name, x.shape.dimension_names) for op in all_operations(operations) for x in op.outputs
+    ]
+    dimensions = {name for _, names in tensors for name in names}
+    absent = layout.absent_dimensions(dimensions)
+    problems = [*(absent if strict else ()), *layout.clashes(tensors)]
+    if warn and not problems:
+        for message in (*absent, *layout.idle_axes(dimensions)):
+            warnings.warn(message, LayoutWarning, stacklevel=3)
+    return problems

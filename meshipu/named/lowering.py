@@ -1,0 +1,238 @@
+"""Lowers a Mesh TensorFlow graph to TensorFlow ops on our engine."""
+
+import logging
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat import graphs
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.engine.steps import GroupedSteps, repeat_steps
+from meshipu.errors import LayoutError, UserError
+from meshipu.named.graph import layout_problems
+from meshipu.named.mesh_impl import MeshImpl
+from meshipu.named.program import MeshProgram
+from meshipu.plan.program import COLLECTIVES
+from meshipu.plan.schedule import steps_for
+from meshipu.runtime.devices import require_devices
+from meshipu.runtime.functions import Tensor
+
+_LOG = logging.getLogger("meshipu")
+
+
+class Collective(NamedTuple):
+    """One collective of a run: `tensors` travel together, and each device offers `bytes`."""
+
+    kind: str
+    axes: tuple[str, ...]
+    tensors: int
+    bytes: int
+    operation: str
+
+
+class Lowering(mtf.Lowering):
+    """Turns an `mtf.Graph` into TensorFlow ops, with the interface of `mtf.Lowering`.
+
+    Ops are added as tensors and assignments are asked for, and any subset of them may be fetched.
+
+    Args:
+        graph: The `mtf.Graph`.
+        mesh_to_impl: A `MeshImpl` for each `mtf.Mesh`. A stock one stands for its shape, rules
+            and devices.
+        autostack: Accepted for stock programs. Stacking variables would gain nothing here.
+        log_file: A file in which to list the variables and their sizes.
+        seed: Fixes all random numbers and initial values. It defaults to TensorFlow's graph seed.
+            Without either, one is picked and logged.
+        strict: Whether a rule for a dimension that the graph lacks is an error, not a warning.
+
+    Raises:
+        LayoutError: With every problem of the layout.
+    """
+
+    def __init__(
+        self,
+        graph: Any,
+        mesh_to_impl: Mapping[Any, Any],
+        autostack: bool = True,
+        log_file: str | None = None,
+        *,
+        seed: int | None = None,
+        strict: bool = False,
+    ) -> None:
+        self.graph, self.seed = graph, _choose_seed(seed)
+        ours = {impl: MeshImpl.like(impl) for impl in mesh_to_impl.values()}
+        self.mesh_to_impl = {mesh: ours[impl] for mesh, impl in mesh_to_impl.items()}
+        operations = self._operations_by_impl()
+        problems = []
+        for impl, own in operations.items():
+            problems += impl.problems + layout_problems(impl.plan, own, strict, not impl.problems)
+        if problems:
+            raise LayoutError(*problems)
+        self._programs = {
+            impl: MeshProgram(graph, own, impl, self.seed) for impl, own in operations.items()
+        }
+        self._counters: list[tuple[str, int]] = []
+        self._exports: dict[Any, Tensor] = {}
+        self._lowered: dict[Any, Any] = {}
+        self._grouped_steps = GroupedSteps()
+        self.tensors = _LaidOutTensors(self)
+        for variable in graph.all_variables[:1]:
+            variable.get_master().before_first_run.append(self._grouped_steps.order)
+        for name, tensor in self.summaries.items():
+            entry = (name, self.export_to_tf_tensor(tensor))
+            tf.add_to_collection(mtf.utils.SCALAR_SUMMARIES_COLLECTION_KEY, entry)
+        if log_file:
+            self._list_variables(log_file)
+        if tf.executing_eagerly():
+            self._assign_now()
+
+    def export_to_tf_tensor(self, x: Any) -> Tensor:
+        """Returns the whole of an mtf tensor, however it is split."""
+        if x not in self._exports:
+            program = self._program(x)
+            value = program.value(x)
+            self._exports[x] = program.run.join(value, program.run.slices([value])[0])
+        return self._exports[x]
+
+    def lowered_operation(self, op: Any) -> Any:
+        """Returns the TensorFlow op that carries out an mtf assignment."""
+        if op not in self._lowered:
+            program = self._program(op)
+            ready, self._lowered[op], _ = program.step(program.run, [op], [])
+            self._grouped_steps.add(ready, self._lowered[op])
+        return self._lowered[op]
+
+    def train_step(
+        self, update_ops: Sequence[Any], fetches: Sequence[Any] = (), steps: Any = None
+    ) -> tuple[Any, list[Tensor]]:
+        """Builds an atomic step: all reads, then all writes, then the global step's increment.
+
+        Args:
+            update_ops: mtf assignments, such as those of an optimizer.
+            fetches: mtf tensors to compute from the weights before the writes.
+            steps: If given, a number or scalar tensor of at least 1. One run then takes that many
+                steps in a loop, and repeats the TensorFlow ops behind the imports in each, so
+                nothing else in that run should fetch the input.
+
+        Returns:
+            The op to run, and the fetches of the last step.
+        """
+        programs = {self._program(x) for x in (*update_ops, *fetches)}
+        if len(programs) != 1:
+            raise UserError("A training step needs updates or fetches, all on one MeshImpl.")
+        (program,), global_step = programs, tf.train.get_or_create_global_step()
+
+        def step(run: Any) -> tuple[Any, list[Tensor]]:
+            _, written, values = program.step(run, update_ops, fetches)
+            with tf.control_dependencies([written]):
+                return tf.group(tf.assign_add(global_step, 1), name="train_step"), values
+
+        if steps is None:
+            return step(program.run)
+        specs = [tf.TensorSpec(x.shape.to_integer_list, x.dtype) for x in fetches]
+        return repeat_steps(lambda outer: step(program.new_run(outer)), steps, specs)
+
+    def copy_masters_to_slices(self) -> Any:
+        """There is nothing to copy. Calling this makes each `tf.group` of updates an atomic step."""
+        self._grouped_steps.order()
+        return tf.no_op("copy_masters_to_slices")
+
+    def copy_slices_to_masters(self) -> Any:
+        """There is nothing to copy: savers read the slices."""
+        return tf.no_op("copy_slices_to_masters")
+
+    def check_devices(self, session: Any) -> None:
+        """Raises LayoutError if `session` lacks a device of the mesh."""
+        present = [device.name for device in session.list_devices()]
+        require_devices((d for impl in self._programs for d in impl.devices), present)
+
+    def collectives(self, *wanted: Any) -> list[Collective]:
+        """Lists the collectives that computing some mtf tensors and assignments issues.
+
+        Those inside a loop are left out.
+        """
+        found = []
+        for program in dict.fromkeys(map(self._program, wanted)):
+            values = []
+            for x in (x for x in wanted if self._program(x) is program):
+                values += (
+                    [program.value(x)] if isinstance(x, mtf.Tensor) else program.write(x).inputs
+                )
+            for step in steps_for(program.schedule.provide(values)):
+                op = step.instruction
+                if op.kind in COLLECTIVES:
+                    size = sum(x.bytes for x in op.inputs)
+                    found.append(
+                        Collective(op.kind, op.attrs["axes"], len(op.inputs), size, op.origin)
+                    )
+        return found
+
+    @property
+    def summaries(self) -> dict[str, Any]:
+        """The mtf tensor of each `mtf.scalar_summary`."""
+        return {k: x for p in self._programs.values() for k, x in p.whole.summaries.items()}
+
+    @property
+    def dimensions(self) -> dict[str, list[tuple[str, int]]]:
+        """The names and sizes of each variable's dimensions."""
+        return {v.name: [(d.name, d.size) for d in v.shape.dims] for v in self.graph.all_variables}
+
+    def _operations_by_impl(self) -> dict[MeshImpl, list[Any]]:
+        operations: dict[MeshImpl, list[Any]] = {impl: [] for impl in self.mesh_to_impl.values()}
+        for op in self.graph.operations:
+            if op.mesh not in self.mesh_to_impl:
+                raise LayoutError(f"Operation {op.name!r} lies on a mesh that has no MeshImpl.")
+            operations[self.mesh_to_impl[op.mesh]].append(op)
+        return operations
+
+    def _program(self, x: Any) -> MeshProgram:
+        if getattr(x, "mesh", None) not in self.mesh_to_impl:
+            raise UserError(f"{x!r} is not an mtf tensor or assignment on a mesh of this lowering.")
+        return self._programs[self.mesh_to_impl[x.mesh]]
+
+    def _assign_now(self) -> None:
+        """Under eager execution lowering is running, as in stock Mesh TensorFlow."""
+        for program in self._programs.values():
+            if assignments := list(program.whole.writes):
+                program.step(program.run, assignments, [])
+                self._lowered.update(dict.fromkeys(assignments))
+
+    def _list_variables(self, path: str) -> None:
+        with tf.io.gfile.GFile(path, "w") as file:
+            for variable in self.graph.all_variables:
+                storage = variable.get_master().storage
+                file.write(f"Variable {variable.name} {variable.shape} slice {storage.shape}\n")
+
+
+class _LaidOutTensors(Mapping[Any, Any]):
+    """`Lowering.tensors`: each mtf tensor's slices, emitted when they are looked up."""
+
+    def __init__(self, lowering: Lowering) -> None:
+        self._lowering = lowering
+
+    def __getitem__(self, x: Any) -> Any:
+        program = self._lowering._program(x)
+        value = program.value(x)
+        (slices,) = program.run.slices([value])
+        for tensor in slices:
+            tensor.set_shape(value.shape)
+        return program.impl.LaidOutTensor(list(slices))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (x for op in self._lowering.graph.operations for x in op.outputs)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _choose_seed(seed: int | None) -> int:
+    if seed is None:
+        seed = graphs.eager_seed() if tf.executing_eagerly() else tf.get_default_graph().seed
+    if seed is None:
+        seed = secrets.randbelow(2**31)
+        _LOG.info("No seed was given; using %d.", seed)
+    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
+        raise UserError(f"The seed must be a whole number, not {seed!r}.")
+    return int(seed)

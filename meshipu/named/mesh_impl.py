@@ -1,0 +1,64 @@
+"""A mesh of logical devices, with the rules that split dimensions over it."""
+
+import logging
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import LayoutError
+from meshipu.plan.layout import Layout, Pairs
+from meshipu.runtime.collectives import Transport
+from meshipu.runtime.devices import assign_devices
+
+_LOG = logging.getLogger("meshipu")
+_SLOW_TO_BUILD = 256
+
+
+class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
+    """Says how an `mtf.Mesh` is laid out, and on which devices.
+
+    Args:
+        shape: The mesh's axes, such as "replica:2,ipu:2". A dict, pairs or an `mtf.Shape` also do.
+        layout: The rules, such as "batch:replica,hidden:ipu", in the same forms.
+        devices: Device names. By default these are the GPUs if there are any, else the CPU devices
+            of the session. A mesh that has more devices is folded onto these.
+        session_config: The `tf.ConfigProto` of the session that will run the graph, if it has one.
+        transport: "auto" lets the CPU devices of one process reduce through shared memory. "ring"
+            uses TensorFlow's ring all-reduce between all devices.
+
+    Raises:
+        LayoutError: If the mesh shape or a device is wrong. Problems of the rules wait for
+            `Lowering`, which reports them together with those that only the graph reveals.
+    """
+
+    def __init__(
+        self,
+        shape: Pairs,
+        layout: Pairs,
+        devices: Sequence[str] | None = None,
+        *,
+        session_config: Any = None,
+        transport: Transport = "auto",
+    ) -> None:
+        if isinstance(layout, mtf.LayoutRules):
+            layout = sorted(layout._pairs)
+        self.plan, self.problems = Layout.read(shape, layout)
+        if Layout.read(shape, None)[1]:
+            raise LayoutError(*self.problems)
+        if transport not in typing.get_args(Transport):
+            raise LayoutError(f"Unknown transport {transport!r}. Use 'auto' or 'ring'.")
+        mesh, self.transport = self.plan.mesh, transport
+        if mesh.size > _SLOW_TO_BUILD:
+            _LOG.warning("Mesh '%s' has %d devices; building will take minutes.", mesh, mesh.size)
+        placed = assign_devices(mesh, devices, session_config)
+        super().__init__(list(mesh.axes), list(self.plan.rules), placed)
+
+    @classmethod
+    def like(cls, impl: Any) -> "MeshImpl":
+        """Our implementation of the same mesh as a stock one."""
+        if isinstance(impl, cls):
+            return impl
+        if not isinstance(impl, mtf.MeshImpl):
+            raise LayoutError(f"Map each mtf.Mesh to a meshipu.MeshImpl, not to {impl!r}.")
+        return cls(impl.shape, impl.layout_rules, getattr(impl, "devices", None))

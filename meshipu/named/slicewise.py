@@ -1,0 +1,259 @@
+"""Users' own TensorFlow functions: opened up where they are element-wise, else called on slices."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat.graphs import trace
+from meshipu.errors import UserError
+from meshipu.plan.algebra import Algebra
+from meshipu.plan.program import Instruction, Value
+from meshipu.runtime.functions import Tensor
+from meshipu.runtime.host_ops import ancestors
+
+# Ops whose result at each position depends only on their operands at that position.
+_ELEMENTWISE = frozenset(
+    [
+        "Abs",
+        "Acos",
+        "Acosh",
+        "AddV2",
+        "Asin",
+        "Asinh",
+        "Atan",
+        "Atan2",
+        "Atanh",
+        "Cast",
+        "Ceil",
+        "Cos",
+        "Cosh",
+        "DivNoNan",
+        "Elu",
+        "EluGrad",
+        "Equal",
+        "Erf",
+        "Erfc",
+        "Exp",
+        "Expm1",
+        "Floor",
+        "FloorDiv",
+        "FloorMod",
+        "Greater",
+        "GreaterEqual",
+        "IsFinite",
+        "IsInf",
+        "IsNan",
+        "LeakyRelu",
+        "LeakyReluGrad",
+        "Less",
+        "LessEqual",
+        "Log",
+        "Log1p",
+        "LogicalAnd",
+        "LogicalNot",
+        "LogicalOr",
+        "Maximum",
+        "Minimum",
+        "Mul",
+        "MulNoNan",
+        "Neg",
+        "NotEqual",
+        "Pow",
+        "RealDiv",
+        "Reciprocal",
+        "ReciprocalGrad",
+        "Relu",
+        "Relu6",
+        "Relu6Grad",
+        "ReluGrad",
+        "Rint",
+        "Round",
+        "Rsqrt",
+        "RsqrtGrad",
+        "SelectV2",
+        "Selu",
+        "SeluGrad",
+        "Sigmoid",
+        "SigmoidGrad",
+        "Sign",
+        "Sin",
+        "Sinh",
+        "Softplus",
+        "Softsign",
+        "Sqrt",
+        "SqrtGrad",
+        "Square",
+        "SquaredDifference",
+        "Sub",
+        "Tan",
+        "Tanh",
+        "TanhGrad",
+        "Xdivy",
+        "Xlogy",
+    ]
+)
+_SYNONYMS = {"Add": "AddV2", "AddN": "AddV2", "Select": "SelectV2"}
+# On the scalars with which gradients are traced, these change nothing.
+_SHAPE_OPS = frozenset({"BroadcastTo", "Reshape", "Sum"})
+
+
+class _Term(NamedTuple):
+    """One op of a formula. Operands count the arguments first, then the terms before."""
+
+    op: str
+    operands: tuple[int, ...]
+    dtype: str
+    attrs: tuple[tuple[str, Any], ...] = ()
+
+
+class Formula(NamedTuple):
+    """An element-wise function, as ops that the plan can fuse and apply to padding."""
+
+    terms: tuple[_Term, ...]
+    results: tuple[int, ...]
+
+    def apply(self, algebra: Algebra, arguments: Sequence[Value]) -> list[Value]:
+        values = list(arguments)
+        for op, operands, dtype, attrs in self.terms:
+            if op == "Const":
+                values.append(algebra.literal(dict(attrs)["value"], dtype))
+            else:
+                values.append(
+                    algebra.map(op, *(values[i] for i in operands), dtype=dtype, **dict(attrs))
+                )
+        return [values[i] for i in self.results]
+
+
+class Formulas:
+    """Finds the formulas of functions, tracing each distinct function once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, Formula | None] = {}
+
+    def of(self, function: Callable[..., Any], dtypes: Sequence[Any]) -> Formula | None:
+        """The formula of a function, or None unless it is element-wise whatever the shapes."""
+        return self._find((_identity(function), *dtypes), function, dtypes, None)
+
+    def of_gradient(
+        self, function: Callable[..., Any], dtypes: Sequence[Any], count: int
+    ) -> Formula | None:
+        """The same for the gradient, a function of the `count` arguments and the results' gradients."""
+        if self.of(function, dtypes[:count]) is None:
+            return None
+        key = ("gradient", _identity(function), *dtypes)
+        return self._find(key, lambda *xs: _gradients(function, xs[:count], xs[count:]), dtypes, [])
+
+    def _find(
+        self, key: Hashable, function: Callable[..., Any], dtypes: Sequence[Any], shape: Any
+    ) -> Formula | None:
+        if key not in self._found:
+            try:
+                with _no_variables("formula"):
+                    specs = [tf.TensorSpec(shape, dtype) for dtype in dtypes]
+                    traced = trace(lambda *xs: tf.nest.flatten(function(*xs)), specs, "formula")
+            except Exception:  # It needs real shapes. A true error recurs when it is given them.
+                self._found[key] = None
+            else:
+                self._found[key] = _read_formula(traced, scalars=shape is not None)
+        return self._found[key]
+
+
+def _identity(function: Any) -> Hashable:
+    """Equal for closures of one lambda over equal constants, such as those that `mtf.cast` makes."""
+    if getattr(function, "__name__", "") == "<lambda>" and not function.__defaults__:
+        cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
+        if all(isinstance(cell, tf.DType | int | float) for cell in cells):
+            return function.__code__, repr(cells), id(function.__globals__)
+    return id(function)
+
+
+def _read_formula(traced: Any, scalars: bool) -> Formula | None:
+    if traced.external_captures or traced.control_outputs:
+        return None
+    numbers = {x.op: i for i, x in enumerate(traced.inputs)}
+    terms: list[_Term] = []
+    for op in ancestors(traced.outputs):
+        kind = _SYNONYMS.get(op.type, op.type)
+        if op in numbers or len(op.outputs) != 1:
+            continue
+        dtype = op.outputs[0].dtype.name
+        value = tf.get_static_value(op.outputs[0]) if op.type in ("Const", "Fill") else None
+        if kind in ("Identity", "StopGradient") or (scalars and kind in _SHAPE_OPS):
+            if op.inputs[0].op in numbers:
+                numbers[op] = numbers[op.inputs[0].op]
+            continue
+        if kind in ("OnesLike", "ZerosLike"):
+            terms.append(_Term("Const", (), dtype, (("value", int(kind == "OnesLike")),)))
+        elif value is not None and getattr(value, "shape", None) == ():
+            terms.append(_Term("Const", (), dtype, (("value", value.item()),)))
+        elif kind in _ELEMENTWISE and all(x.op in numbers for x in op.inputs):
+            if op.type == "AddN" and len(op.inputs) != 2:
+                continue
+            attrs = (("alpha", op.get_attr("alpha")),) if kind.startswith("LeakyRelu") else ()
+            terms.append(_Term(kind, tuple(numbers[x.op] for x in op.inputs), dtype, attrs))
+        else:
+            continue
+        numbers[op] = len(traced.inputs) + len(terms) - 1
+    if not all(x.op in numbers for x in traced.outputs):
+        return None
+    return Formula(tuple(terms), tuple(numbers[x.op] for x in traced.outputs))
+
+
+def _gradients(
+    function: Callable[..., Any], xs: Sequence[Tensor], dys: Sequence[Tensor]
+) -> list[Tensor]:
+    pairs = [(y, dy) for y, dy in zip(tf.nest.flatten(function(*xs)), dys) if y.dtype.is_floating]
+    found = tf.gradients([y for y, _ in pairs], list(xs), [dy for _, dy in pairs])
+    return [
+        tf.zeros_like(x) if dx is None else tf.convert_to_tensor(dx) for x, dx in zip(xs, found)
+    ]
+
+
+@contextlib.contextmanager
+def _no_variables(name: str) -> Iterator[None]:
+    def refuse(next_creator: Any, **options: Any) -> NoReturn:
+        raise UserError(
+            f"The function of operation {name!r} creates a TensorFlow variable, of which each "
+            "device would have its own. Create it with mtf.get_variable and pass it as an input."
+        )
+
+    with tf.variable_creator_scope(refuse):
+        yield
+
+
+@dataclass(frozen=True)
+class SliceFunction:
+    """The kernel of a `call` instruction: a user's function, or its gradient.
+
+    A gradient takes the function's `arity` arguments, then the gradients of its results.
+    """
+
+    function: Callable[..., Any]
+    arity: int
+
+    def __hash__(self) -> int:
+        return id(self.function)
+
+    def __call__(self, instruction: Instruction, *operands: Tensor) -> list[Tensor]:
+        xs, dys = operands[: self.arity], operands[self.arity :]
+        with _no_variables(instruction.origin):
+            found = _gradients(self.function, xs, dys) if dys else self.function(*xs)
+        results = [
+            tf.convert_to_tensor(x) for x in (found if isinstance(found, list | tuple) else [found])
+        ]
+        expected = [tf.TensorSpec(x.shape, x.dtype) for x in instruction.outputs]
+        if len(results) != len(expected) or not all(
+            map(tf.TensorSpec.is_compatible_with, expected, results)
+        ):
+            raise UserError(
+                f"The function of operation {instruction.origin!r} returned {_describe(results)}, "
+                f"but its output_shape and output_dtype call for {_describe(expected)} on each device."
+            )
+        return [tf.ensure_shape(x, want.shape) for x, want in zip(results, expected)]
+
+
+def _describe(tensors: Sequence[Any]) -> str:
+    return ", ".join(f"{x.dtype.name}{x.shape}" for x in tensors)

@@ -1,0 +1,52 @@
+"""The translation of every Mesh TensorFlow operation."""
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.named import operations
+from meshipu.named.table import arithmetic, control, movement, sources, spatial
+from meshipu.named.translation import Translator
+
+TABLE: dict[type, Translator] = {
+    mtf.Assign: control.assign,
+    mtf.BinaryOpWithBroadcasting: arithmetic.binary,
+    mtf.BroadcastOperation: movement.unchanged,
+    mtf.ConcatOperation: movement.concat,
+    mtf.Constant: sources.constant,
+    mtf.Conv2dOperation: spatial.convolution,
+    mtf.Conv2dTransposeOperation: spatial.transposed_convolution,
+    mtf.Conv2or3dBackpropFilterOperation: spatial.filter_gradient,
+    mtf.Conv2or3dBackpropInputOperation: spatial.input_gradient,
+    mtf.Conv3dOperation: spatial.convolution,
+    mtf.Conv3dTransposeOperation: spatial.transposed_convolution,
+    mtf.CustomGradientOperation: movement.last_inputs,
+    mtf.Depend: control.depend,
+    mtf.EinsumOperation: arithmetic.einsum,
+    mtf.GenericGradOperation: arithmetic.slicewise_gradient,
+    mtf.ImportLaidOutTensorOperation: control.self_lowering,
+    mtf.ImportOperation: sources.import_tensor,
+    mtf.OneHotOperation: arithmetic.one_hot,
+    mtf.Operation: control.self_lowering,
+    mtf.PadOperation: movement.pad,
+    mtf.PoolBackPropOperation: spatial.pool_gradient,
+    mtf.PoolOperation: spatial.pool,
+    mtf.PrintOperation: control.print_values,
+    mtf.RandomOperation: sources.random,
+    mtf.RangeOperation: sources.index_range,
+    mtf.ReadVariable: sources.read_variable,
+    mtf.ReduceOperation: arithmetic.reduce,
+    mtf.ReshapeOperation: movement.reshape,
+    mtf.ScalarAddOperation: arithmetic.scalar_add,
+    mtf.ScalarMultiplyOperation: arithmetic.scalar_multiply,
+    mtf.ScalarSummaryOperation: control.summary,
+    mtf.ShiftOperation: movement.shift,
+    mtf.SliceOperation: movement.take_slice,
+    mtf.SlicewiseOperation: arithmetic.slicewise,
+    mtf.SplitOperation: movement.split,
+    mtf.StackOperation: movement.stack,
+    mtf.StopGradient: movement.unchanged,
+    mtf.TopKOperation: arithmetic.top_k,
+    mtf.UnstackOperation: movement.unstack,
+    mtf.Variable: sources.variable,
+    mtf.WhileLoopOperation: control.while_loop,
+    operations.Cumsum: arithmetic.cumsum,
+    operations.WithGradient: movement.unchanged,
+}

@@ -1,0 +1,160 @@
+"""Assignments, loops, and other operations that are more than their result."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import LayoutError, UserError
+from meshipu.named.graph import all_operations
+from meshipu.named.translation import Translation, dims_of
+from meshipu.plan.algebra import accumulator
+from meshipu.plan.builder import close
+from meshipu.plan.program import Instruction, Value, without
+from meshipu.runtime.functions import Slices
+
+_MODES = {mtf.assign_slice: "set", mtf.assign_add_slice: "add", mtf.assign_sub_slice: "sub"}
+
+
+def assign(t: Translation, op: Any) -> Sequence[Value]:
+    """Inside a loop an assignment takes effect only through `mtf.depend`."""
+    if not t.counters:
+        modes = [
+            _MODES.get(op.assign_fn) or functools.partial(op.assign_fn, v) for v in op.variables
+        ]
+        t.writes[op] = _write(t, op.variables, modes, _assigned(t, op))
+    return []
+
+
+def _assigned(t: Translation, op: Any) -> list[Value]:
+    values = []
+    for variable, x in zip(op.variables, op.inputs):
+        dims = dims_of(variable)
+        value = t.value(x)
+        if without(dims_of(x), dims):
+            if x.shape.to_integer_list != variable.shape.to_integer_list:
+                raise UserError(
+                    f"Operation {op.name!r} assigns {x.shape} to {variable.name!r}, "
+                    f"which is {variable.shape}."
+                )
+            value = t.regroup(value, dims_of(x), dims)
+        values.append(t.arrange(t.cast(value, variable.slice_dtype.name), dims))
+    return values
+
+
+def _write(
+    t: Translation, variables: Sequence[Any], modes: Sequence[Any], inputs: Sequence[Value]
+) -> Value:
+    return t.effect("write", inputs, [Value((), "token")], targets=tuple(zip(variables, modes)))[0]
+
+
+def depend(t: Translation, op: Any) -> Sequence[Value]:
+    """Later calls of `mtf.read_variable` see the assignments that were depended on."""
+    awaited = []
+    for dependency in op._dependencies:
+        if isinstance(dependency, mtf.Assign):
+            _follow(t, dependency)
+            awaited += [t.writes[dependency]] if dependency in t.writes else []
+        else:
+            awaited += [t.value(x) for x in getattr(dependency, "outputs", [dependency])]
+    (x,) = t.operands(op)
+    return t.effect("after", [x, *awaited], [Value(x.dims, x.dtype)])
+
+
+def _follow(t: Translation, assignment: Any) -> None:
+    mode = _MODES.get(assignment.assign_fn)
+    if mode is None and t.counters:
+        raise UserError(f"Assignment {assignment.name!r} is in a loop, so it takes no assign_fn.")
+    for variable, value in zip(assignment.variables, _assigned(t, assignment)):
+        if mode in ("add", "sub"):
+            value = t.map("AddV2" if mode == "add" else "Sub", t.current[variable], value)
+        if mode is not None:
+            t.current[variable] = t.arrange(value, dims_of(variable))
+
+
+def while_loop(t: Translation, op: Any) -> Sequence[Value]:
+    """Carries an iteration count, the user's values, and the variables that the body assigns."""
+    depends = [other for other in all_operations(op._body_ops) if isinstance(other, mtf.Depend)]
+    assignments = [a for d in depends for a in d._dependencies if isinstance(a, mtf.Assign)]
+    variables = list(dict.fromkeys(v for a in assignments for v in a.variables))
+    carried = len(op.inputs)
+    initial = [t.literal(0, "int64"), *map(t.full, op.inputs), *(t.current[v] for v in variables)]
+
+    def block(inputs: Sequence[Any], operations: Sequence[Any], results: Any) -> Any:
+        parameters = [Value(x.dims, x.dtype) for x in initial]
+        t.values.update(zip(inputs, parameters[1:]))
+        t.current.update(zip(variables, parameters[1 + carried :]))
+        t.counters.append(parameters[0])
+        with t.inside_loop(parameters) as scope:
+            t.add(operations)
+            t.origin = op.name
+            closed = close(scope, parameters, results())
+        t.counters.pop()
+        for inner in operations:
+            for x in inner.outputs:
+                del t.values[x]
+        return closed
+
+    def next_values() -> list[Value]:
+        for before, after in zip(op.inputs, op._body_outputs):
+            if before.dtype != after.dtype:
+                raise UserError(
+                    f"Loop {op.name!r} starts a value as {before.dtype.name} but continues it as {after.dtype.name}."
+                )
+        results = [t.full(x) for x in op._body_outputs]
+        terms = [t.cast(x, accumulator(x.dtype)) for x in results[carried:]]
+        count = t.map("AddV2", t.counters[-1], 1)
+        return [count, *results[:carried], *(t.current[v] for v in variables), *terms]
+
+    condition = block(op._cond_inputs, op._cond_ops, lambda: [t.value(op._cond_output)])
+    body = block(op._body_inputs, op._body_ops, next_values)
+    options = {name: x for name, x in op._tf_kwargs.items() if name != "back_prop"}
+    _, *outputs = t.loop(initial, condition, body, options=tuple(options.items()))
+    finals, totals = (
+        outputs[carried : carried + len(variables)],
+        outputs[carried + len(variables) :],
+    )
+    results = [
+        *outputs[:carried],
+        *(t.cast(x, y.dtype.name) for x, y in zip(totals, op.outputs[carried:])),
+    ]
+    t.current.update(zip(variables, finals))
+    if not variables or t.counters:
+        return results
+    token = _write(t, variables, ["set"] * len(variables), finals)
+    return [t.effect("after", [x, token], [Value(x.dims, x.dtype)])[0] for x in results]
+
+
+def summary(t: Translation, op: Any) -> Value:
+    if not t.counters:
+        t.summaries[op.name] = op.outputs[0]
+    return t.operands(op)[0]
+
+
+def print_values(t: Translation, op: Any) -> Sequence[Value]:
+    (x,), options = t.operands(op), tuple(op._kwargs.items())
+    inputs = [x, *map(t.full, op._data)]
+    return t.effect("print", inputs, [Value(x.dims, x.dtype)], message=op._message, options=options)
+
+
+def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
+    """An operation that the table does not know lowers itself, with stock's slice-by-slice calls."""
+    impl = t.impl
+    if type(op).lower is mtf.Operation.lower:
+        raise UserError(f"Operation {op.name!r} is a {type(op).__name__}, which has no `lower`.")
+
+    def lower(instruction: Instruction, inputs: Sequence[Slices]) -> list[Slices]:
+        for dim in (dim for x in (*instruction.inputs, *instruction.outputs) for dim in x.dims):
+            if dim.padded:
+                raise LayoutError(
+                    f"Operation {op.name!r} lowers itself, so it needs even splits, but mesh axis "
+                    f"{dim.axis!r} (size {dim.parts}) does not divide {dim.name!r} (size {dim.size})."
+                )
+        lowering = mtf.Lowering(mtf.Graph(), {}, autostack=False)
+        lowering.mesh_to_impl = {op.mesh: impl}
+        lowering.tensors = {x: impl.LaidOutTensor(list(s)) for x, s in zip(op.inputs, inputs)}
+        op.lower(lowering)
+        return [lowering.tensors[x].to_laid_out_tensor().tensor_list for x in op.outputs]
+
+    outputs = [Value(dims_of(x), x.dtype.name) for x in op.outputs]
+    return t.effect("foreign", [t.full(x) for x in op.inputs], outputs, function=lower)

@@ -1,0 +1,74 @@
+"""Operations without inputs."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from meshipu.errors import UserError
+from meshipu.named.translation import Translation, dims_of
+from meshipu.plan.program import Value
+
+# The distribution of each function, and the names of its two parameters.
+_DISTRIBUTIONS = {
+    tf.random.uniform: ("uniform", "minval", "maxval"),
+    tf.random.normal: ("normal", "mean", "stddev"),
+    tf.random.truncated_normal: ("truncated_normal", "mean", "stddev"),
+}
+
+
+def constant(t: Translation, op: Any) -> Value:
+    (x,) = op.outputs
+    if np.ndim(op._value) == 0:
+        return t.outer(op._value, x.dtype)
+    return t.outer(tf.constant(op._value, x.dtype, x.shape.to_integer_list), x.dtype, dims_of(x))
+
+
+def import_tensor(t: Translation, op: Any) -> Value:
+    return t.outer(op._tf_tensor, op.outputs[0].dtype, dims_of(op.outputs[0]))
+
+
+def index_range(t: Translation, op: Any) -> Value:
+    (x,) = op.outputs
+    return t.cast(t.iota(dims_of(x)[0]), x.dtype.name)
+
+
+def variable(t: Translation, op: Any) -> Value:
+    stored = t.source("read", dims_of(op), op.slice_dtype.name, variable=op)
+    t.stored[op] = t.current[op] = stored
+    return t.cast(stored, op.activation_dtype.name)
+
+
+def read_variable(t: Translation, op: Any) -> Value:
+    return t.cast(t.current[op._var], op._var.activation_dtype.name)
+
+
+def random(t: Translation, op: Any) -> Value:
+    if op._tf_fn not in _DISTRIBUTIONS:
+        raise UserError(
+            f"Operation {op.name!r} draws with {op._tf_fn!r}, whose numbers would depend on the "
+            "layout. Derive them from mtf.random_uniform or mtf.random_normal."
+        )
+    (x,), (distribution, first, second) = op.outputs, _DISTRIBUTIONS[op._tf_fn]
+    options, dims, dtype = op._kwargs, dims_of(x), x.dtype.name
+    if unknown := set(options) - {first, second, "dtype", "name", "seed"}:
+        raise UserError(f"Operation {op.name!r} takes {first} and {second}, not {min(unknown)}.")
+    if x.dtype.is_integer:
+        if distribution != "uniform" or options.get("maxval") is None:
+            raise UserError(
+                f"Operation {op.name!r} draws integers: use random_uniform with maxval."
+            )
+        distribution, dtype = "integer", "int64"
+    low = t.outer(options.get(first, 0), tf.as_dtype(dtype))
+    scale = t.outer(1 if options.get(second) is None else options[second], tf.as_dtype(dtype))
+    if first == "minval":
+        known = low.literal is not None and scale.literal is not None
+        scale = t.literal(scale.literal - low.literal, dtype) if known else t.map("Sub", scale, low)
+    if distribution == "integer" and scale.literal is not None and scale.literal < 1:
+        raise UserError(f"Operation {op.name!r} needs a maxval above its minval.")
+
+    inputs = [t.random_key(op, options.get("seed")), *(t.iota(dim) for dim in dims)]
+    sizes = tuple(dim.size for dim in dims)
+    drawn = t.emit("map", inputs, dims, dtype, op="Random", distribution=distribution, sizes=sizes)
+    scaled = t.map("FloorMod" if distribution == "integer" else "Mul", drawn, scale)
+    return t.cast(scaled if low.literal == 0 else t.map("AddV2", scaled, low), x.dtype.name)

@@ -1,0 +1,89 @@
+"""Convolutions and pooling."""
+
+from typing import Any
+
+from meshipu.errors import UserError
+from meshipu.named.translation import Translation, dims_of
+from meshipu.plan.algebra import accumulator
+from meshipu.plan.program import Dim, Dims, Value, volume
+from meshipu.plan.rules.convolution import ROLES
+
+
+def convolution(t: Translation, op: Any) -> Value:
+    return _convolve(t, op, "conv", *op.inputs)
+
+
+def transposed_convolution(t: Translation, op: Any) -> Value:
+    return _convolve(t, op, "conv_input", *op.inputs)
+
+
+def input_gradient(t: Translation, op: Any) -> Value:
+    return _convolve(t, op, "conv" if op._is_transpose else "conv_input", *op.inputs)
+
+
+def filter_gradient(t: Translation, op: Any) -> Value:
+    return _convolve(t, op, "conv_filter", *(op.inputs[::-1] if op._is_transpose else op.inputs))
+
+
+def _convolve(t: Translation, op: Any, kind: str, *inputs: Any) -> Value:
+    (result,) = op.outputs
+    image, kernel, _ = (dims_of((*inputs, result)[i]) for i in ROLES[kind])
+    taps = kernel[:-2]
+    strides = tuple(op._strides[1:-1]) if op._strides else (1,) * len(taps)
+    if op._padding not in ("SAME", "VALID") or len(strides) != len(taps):
+        raise UserError(
+            f"Operation {op.name!r} needs padding 'SAME' or 'VALID' and {len(taps) + 2} strides, "
+            f"not {op._padding!r} and {op._strides}."
+        )
+    leads = tuple(
+        max((dim.size - 1) // stride * stride + tap.size - dim.size, 0)
+        // 2
+        * (op._padding == "SAME")
+        for dim, stride, tap in zip(image[-1 - len(taps) :], strides, taps)
+    )
+    wide = [t.cast(t.full(x), accumulator(x.dtype.name)) for x in inputs]
+    return t.cast(
+        t.emit(kind, wide, dims_of(result), strides=strides, leads=leads), result.dtype.name
+    )
+
+
+def _windows(t: Translation, op: Any, coarse: Dims) -> tuple[Value, Dims, Dims]:
+    """The pooled tensor with each spatial dimension cut into windows.
+
+    Returns:
+        The tensor, its dimensions before the cut but after cropping, and those inside a window.
+    """
+    x, dims = t.value(op.inputs[0]), list(dims_of(op.inputs[0]))
+    first = len(dims) - 1 - len(op._ksize)
+    cut, inner = list(dims[:first]), []
+    for i, size in enumerate(op._ksize, first):
+        x = t.resize(x, dims[i], coarse[i].size * size)
+        dims[i] = Dim(dims[i].name, coarse[i].size * size)
+        inner.append(Dim(f"_window_{i}", size))
+        cut += [coarse[i], inner[-1]]
+    return t.reshape(t.arrange(x, tuple(dims)), (*cut, dims[-1])), tuple(dims), tuple(inner)
+
+
+def _share(t: Translation, x: Value, inner: Dims) -> Value:
+    return t.map("RealDiv", x, volume(inner))
+
+
+def pool(t: Translation, op: Any) -> Value:
+    x, _, inner = _windows(t, op, dims_of(op.outputs[0]))
+    if op._pool_fn_string.startswith("MAX"):
+        return t.reduce(x, inner, "max")
+    total = t.reduce(t.cast(x, accumulator(x.dtype)), inner, "sum")
+    return t.cast(_share(t, total, inner), x.dtype)
+
+
+def pool_gradient(t: Translation, op: Any) -> Value:
+    x, cropped, inner = _windows(t, op, dims_of(op.inputs[1]))
+    _, y, dy = t.operands(op)
+    if op._pool_fn_string.startswith("MAX"):
+        dx = t.select(t.map("Equal", x, y), dy, 0)
+    else:
+        dx = _share(t, dy, inner)
+    dx = t.reshape(t.arrange(dx, x.dims), cropped)
+    for short, dim in zip(cropped, dims_of(op.outputs[0])):
+        dx = t.resize(dx, short, dim.size)
+    return dx

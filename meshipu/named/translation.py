@@ -1,0 +1,110 @@
+"""Translates a Mesh TensorFlow graph into a whole program, one table entry for each operation."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import UserError
+from meshipu.named.graph import all_operations, feeding_assignments
+from meshipu.named.slicewise import Formulas
+from meshipu.plan.algebra import Algebra
+from meshipu.plan.program import Dim, Dims, Value
+from meshipu.runtime.host_ops import needs_of
+
+Translator = Callable[["Translation", Any], Value | Sequence[Value]]
+
+
+def dim_of(dimension: Any) -> Dim:
+    return Dim(dimension.name, int(dimension.size))
+
+
+def dims_of(tensor: Any) -> Dims:
+    return tuple(dim_of(dimension) for dimension in tensor.shape.dims)
+
+
+class Translation(Algebra):
+    """The whole program of some operations of a graph.
+
+    Attributes:
+        values: The value of each mtf tensor. It lacks dimensions along which it is constant.
+        stored: The value of each variable at the start of a step, in the type of its slices.
+        current: The same, after the assignments that `mtf.depend` has ordered so far.
+        writes: For each assignment outside of loops, the token of its `write` instruction.
+        counters: The iteration counts of the loops around the operation at hand.
+    """
+
+    def __init__(self, graph: Any, impl: Any, table: Mapping[type, Translator]) -> None:
+        super().__init__()
+        self.impl, self.formulas, self._table = impl, Formulas(), table
+        self.values: dict[Any, Value] = {}
+        self.stored: dict[Any, Value] = {}
+        self.current: dict[Any, Value] = {}
+        self.writes: dict[Any, Value] = {}
+        self.counters: list[Value] = []
+        self.summaries: dict[str, Any] = {}
+        self._training = feeding_assignments(graph.operations)
+        draws = [
+            op for op in all_operations(graph.operations) if isinstance(op, mtf.RandomOperation)
+        ]
+        self._ordinals = {op: ordinal for ordinal, op in enumerate(draws)}
+        self._keys: dict[str, Value] = {}
+        self._imports: dict[Any, Value] = {}
+
+    def add(self, operations: Iterable[Any]) -> None:
+        for op in operations:
+            self.origin = op.name
+            # A subclass that lowers itself means something else than its base class.
+            owner = next(c for c in type(op).__mro__ if c in self._table or "lower" in vars(c))
+            results = self._table.get(owner, self._table[mtf.Operation])(self, op)
+            results = [results] if isinstance(results, Value) else results
+            self.values.update(zip(op.outputs, results, strict=True))
+
+    def value(self, tensor: Any) -> Value:
+        if tensor not in self.values:
+            raise UserError(
+                f"Operation {self.origin!r} uses {tensor.name!r}, which belongs to another mesh, "
+                "another graph or the inside of a loop, or was made after the lowering."
+            )
+        return self.values[tensor]
+
+    def operands(self, op: Any) -> list[Value]:
+        return [self.value(x) for x in op.inputs]
+
+    def full(self, tensor: Any) -> Value:
+        """The value of `tensor`, with all its dimensions in its own order."""
+        return self.arrange(self.value(tensor), dims_of(tensor))
+
+    def outer(self, x: Any, dtype: Any, dims: Dims = ()) -> Value:
+        """Brings in a number or a TensorFlow tensor."""
+        if not tf.is_tensor(x) and not hasattr(x, "__tf_tensor__") and np.ndim(x) == 0:
+            return self.literal(np.asarray(x).item(), dtype.name)
+        x = tf.convert_to_tensor(x, dtype_hint=dtype)
+        if (
+            not dims
+            and (not tf.is_symbolic_tensor(x) or x.op.type == "Const")
+            and x.dtype.is_numeric
+        ):
+            return self.outer(tf.get_static_value(x).reshape(()), dtype)
+        key = (x.ref(), dims)
+        if key not in self._imports:
+            self._imports[key] = self.source(
+                "input", dims, x.dtype.base_dtype.name, tensor=x, needs=needs_of(x)
+            )
+        return self.cast(self._imports[key], dtype.base_dtype.name)
+
+    def random_key(self, op: Any, seed: int | None) -> Value:
+        """A key from the run, the operation's ordinal or own seed, and the loops around it."""
+        purpose = "training" if op in self._training else "other"
+        if purpose not in self._keys:
+            step = tf.train.get_global_step()
+            step = tf.cast(0 if step is None else tf.convert_to_tensor(step), tf.int64)
+            self._keys[purpose] = self.source("key", (), "uint64", purpose=purpose, step=step)
+        # Ordinals and seeds take turns among the integers, so that they never collide.
+        identity = 2 * self._ordinals[op] if seed is None else (2 * seed + 1) % 2**63
+        key = self._keys[purpose]
+        for number in (self.literal(identity, "int64"), *self.counters):
+            key = self.map("FoldKey", key, number)
+        return key

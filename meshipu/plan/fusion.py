@@ -1,0 +1,129 @@
+"""Groups element-wise instructions and reductions into blocks that are compiled as one kernel."""
+
+import collections
+import graphlib
+import heapq
+from collections.abc import Collection, Sequence
+
+from meshipu.plan.program import Instruction, Value, free_values, needed
+
+# Compiling takes tens of milliseconds, so it pays only for tensors of at least this many entries.
+LARGE = 2**15
+# A value is computed again where it is needed, unless that reads this many times its own bytes.
+_RECOMPUTE_LIMIT = 1.5
+
+_FUSIBLE = frozenset({"arrange", "iota", "map", "reduce"})
+_TYPES = frozenset(
+    {"bfloat16", "bool", "float16", "float32", "float64", "int32", "int64", "uint32", "uint64"}
+)
+
+
+def fuse(program: Sequence[Instruction], wanted: Collection[Value]) -> list[Instruction]:
+    """Returns an equivalent program in which `fused` instructions stand for whole groups."""
+    groups = _groups(program)
+    stored = _stored(program, groups, wanted)
+    makers = {x: instruction for instruction in groups for x in instruction.outputs}
+    order = {instruction: position for position, instruction in enumerate(program)}
+
+    results = collections.defaultdict(list)
+    for value, maker in makers.items():
+        if value in stored:
+            results[groups[maker]].append(value)
+    units = [instruction for instruction in program if instruction not in groups]
+    for group, outputs in results.items():
+        members, pending = set(), list(outputs)
+        while pending:
+            maker = makers[pending.pop()]
+            if maker not in members:
+                members.add(maker)
+                inner = (x for x in maker.inputs if x in makers)
+                pending += [x for x in inner if x not in stored or groups[makers[x]] is group]
+        body = tuple(sorted(members, key=order.__getitem__))
+        unit = body[0]
+        if len(body) > 1:
+            inputs = tuple(free_values(body))
+            unit = Instruction("fused", inputs, tuple(outputs), {"body": body}, body[-1].origin)
+        order[unit] = order[body[-1]]
+        units.append(unit)
+    return needed(_in_dependency_order(sorted(units, key=order.__getitem__)), wanted)
+
+
+def _fusible(instruction: Instruction) -> bool:
+    values = (*instruction.inputs, *instruction.outputs)
+    if instruction.kind not in _FUSIBLE or any(x.dtype not in _TYPES for x in values):
+        return False
+    # The gradient of a maximum compares floats for equality. They must be the very numbers that
+    # were reduced, not ones computed again with other rounding.
+    floats = all("float" in x.dtype and x.literal is None for x in instruction.inputs)
+    return not (instruction.attrs.get("op") == "Equal" and floats)
+
+
+def _groups(program: Sequence[Instruction]) -> dict[Instruction, Instruction]:
+    """Maps each instruction that is worth fusing to the leader of its group.
+
+    A value's depth counts the unfusible instructions on the longest path to it. A path between
+    two instructions of one depth cannot leave that depth, so grouping by depth makes no cycles.
+    """
+    depths: dict[Value, int] = {}
+    makers: dict[Value, Instruction] = {}
+    leaders: dict[Instruction, Instruction] = {}
+
+    def leader(instruction: Instruction) -> Instruction:
+        while (parent := leaders[instruction]) is not instruction:
+            leaders[instruction] = leaders[parent]
+            instruction = parent
+        return instruction
+
+    for instruction in program:
+        depth = max((depths.get(x, 0) for x in instruction.inputs), default=0)
+        if not _fusible(instruction):
+            depths.update(dict.fromkeys(instruction.outputs, depth + 1))
+            continue
+        depths[instruction.output] = depth
+        neighbours = [makers[x] for x in instruction.inputs if x in makers and depths[x] == depth]
+        if neighbours or any(x.size >= LARGE for x in (*instruction.inputs, instruction.output)):
+            makers[instruction.output] = leaders[instruction] = instruction
+            for neighbour in neighbours:
+                leaders[leader(neighbour)] = instruction
+    return {instruction: leader(instruction) for instruction in list(leaders)}
+
+
+def _stored(
+    program: Sequence[Instruction],
+    groups: dict[Instruction, Instruction],
+    wanted: Collection[Value],
+) -> set[Value]:
+    """Chooses the grouped values that are written to memory; other groups recompute the rest."""
+    users = collections.defaultdict(set)
+    for instruction in program:
+        for x in instruction.inputs:
+            users[x].add(groups.get(instruction))
+    stored, wanted = set(), set(wanted)
+    reads: dict[Value, frozenset[Value]] = {}
+    for instruction, group in groups.items():
+        value = instruction.output
+        leaves = frozenset().union(*(reads.get(x, (x,)) for x in instruction.inputs))
+        costly = sum(x.bytes for x in leaves) > _RECOMPUTE_LIMIT * value.bytes
+        if value in wanted or None in users[value] or (costly and users[value] != {group}):
+            stored.add(value)
+        else:
+            reads[value] = leaves
+    return stored
+
+
+def _in_dependency_order(units: Sequence[Instruction]) -> list[Instruction]:
+    """Keeps the given order, except that an instruction follows all that it depends on."""
+    makers = {x: unit for unit in units for x in unit.outputs}
+    rank = {unit: position for position, unit in enumerate(units)}
+    sorter = graphlib.TopologicalSorter(
+        {u: [makers[x] for x in u.inputs if x in makers] for u in units}
+    )
+    sorter.prepare()
+    ordered: list[Instruction] = []
+    ready: list[int] = []
+    while sorter.is_active():
+        for unit in sorter.get_ready():
+            heapq.heappush(ready, rank[unit])
+        ordered.append(units[heapq.heappop(ready)])
+        sorter.done(ordered[-1])
+    return ordered

@@ -1,0 +1,156 @@
+"""The program form: values with named dimensions, and instructions in dependency order.
+
+One form serves every phase. A *whole* program knows no layout. Partitioning turns it into the
+*local* program that each device runs, with collectives spelled out. Scheduling nests those
+instructions into fused blocks and stages. `docs/architecture.md` lists the kinds of instruction.
+"""
+
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_ITEM_SIZES = {"bool": 1, "token": 0, "complex64": 8, "complex128": 16}
+
+COLLECTIVES = frozenset({"all_reduce", "all_gather", "all_to_all", "exchange"})
+
+
+class Dim(NamedTuple):
+    """A dimension of `size` entries, split into `parts` over mesh axis `axis`."""
+
+    name: str
+    size: int
+    axis: str | None = None
+    parts: int = 1
+
+    @property
+    def local(self) -> int:
+        """Entries on each device. An uneven split is padded at the end, with arbitrary values."""
+        return -(-self.size // self.parts)
+
+    @property
+    def padded(self) -> bool:
+        return self.size % self.parts != 0
+
+    @property
+    def whole(self) -> "Dim":
+        return Dim(self.name, self.size)
+
+    def span(self, coordinate: int) -> tuple[int, int]:
+        """The start and length of the real entries of one part."""
+        start = min(coordinate * self.local, self.size)
+        return start, min(self.local, self.size - start)
+
+
+Dims = tuple[Dim, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor.
+
+    Attributes:
+        dims: Its dimensions, in the order in which they lie in memory.
+        dtype: A TensorFlow type name, or "token" for the completion of a write.
+        partial: Mesh axes over which the devices' tensors have yet to be summed.
+        literal: The number, for a scalar constant. No instruction produces such a value.
+    """
+
+    dims: Dims
+    dtype: str
+    partial: tuple[str, ...] = ()
+    literal: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape on one device."""
+        return tuple(dim.local for dim in self.dims)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        if self.dtype in _ITEM_SIZES:
+            return self.size * _ITEM_SIZES[self.dtype]
+        bits = "".join(filter(str.isdigit, self.dtype)) or "64"
+        return self.size * int(bits) // 8
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """One operation. `origin` names the user's operation that it came from."""
+
+    kind: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    origin: str = ""
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+
+class Block(NamedTuple):
+    """The condition or the body of a loop. It may also use values from outside the loop."""
+
+    parameters: tuple[Value, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[Value, ...]
+
+    def captures(self) -> list[Value]:
+        return free_values(self.instructions, self.results, given=set(self.parameters))
+
+
+class Piece(NamedTuple):
+    """A run of entries that a `window` copies from an operand to its result."""
+
+    operand: int
+    source: int
+    length: int
+    target: int
+
+
+def needed(
+    instructions: Sequence[Instruction], wanted: Iterable[Value], known: Container[Value] = ()
+) -> list[Instruction]:
+    """The instructions that computing `wanted` takes, if the `known` values are at hand."""
+    missing = {value for value in wanted if value not in known}
+    kept = []
+    for instruction in reversed(instructions):
+        if not missing.isdisjoint(instruction.outputs):
+            kept.append(instruction)
+            missing.update(value for value in instruction.inputs if value not in known)
+    return kept[::-1]
+
+
+def free_values(
+    instructions: Sequence[Instruction], results: Iterable[Value] = (), given: Container[Value] = ()
+) -> list[Value]:
+    """The values that `instructions` and `results` take from elsewhere, in order of first use."""
+    made = {value for instruction in instructions for value in instruction.outputs}
+    used = [*(value for instruction in instructions for value in instruction.inputs), *results]
+    return [
+        v for v in dict.fromkeys(used) if v.literal is None and v not in made and v not in given
+    ]
+
+
+def union(*groups: Iterable[Dim]) -> Dims:
+    """Every dimension once, in order of first appearance."""
+    return tuple(dict.fromkeys(dim for group in groups for dim in group))
+
+
+def without(dims: Iterable[Dim], dropped: Container[Dim]) -> Dims:
+    return tuple(dim for dim in dims if dim not in dropped)
+
+
+def among(dims: Iterable[Dim], kept: Container[Dim]) -> Dims:
+    return tuple(dim for dim in dims if dim in kept)
+
+
+def volume(dims: Iterable[Dim]) -> int:
+    """The number of entries over all devices."""
+    return math.prod(dim.size for dim in dims)

@@ -1,0 +1,171 @@
+"""Cuts a local program into steps: stages that devices compute alone, and what lies between.
+
+Programs may fetch any subset of their values, at any time. So a step holds only instructions
+that *need* the same things: the same fed or dequeued inputs, and the same side effects. Fetching
+logits then asks for no labels. A value that fusion has dissolved is computed again, from the
+nearest values that exist, in a step of its own.
+"""
+
+import collections
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshipu.plan.fusion import fuse
+from meshipu.plan.program import COLLECTIVES, Instruction, Value, free_values, needed
+
+# A call keeps its arguments and results alive until it returns, so stages are kept this small.
+STAGE_BYTES = 2**24
+BUCKET_BYTES = 2**25
+
+_SOURCES = frozenset({"coordinate", "input", "key", "read"})
+_EFFECTS = frozenset({"after", "call", "foreign", "loop", "print", "write"})
+
+Needs = frozenset[Hashable]
+
+
+@dataclass(eq=False)
+class Step:
+    """An instruction that the executor runs on every device, and where its inputs come from."""
+
+    instruction: Instruction
+    feeds: tuple["Port | Value", ...]
+    needs: Needs
+    position: int
+
+
+class Port(NamedTuple):
+    """One output of a step."""
+
+    step: Step
+    output: int
+
+
+def steps_for(ports: Iterable[Port | Value]) -> list[Step]:
+    """The steps that `ports` depend on, in an order in which they can run."""
+    found: set[Step] = set()
+    pending = list(ports)
+    while pending:
+        port = pending.pop()
+        if isinstance(port, Port) and port.step not in found:
+            found.add(port.step)
+            pending += port.step.feeds
+    return sorted(found, key=lambda step: step.position)
+
+
+class Schedule:
+    """The steps of one program, planned as its values are asked for.
+
+    Args:
+        program: Local instructions. The list may grow between calls.
+        compile_blocks: Whether to fuse instructions into compiled blocks.
+    """
+
+    def __init__(self, program: Sequence[Instruction], compile_blocks: bool) -> None:
+        self._program = program
+        self._compile_blocks = compile_blocks
+        self._ports: dict[Value, list[Port]] = collections.defaultdict(list)
+        self._count = 0
+        # One step reads all variables, so that every write can be ordered after every read.
+        reads = [instruction for instruction in program if instruction.kind == "read"]
+        attrs = {"variables": tuple(read.attrs["variable"] for read in reads)}
+        outputs = tuple(read.output for read in reads)
+        self.reads = self._add(Instruction("read", (), outputs, attrs, "read"), {}, frozenset())
+
+    def provide(self, wanted: Sequence[Value]) -> list[Port | Value]:
+        """Returns where each value comes from. Literals and loop captures stand for themselves."""
+        needs = _propagate(needed(self._program, wanted), {})
+        allowed = frozenset().union(*(needs.get(x, ()) for x in wanted))
+        ports = {
+            value: usable[0]
+            for value, options in self._ports.items()
+            if (usable := [port for port in options if port.step.needs <= allowed])
+        }
+        work = needed(self._program, wanted, known=ports)
+        planned = set(work)
+        # What the rest of the program uses is worth handing out, if it is in memory anyway.
+        useful = {x for other in self._program if other not in planned for x in other.inputs}
+        if self._compile_blocks:
+            work = fuse(work, wanted)
+        needs = _propagate(work, {value: port.step.needs for value, port in ports.items()})
+        for instruction in _package(_waves(work, needs), {*wanted, *useful}):
+            step = self._add(instruction, ports, needs[instruction.outputs[0]])
+            ports.update((x, Port(step, i)) for i, x in enumerate(instruction.outputs))
+        return [ports.get(x, x) for x in wanted]
+
+    def _add(self, instruction: Instruction, ports: dict[Value, Port], needs: Needs) -> Step:
+        self._count += 1
+        step = Step(
+            instruction, tuple(ports.get(x, x) for x in instruction.inputs), needs, self._count
+        )
+        for i, value in enumerate(instruction.outputs):
+            self._ports[value].append(Port(step, i))
+        return step
+
+
+def _propagate(work: Iterable[Instruction], needs: dict[Value, Needs]) -> dict[Value, Needs]:
+    for instruction in work:
+        own = [instruction] if instruction.kind in _EFFECTS else instruction.attrs.get("needs", ())
+        total = frozenset(own).union(*(needs.get(x, ()) for x in instruction.inputs))
+        needs.update(dict.fromkeys(instruction.outputs, total))
+    return needs
+
+
+def _is_local(instruction: Instruction) -> bool:
+    kind = instruction.kind
+    return kind == "call" or not (kind in COLLECTIVES or kind in _SOURCES or kind in _EFFECTS)
+
+
+def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[list[Instruction]]:
+    """Yields groups of instructions that can form one step, in an order in which they can run.
+
+    Everything runs as early as its collectives allow, which brings all-reduces together.
+    """
+    levels: dict[Value, int] = {}
+    waves: dict[tuple[int, Needs, Hashable], list[Instruction]] = {}
+    for instruction in work:
+        # Local instructions take even levels; the odd levels between them are for the others.
+        level = max((levels.get(x, 0) for x in instruction.inputs), default=0)
+        kin: Hashable = None
+        if not _is_local(instruction):
+            level += 1
+            kin = instruction
+            if instruction.kind == "all_reduce":
+                kin = (*instruction.attrs.items(), instruction.output.dtype)
+        levels.update(dict.fromkeys(instruction.outputs, level + level % 2))
+        waves.setdefault((level, needs[instruction.outputs[0]], kin), []).append(instruction)
+    for key in sorted(waves, key=lambda key: (key[0], len(key[1]))):
+        wave = waves[key]
+        yield from _chunks(wave, STAGE_BYTES if key[2] is None else BUCKET_BYTES)
+
+
+def _chunks(wave: Sequence[Instruction], limit: int) -> Iterator[list[Instruction]]:
+    chunk, size = [], 0
+    for instruction in wave:
+        chunk.append(instruction)
+        if instruction.kind != "reshape":
+            size += sum(x.bytes for x in instruction.outputs)
+        if size >= limit:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _package(chunks: Iterable[list[Instruction]], exposed: set[Value]) -> list[Instruction]:
+    """Makes one instruction of each chunk: a stage, a bucket of all-reduces, or its only member."""
+    packages = []
+    for chunk in reversed(list(chunks)):
+        first, made = chunk[0], [x for instruction in chunk for x in instruction.outputs]
+        if _is_local(first):
+            outputs = tuple(x for x in made if x in exposed)
+            inputs = tuple(free_values(chunk))
+            package = Instruction("stage", inputs, outputs, {"body": tuple(chunk)}, first.origin)
+        elif len(chunk) > 1:
+            inputs = tuple(instruction.inputs[0] for instruction in chunk)
+            package = Instruction(first.kind, inputs, tuple(made), first.attrs, first.origin)
+        else:
+            package = first
+        exposed.update(package.inputs)
+        packages.append(package)
+    return packages[::-1]

@@ -1,0 +1,207 @@
+"""The one set of collectives.
+
+Devices that share memory form a *site*. A site combines its members' tensors once, and they all
+use the result. All-reduces between sites are TensorFlow's ring collectives.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.plan.layout import Mesh
+from meshipu.plan.program import Instruction, Value
+from meshipu.runtime import slicing
+from meshipu.runtime.functions import DeviceFunction, Slices, Tensor, spec
+
+# "auto" makes one site of the CPU devices in a process; "ring" makes one of each device.
+Transport = Literal["auto", "ring"]
+
+TIMEOUT_SECONDS = 600.0
+
+_COMBINE = {"sum": tf.add, "max": tf.maximum, "min": tf.minimum}
+_RING_OPS = {"sum": "Add", "max": "Max", "min": "Min"}
+_RING_TYPES = frozenset({"float32", "float64", "int32", "int64"})
+# Far above the keys that tf.distribute hands out.
+_keys = itertools.count(2**24)
+
+
+@functools.cache
+def _group_key(devices: tuple[str, ...]) -> int:
+    return next(_keys)
+
+
+class Collectives:
+    """Emits the collective instructions of a local program on the devices of a mesh."""
+
+    def __init__(self, mesh: Mesh, devices: Sequence[str], transport: Transport = "auto") -> None:
+        self._mesh = mesh
+        self._devices = devices
+        self._sites = [
+            device.rpartition("/")[0] if transport == "auto" and ":CPU:" in device else device
+            for device in devices
+        ]
+        self._functions: dict[Hashable, DeviceFunction] = {}
+
+    def emit(self, instruction: Instruction, inputs: Sequence[Slices]) -> list[Slices]:
+        """Returns the slices of each of the instruction's outputs."""
+        results = {}
+        with tf.name_scope(instruction.kind):
+            for group in self._mesh.groups(instruction.attrs["axes"]):
+                offered = [[slices[member] for slices in inputs] for member in group]
+                received = getattr(self, f"_{instruction.kind}")(instruction, group, offered)
+                results.update(zip(group, received))
+        return list(zip(*(results[member] for member in range(self._mesh.size))))
+
+    def _by_site(self, group: Sequence[int]) -> list[list[int]]:
+        """The positions in `group` of each site's members."""
+        sites: dict[str, list[int]] = {}
+        for position, member in enumerate(group):
+            sites.setdefault(self._sites[member], []).append(position)
+        return list(sites.values())
+
+    def _all_reduce(
+        self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
+    ) -> list[Sequence[Tensor]]:
+        values, how = instruction.outputs, instruction.attrs["how"]
+        sites = (
+            self._by_site(group) if values[0].dtype in _RING_TYPES else [list(range(len(group)))]
+        )
+        devices = [self._devices[group[site[0]]] for site in sites]
+        totals = [
+            self._combine(device, [offered[position] for position in site], values, how)
+            for device, site in zip(devices, sites)
+        ]
+        if len(sites) > 1:
+            totals = self._ring(devices, totals, values, how)
+        by_position = {position: total for site, total in zip(sites, totals) for position in site}
+        return [by_position[position] for position in range(len(group))]
+
+    def _combine(
+        self, device: str, buckets: list[list[Tensor]], values: Sequence[Value], how: str
+    ) -> Sequence[Tensor]:
+        """Reduces in a fixed order, so that every run rounds alike. `AddN` would not."""
+        if len(buckets) == 1:
+            return buckets[0]
+
+        def combine(*tensors: Tensor) -> list[Tensor]:
+            count = len(values)
+            return [functools.reduce(_COMBINE[how], tensors[i::count]) for i in range(count)]
+
+        function = self._function(
+            how, combine, [spec(x) for x in values] * len(buckets), len(values)
+        )
+        return function(device, [tensor for bucket in buckets for tensor in bucket])
+
+    def _ring(
+        self, devices: list[str], buckets: list[Sequence[Tensor]], values: Sequence[Value], how: str
+    ) -> list[Sequence[Tensor]]:
+        """Reduces a whole bucket with one collective op on each device."""
+
+        def pack(*tensors: Tensor) -> list[Tensor]:
+            return [tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)]
+
+        def unpack(flat: Tensor) -> list[Tensor]:
+            runs = tf.split(flat, [x.size for x in values])
+            return [tf.reshape(run, x.shape) for run, x in zip(runs, values)]
+
+        if tf.executing_eagerly():
+            # One thread would wait forever in the first member's op.
+            total = self._combine(devices[0], [list(bucket) for bucket in buckets], values, how)
+            return [total] * len(devices)
+        shapes = tuple(x.shape for x in values)
+        flat = tf.TensorSpec([sum(x.size for x in values)], values[0].dtype)
+        packer = self._function("pack", pack, [spec(x) for x in values])
+        unpacker = self._function("unpack", unpack, [flat], shapes)
+        group_key, instance_key = _group_key(tuple(devices)), next(_keys)
+        reduced = []
+        for device, bucket in zip(devices, buckets):
+            (packed,) = packer(device, bucket)
+            with tf.device(device):
+                reduced.append(
+                    tf.raw_ops.CollectiveReduceV2(
+                        input=packed,
+                        group_size=len(devices),
+                        group_key=group_key,
+                        instance_key=instance_key,
+                        ordering_token=[],
+                        merge_op=_RING_OPS[how],
+                        final_op="Id",
+                        timeout_seconds=TIMEOUT_SECONDS,
+                    )
+                )
+        # A run that fetched one member's result alone would leave it waiting for the others.
+        with tf.control_dependencies([tf.group(reduced)]):
+            return [unpacker(device, [total]) for device, total in zip(devices, reduced)]
+
+    def _all_gather(
+        self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
+    ) -> list[Sequence[Tensor]]:
+        results = {}
+        for site in self._by_site(group):
+            with tf.device(self._devices[group[site[0]]]):
+                whole = _concatenate([x for (x,) in offered], instruction)
+            results.update(dict.fromkeys(site, (whole,)))
+        return [results[position] for position in range(len(group))]
+
+    def _all_to_all(
+        self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
+    ) -> list[Sequence[Tensor]]:
+        (before,), (axis,) = instruction.inputs, instruction.attrs["axes"]
+        position = [dim.axis for dim in instruction.output.dims].index(axis)
+        dim = instruction.output.dims[position]
+        padding = [
+            [0, dim.local * dim.parts - dim.size if d == dim.whole else 0] for d in before.dims
+        ]
+        outgoing = []
+        for member, (x,) in zip(group, offered):
+            with tf.device(self._devices[member]):
+                outgoing.append(
+                    tf.split(tf.pad(x, padding) if dim.padded else x, dim.parts, position)
+                )
+        results: list[Sequence[Tensor]] = []
+        for member, incoming in zip(group, zip(*outgoing)):
+            with tf.device(self._devices[member]):
+                results.append([_concatenate(incoming, instruction)])
+        return results
+
+    def _exchange(
+        self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
+    ) -> list[Sequence[Tensor]]:
+        result, position = instruction.output, instruction.attrs["position"]
+        results: list[Sequence[Tensor]] = []
+        for member, route in zip(group, instruction.attrs["routes"]):
+            runs = []
+            for sender, piece in route:
+                x, shape = offered[sender][piece.operand], instruction.inputs[piece.operand].shape
+                with tf.device(self._devices[group[sender]]):
+                    runs.append(
+                        (piece, slicing.run_of(x, shape, position, piece.source, piece.length))
+                    )
+            with tf.device(self._devices[member]):
+                results.append([slicing.splice(runs, result.shape, position, result.dtype)])
+        return results
+
+    def _function(
+        self,
+        name: str,
+        body: Callable[..., list[Tensor]],
+        specs: list[Tensor],
+        detail: Hashable = None,
+    ) -> DeviceFunction:
+        key = (name, tuple(specs), detail)
+        if key not in self._functions:
+            self._functions[key] = DeviceFunction(body, specs, name)
+        return self._functions[key]
+
+
+def _concatenate(runs: Sequence[Tensor], instruction: Instruction) -> Tensor:
+    """Joins runs along the dimension that the instruction makes whole, and drops its padding."""
+    (before,), (axis,) = instruction.inputs, instruction.attrs["axes"]
+    position = [dim.axis for dim in before.dims].index(axis)
+    joined = tf.concat(list(runs), position)
+    if not before.dims[position].padded:
+        return joined
+    return tf.slice(joined, [0] * len(before.dims), instruction.output.shape)

@@ -1,0 +1,102 @@
+"""Finds the devices that a session offers, and places a mesh on them."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.errors import LayoutError
+from meshipu.plan.layout import Mesh, Pairs
+
+_LOG = logging.getLogger("meshipu")
+_LOCAL_TASK = "/job:localhost/replica:0/task:0"
+
+
+def session_config(mesh_shape: Pairs) -> Any:
+    """Returns a `tf.ConfigProto` with one logical CPU device for each device of the mesh.
+
+    Where GPUs are visible, a mesh runs on those instead.
+    """
+    count = 1 if _count("GPU") else Mesh.parse(mesh_shape).size
+    return tf.ConfigProto(device_count={"CPU": count}, allow_soft_placement=True)
+
+
+def _count(kind: str) -> int:
+    """Counts logical devices without starting TensorFlow's runtime, which would freeze them."""
+    visible = tf.config.get_visible_devices(kind)
+    return sum(len(tf.config.get_logical_device_configuration(d) or [d]) for d in visible)
+
+
+def _offered(config: Any) -> dict[str, list[str]]:
+    """The local devices of a session with `config`, by kind."""
+    counts = {kind: _count(kind) for kind in ("GPU", "CPU")}
+    if config is not None:
+        counts["CPU"] = config.device_count.get("CPU", 1)
+        counts["GPU"] = min(counts["GPU"], config.device_count.get("GPU", counts["GPU"]))
+    return {k: [f"{_LOCAL_TASK}/device:{k}:{i}" for i in range(n)] for k, n in counts.items()}
+
+
+def _full_name(device: Any) -> str:
+    try:
+        parsed = tf.DeviceSpec.from_string(device)
+    except (ValueError, AttributeError):
+        raise LayoutError(
+            f"Cannot read the device name {device!r}. Write names such as 'cpu:0' or 'gpu:1'."
+        ) from None
+    default = tf.DeviceSpec.from_string(f"{_LOCAL_TASK}/device:CPU:0")
+    return str(default.make_merged_spec(parsed).to_string())
+
+
+def assign_devices(mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
+    """Returns a full device name for each device of the mesh.
+
+    Args:
+        mesh: The mesh. If it is larger than the devices at hand, neighbours share a device.
+        named: The devices to use. None, or only empty names, means those of the session.
+        config: The session's `ConfigProto`, or None for a session without one.
+    """
+    if isinstance(named, str):
+        raise LayoutError(f"Give the devices as a list of names, such as [{named!r}].")
+    if named is not None and len(named) > mesh.size:
+        raise LayoutError(
+            f"Mesh '{mesh}' has {mesh.size} devices, but {len(named)} are named. "
+            f"Name at most {mesh.size}, or enlarge the mesh."
+        )
+    offered = _offered(config)
+    if named and any(named):
+        devices = [_full_name(device) for device in named]
+        local = [device for device in devices if device.startswith(_LOCAL_TASK)]
+        if config is None and not tf.executing_eagerly():
+            # A session that is yet to be made may have any number of CPU devices.
+            local = [device for device in local if ":CPU:" not in device]
+        require_devices(local, [*offered["CPU"], *offered["GPU"]])
+    else:
+        devices = (offered["GPU"] or offered["CPU"])[: mesh.size]
+
+    distinct = list(dict.fromkeys(devices))
+    if len(distinct) < mesh.size:
+        _LOG.warning(
+            "Mesh '%s' has %d devices and is folded onto %s. The results are the same. For a device "
+            "each, use meshipu.run_config(mesh_shape) or meshipu.session_config(mesh_shape).",
+            *(mesh, mesh.size, describe(distinct)),
+        )
+    else:
+        _LOG.info("Running on %s.", describe(distinct))
+    return [devices[i * len(devices) // mesh.size] for i in range(mesh.size)]
+
+
+def require_devices(wanted: Iterable[str], present: Sequence[str]) -> None:
+    """Raises LayoutError if any of the wanted devices is absent."""
+    if absent := [device for device in dict.fromkeys(wanted) if device not in present]:
+        raise LayoutError(
+            f"The mesh needs {describe(absent)}, but there is only {describe(present)}. Name "
+            "devices that exist or none at all. meshipu.session_config makes more CPU devices."
+        )
+
+
+def describe(devices: Sequence[str]) -> str:
+    names = [device.removeprefix(f"{_LOCAL_TASK}/device:") for device in devices]
+    return (
+        ", ".join(names) if len(names) <= 4 else f"{len(names)} devices ({names[0]} to {names[-1]})"
+    )

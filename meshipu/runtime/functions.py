@@ -1,0 +1,67 @@
+"""Functions that are traced once and then called on any number of devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat import graphs
+from meshipu.plan.program import Value
+
+Tensor = Any
+# One tensor for each device of the mesh.
+Slices = Sequence[Tensor]
+
+_AS_WRITTEN = tf.ConfigProto(
+    allow_soft_placement=True,
+    graph_options={"rewrite_options": {"disable_meta_optimizer": True}},
+).SerializeToString()
+
+HANDLE = tf.TensorSpec([], tf.resource)
+
+
+def spec(value: Value) -> Any:
+    """The type of one device's slice of `value`."""
+    return tf.TensorSpec(value.shape, value.dtype)
+
+
+class DeviceFunction:
+    """A traced function that adds a single op to the graph for each call.
+
+    Args:
+        body: Takes a tensor for each spec and returns a list of tensors.
+        specs: The types of the arguments.
+        name: The name of the calls.
+        compiled: Whether XLA compiles the function, for each device that calls it.
+    """
+
+    def __init__(
+        self,
+        body: Callable[..., Sequence[Tensor]],
+        specs: Sequence[Any],
+        name: str,
+        compiled: bool = False,
+    ) -> None:
+        graph = graphs.trace(body, specs, name)
+        attributes = graphs.COMPILED_FUNCTION if compiled else graphs.OPAQUE_FUNCTION
+        self._name, self._function = name, graphs.define(graph, attributes)
+        self._dtypes = [output.dtype for output in graph.outputs]
+        self.captures: Sequence[Tensor] = list(graph.external_captures)
+        self._attrs = {
+            "f": tf.AttrValue(func={"name": self._function.name}),
+            "Tin": tf.AttrValue(list={"type": [x.dtype.as_datatype_enum for x in graph.inputs]}),
+            "Tout": tf.AttrValue(list={"type": [x.dtype.as_datatype_enum for x in graph.outputs]}),
+            "config_proto": tf.AttrValue(s=_AS_WRITTEN),
+        }
+        self._call = "PartitionedCall" if compiled else "StatefulPartitionedCall"
+        if compiled:
+            self._attrs["_XlaMustCompile"] = tf.AttrValue(b=True)
+
+    def __call__(self, device: str, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Calls the function on `device`. The arguments end with those for its `captures`."""
+        with tf.device(device):
+            if tf.executing_eagerly():
+                return list(self._function.call_flat(*arguments) or ())
+            graphs.add_function(self._function)
+            op = graphs.create_op(self._call, arguments, self._dtypes, self._attrs, self._name)
+        return list(op.outputs)

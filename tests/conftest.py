@@ -1,0 +1,3 @@
+from meshipu.compat.process import prepare_process
+
+prepare_process()
