@@ -36,6 +36,7 @@ class CheckedSaver(tf.train.Saver):
         self._training = training
 
     def restore(self, sess: tf.Session, save_path: str) -> None:
+        self.build()  # An export restores without a scaffold to do this.
         path = reading.find(save_path)
         reader = tf.train.NewCheckpointReader(path)
         variables = sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
@@ -113,8 +114,9 @@ def cast_initializers(graph: tf.Graph) -> None:
     stored: dict[str, Mapping[str, tf.DType]] = {}
     casts: dict[str, dict[str, tuple[tf.DType, tf.DType]]] = {}
     for read in checkpoint_initializers(graph):
-        prefix, names = (tf.get_static_value(x) for x in read.inputs[:2])
-        path, name = tf.compat.as_str(prefix), tf.compat.as_str(names[0])
+        path, name = (
+            tf.compat.as_str(np.ravel(tf.get_static_value(x))[0]) for x in read.inputs[:2]
+        )
         if path not in stored:
             stored[path] = tf.train.NewCheckpointReader(path).get_variable_to_dtype_map()
         old, new = stored[path][name], read.outputs[0].dtype

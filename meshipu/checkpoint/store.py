@@ -53,6 +53,7 @@ class Store:
 
     Attributes:
         newest: The prefix of the newest checkpoint, which is intact; None in a fresh folder.
+        resumed: What the newest checkpoint held when the folder was opened.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Store:
                 self._sweep()
                 self.newest = reading.latest(self.folder)
                 self._recent = self._repair()
+            self.resumed = reading.inspect(self.newest) if self.newest else None
         except BaseException:
             self.close()
             raise

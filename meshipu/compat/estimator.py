@@ -1,5 +1,7 @@
 """The private names of Estimator, its hooks and Mesh TensorFlow that our estimators rely on."""
 
+import functools
+import logging
 from typing import Any
 
 import tensorflow as tf
@@ -39,6 +41,17 @@ def is_training_graph(graph: tf.Graph) -> bool:
     """Whether an Estimator or a training hook has prepared `graph` for training."""
     evaluating = graph.get_collection(tf.compat.v1.GraphKeys.EVAL_STEP)
     return bool(graph.get_collection(training_util.GLOBAL_STEP_READ_KEY)) and not evaluating
+
+
+@functools.cache
+def hide_missing_params_warning() -> None:
+    """Our model function takes `params` since TPUEstimator insists, not since it needs any."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        unneeded = "params are not passed" in str(record.msg)
+        return not (unneeded and "named_model_fn" in record.getMessage())
+
+    logging.getLogger("tensorflow").addFilter(is_wanted)
 
 
 def redirect(old: tf.Tensor, new: tf.Tensor) -> None:

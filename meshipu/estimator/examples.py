@@ -7,6 +7,7 @@ from typing import Any
 from meshipu.compat.estimator import imported_tensor, shifted_dimension
 from meshipu.estimator.inputs import ancestors, tensors_in
 from meshipu.named import mtf
+from meshipu.named.operations import Cumsum, WithGradient
 
 
 class Examples:
@@ -65,7 +66,13 @@ def _keeps_apart(op: Any, batch: Any) -> bool:
         return _before(op.inputs[0], batch) == _before(op.outputs[0], batch)
     if isinstance(op, mtf.ShiftOperation):
         return shifted_dimension(op) != batch
-    return batch.name not in op.unsplittable_dims and not isinstance(op, mtf.WhileLoopOperation)
+    if isinstance(op, Cumsum):
+        return op.dim != batch
+    # Every operation calls all its dimensions splittable until it says otherwise, as stock ones do.
+    stock = type(op).__module__ == mtf.Operation.__module__
+    trusted = stock or isinstance(op, mtf.SlicewiseOperation | WithGradient)
+    loops = isinstance(op, mtf.WhileLoopOperation)
+    return trusted and not loops and batch.name not in op.unsplittable_dims
 
 
 def _before(x: Any, dimension: Any) -> int:

@@ -13,7 +13,22 @@ from meshipu.estimator.run import Run
 from meshipu.estimator.untrained import refuse_untrained
 
 
-class RestoreHook(tf.train.SessionRunHook):
+class LoweringHook(tf.train.SessionRunHook):
+    """Readies a lowering's graph for its session, and checks that session's devices."""
+
+    def __init__(self, lowering: Any) -> None:
+        self._lowering = lowering
+        _describe(lowering)
+
+    def begin(self) -> None:
+        self._lowering.copy_masters_to_slices()
+        cast_initializers(tf.get_default_graph())
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        self._lowering.check_devices(session)
+
+
+class RestoreHook(LoweringHook):
     """Stands where `mtf.MtfRestoreHook` would. There is nothing to copy, so it makes runs safe.
 
     It orders a hand-made step increment after the updates, checks the session's devices, lets
@@ -26,16 +41,14 @@ class RestoreHook(tf.train.SessionRunHook):
     """
 
     def __init__(self, lowering: Any, model_dir: PathLike | None = None) -> None:
-        self._lowering = lowering
+        super().__init__(lowering)
         self._config = model_dir and tf.estimator.RunConfig(str(local_path(model_dir)))
         self._guard: Guard | None = None
         self._fresh: tf.Tensor | None = None
-        describe(lowering)
 
     def begin(self) -> None:
+        super().begin()
         graph, run = tf.get_default_graph(), Run.current()
-        self._lowering.copy_masters_to_slices()
-        cast_initializers(graph)
         if run.managed:
             return
         if is_training_graph(graph):
@@ -45,7 +58,7 @@ class RestoreHook(tf.train.SessionRunHook):
             self._fresh = _flag_initialization()
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
-        self._lowering.check_devices(session)
+        super().after_create_session(session, coord)
         if self._fresh is not None and session.run(self._fresh):
             refuse_untrained(session.graph, "in the Estimator's model_dir")
         if self._guard:
@@ -67,7 +80,7 @@ class SaverListener(tf.train.CheckpointSaverListener):
         self._lowering = lowering
         self._finite: dict[str, tf.Tensor] = {}
         self._exempt: set[str] | None = None
-        describe(lowering)
+        _describe(lowering)
 
     def begin(self) -> None:
         self._lowering.copy_masters_to_slices()
@@ -87,7 +100,7 @@ class SaverListener(tf.train.CheckpointSaverListener):
             raise diverged(f"{turned[0]!r} became NaN or infinite", global_step_value)
 
 
-def describe(lowering: Any) -> None:
+def _describe(lowering: Any) -> None:
     """Offers the lowering's dimension names to the checkpoint's record."""
     dimensions = Run.current().details.setdefault("dimensions", {})
     for variable, named in lowering.dimensions.items():
@@ -101,4 +114,4 @@ def _flag_initialization() -> tf.Tensor | None:
     flag = tf.Variable(True, trainable=False, collections=[], use_resource=True, name="untrained")
     everything = tf.group(tf.global_variables_initializer(), flag.initializer)
     tf.add_to_collection(tf.GraphKeys.INIT_OP, everything)
-    return tf.is_variable_initialized(flag)
+    return flag.is_initialized()

@@ -1,10 +1,12 @@
-"""Finds the tf.data pipeline behind a model's inputs, to learn its batch size and to resume it."""
+"""The tf.data pipeline behind a model's inputs: starts it, reads its batch size, resumes it."""
 
 import logging
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
+
+from meshipu.errors import UserError
 
 logger = logging.getLogger("meshipu")
 
@@ -17,6 +19,30 @@ _BATCH_SIZE_INPUT = {
 }
 _REBATCHING = ("FlatMap", "Interleave", "Rebatch", "Unbatch", "Window")
 _LONG_SKIP = 10_000
+
+
+class _StartInput(tf.train.SessionRunHook):
+    def __init__(self, initializer: tf.Operation) -> None:
+        self._initializer = initializer
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        session.run(self._initializer)
+
+
+def open_input(result: Any) -> tuple[tuple[Any, Any], list[tf.train.SessionRunHook]]:
+    """Returns an input function's features and labels, and the hooks that start its pipeline."""
+    hooks = []
+    if isinstance(result, tf.compat.v2.data.Dataset):
+        iterator = tf.data.make_initializable_iterator(result)
+        hooks.append(_StartInput(iterator.initializer))
+        result = iterator.get_next()
+    if result is None or (isinstance(result, list | tuple) and len(result) != 2):
+        got = "None" if result is None else f"{len(result)} values for each batch"
+        raise UserError(
+            f"The input function gave {got}. Return a tf.data.Dataset of (features, labels) "
+            "pairs; the features may be a dict."
+        )
+    return (tuple(result) if isinstance(result, list | tuple) else (result, None)), hooks
 
 
 def tensors_in(structure: Any) -> list[tf.Tensor]:

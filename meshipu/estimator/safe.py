@@ -13,13 +13,14 @@ from meshipu import checkpoint
 from meshipu.checkpoint.errors import writing
 from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, warm_start
-from meshipu.compat.estimator import OpenEstimator, listeners_of, saver_hook_settings
+from meshipu.compat.estimator import OpenEstimator
 from meshipu.errors import UserError
 from meshipu.estimator.batches import refusals
 from meshipu.estimator.guard import Guard
+from meshipu.estimator.inputs import open_input
 from meshipu.estimator.pacing import Pacer, Progress
 from meshipu.estimator.run import Run, check_count, pick_seed, recorded
-from meshipu.estimator.saving import CheckpointHook, data_position
+from meshipu.estimator.saving import CheckpointHook, data_position, take_over_saving
 from meshipu.estimator.untrained import trained_scaffold
 
 TRAIN = tf.estimator.ModeKeys.TRAIN
@@ -116,7 +117,7 @@ class SafeEstimator(OpenEstimator):
             raise UserError("Give steps (how many more) or max_steps (where to stop), not both.")
         hooks, config = list(hooks or ()), self.config
         with contextlib.closing(Guard(config)) as guard:
-            resumed = guard.store.newest and checkpoint.inspect(guard.store.newest)
+            resumed = guard.store.resumed
             start = (resumed and resumed.step) or 0
             if max_steps and start >= max_steps:
                 return self
@@ -130,10 +131,10 @@ class SafeEstimator(OpenEstimator):
                 seeks = "step" in inspect.signature(input_fn).parameters
                 # Each pass over an input that has run out gets a shuffle of its own.
                 tf.set_random_seed(self.seed + (0 if seeks else start - data_position(resumed)))
-                batch, first_hooks = _open(self._input(input_fn, TRAIN, start))
+                batch, first_hooks = open_input(self._input(input_fn, TRAIN, start))
                 spec = self.model_fn(*batch, TRAIN, config)
                 hooks = [*spec.training_chief_hooks, *hooks, *spec.training_hooks]
-                config, listeners, hooks = _take_over_saving(config, hooks)
+                config, listeners, hooks = take_over_saving(config, hooks)
                 guard.store.retain(config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours)
                 saving = CheckpointHook(
                     config,
@@ -235,51 +236,6 @@ class SafeEstimator(OpenEstimator):
         return spec._replace(
             scaffold=tf.train.Scaffold(saver=saver, copy_from_scaffold=spec.scaffold)
         )
-
-
-class _StartInput(tf.train.SessionRunHook):
-    def __init__(self, initializer: tf.Operation) -> None:
-        self._initializer = initializer
-
-    def after_create_session(self, session: tf.Session, coord: Any) -> None:
-        session.run(self._initializer)
-
-
-def _open(result: Any) -> tuple[tuple[Any, Any], list[tf.train.SessionRunHook]]:
-    """Returns an input function's features and labels, and the hooks that start its pipeline."""
-    hooks = []
-    if isinstance(result, tf.compat.v2.data.Dataset):
-        iterator = tf.data.make_initializable_iterator(result)
-        hooks.append(_StartInput(iterator.initializer))
-        result = iterator.get_next()
-    if result is None or (isinstance(result, list | tuple) and len(result) != 2):
-        got = "None" if result is None else f"{len(result)} values for each batch"
-        raise UserError(
-            f"The input function gave {got}. Return a tf.data.Dataset of (features, labels) "
-            "pairs; the features may be a dict."
-        )
-    return (tuple(result) if isinstance(result, list | tuple) else (result, None)), hooks
-
-
-def _take_over_saving(config: Any, hooks: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
-    """Folds stock saver hooks into the config. Returns it, their listeners and the other hooks."""
-    listeners, others = [], []
-    for hook in dict.fromkeys(hooks):
-        if not isinstance(hook, tf.train.SessionRunHook):
-            raise UserError(f"{hook!r} is among the hooks, but is not a SessionRunHook.")
-        if not isinstance(hook, tf.train.CheckpointSaverHook):
-            others.append(hook)
-            continue
-        settings = saver_hook_settings(hook)
-        folder = settings.pop("model_dir")
-        if os.path.realpath(folder) != os.path.realpath(config.model_dir):
-            raise checkpoint.CheckpointError(
-                f"A saver hook writes to '{folder}', but resuming and evaluating read model_dir, "
-                f"'{config.model_dir}'. Use one folder, or drop the hook: it is not needed."
-            )
-        config = config.replace(**settings)
-        listeners += listeners_of(hook)
-    return config, listeners, others
 
 
 def _call(function: Callable[..., Any], **offered: Any) -> Any:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
 from meshipu.checkpoint.errors import writing
-from meshipu.checkpoint.restoring import cast_initializers
 from meshipu.checkpoint.store import diverged
-from meshipu.compat.estimator import listeners_of
+from meshipu.compat.estimator import listeners_of, saver_hook_settings
+from meshipu.errors import UserError
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.inputs import Skip
 from meshipu.estimator.run import Run
@@ -54,13 +55,12 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         self._own_guard = run.guard is None
         self._guard = run.guard = run.guard or Guard.for_hook(self._config)
         self._store = self._guard.store
-        self._resumed = self._store.newest and checkpoint.inspect(self._store.newest)
+        self._resumed = self._store.resumed
         self._position = data_position(self._resumed)
         self._skip: Skip | None = Skip(self._inputs, self._position)
         self._record = dataclasses.replace(self._record, **run.details)
         self._global_step = tf.train.get_global_step()
         self._note_changes()
-        cast_initializers(tf.get_default_graph())
         for listener in listeners_of(self):
             listener.begin()
 
@@ -148,8 +148,9 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         return any(stops)
 
     def _note_changes(self) -> None:
-        old = self._resumed and self._resumed.record
-        for name in ("seed", "batch_size") if old else ():
+        if not self._resumed or not (old := self._resumed.record):
+            return
+        for name in ("seed", "batch_size"):
             was, now = getattr(old, name), getattr(self._record, name)
             if None not in (was, now) and was != now:
                 logger.warning(
@@ -157,7 +158,7 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
                     "from an uninterrupted one.",
                     *(self._resumed.path, name, was, now),
                 )
-        if old and self._record.settings is None:
+        if self._record.settings is None:
             self._record = dataclasses.replace(self._record, settings=old.settings)
 
 
@@ -166,3 +167,24 @@ def data_position(resumed: checkpoint.Contents | None) -> int:
     if not resumed:
         return 0
     return resumed.record.data_position if resumed.record else resumed.step or 0
+
+
+def take_over_saving(config: Any, hooks: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+    """Folds stock saver hooks into the config. Returns it, their listeners and the other hooks."""
+    listeners, others = [], []
+    for hook in dict.fromkeys(hooks):
+        if not isinstance(hook, tf.train.SessionRunHook):
+            raise UserError(f"{hook!r} is among the hooks, but is not a SessionRunHook.")
+        if not isinstance(hook, tf.train.CheckpointSaverHook):
+            others.append(hook)
+            continue
+        settings = saver_hook_settings(hook)
+        folder = settings.pop("model_dir")
+        if os.path.realpath(folder) != os.path.realpath(config.model_dir):
+            raise checkpoint.CheckpointError(
+                f"A saver hook writes to '{folder}', but resuming and evaluating read model_dir, "
+                f"'{config.model_dir}'. Use one folder, or drop the hook: it is not needed."
+            )
+        config = config.replace(**settings)
+        listeners += listeners_of(hook)
+    return config, listeners, others

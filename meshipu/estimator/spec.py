@@ -9,11 +9,12 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint import Record
 from meshipu.checkpoint.restoring import CheckedSaver
+from meshipu.compat.estimator import hide_missing_params_warning
 from meshipu.errors import LayoutWarning, UserError
 from meshipu.estimator import batches, inputs
 from meshipu.estimator import features as feature_records
 from meshipu.estimator.examples import Examples
-from meshipu.estimator.hooks import RestoreHook
+from meshipu.estimator.hooks import LoweringHook
 from meshipu.estimator.metrics import Means
 from meshipu.estimator.model import (
     EVAL,
@@ -75,6 +76,7 @@ def model_fn(
         spec = {TRAIN: builder.train, EVAL: builder.evaluate, PREDICT: builder.predict}[mode]()
         return _for_tpu_estimator(spec) if hasattr(config, "tpu_config") else spec
 
+    hide_missing_params_warning()
     return named_model_fn
 
 
@@ -141,8 +143,7 @@ class _SpecBuilder:
         tf.add_to_collection(tf.GraphKeys.SAVERS, saver)
         if not self._run.managed:
             to_skip = self._batch if self._options.skip_input else None
-            # First, so that it takes the folder before the restore hook takes only the signals.
-            self._hooks.insert(0, CheckpointHook(self._config, saver, values[0], Record(), to_skip))
+            self._hooks.append(CheckpointHook(self._config, saver, values[0], Record(), to_skip))
         return tf.estimator.EstimatorSpec(
             TRAIN,
             loss=values[0],
@@ -198,7 +199,8 @@ class _SpecBuilder:
         params = self._params
         if isinstance(params, Mapping) and "batch_size" in params:
             params = {**params, "batch_size": batches.static_size(batch) or self._size}
-        return call_model(self._options.model, *batch, self._mode, params)
+        features, labels = batch
+        return call_model(self._options.model, features, labels, self._mode, params)
 
     def _lower(self, built: BuiltModel) -> Lowering:
         meshes = {built.mesh: self._impl}
@@ -206,7 +208,7 @@ class _SpecBuilder:
             with warnings.catch_warnings(action="ignore", category=LayoutWarning):
                 return Lowering(built.graph, meshes, seed=self._seed)
         lowering = Lowering(built.graph, meshes, seed=self._seed, strict=self._options.strict)
-        self._hooks.append(RestoreHook(lowering))
+        self._hooks.append(LoweringHook(lowering))
         return lowering
 
     def _masked_mean(self, built: BuiltModel, padded: Any, losses: Any) -> Any:

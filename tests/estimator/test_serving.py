@@ -93,7 +93,7 @@ def test_dict_features_default_layer_names_and_stored_bfloat16(tmp_path):
 
     estimator = toy.estimator(tmp_path, model=model).train(input_fn, steps=2)
     w1, w2 = (
-        estimator.get_variable_value(f"{n}/kernel").astype(float) for n in ("dense", "dense_1")
+        estimator.get_variable_value(f"{n}/kernel").astype(float) for n in ("dense", "dense_2")
     )
     request = {"x": toy.X[:11], "scale": toy.X[:11, 1]}
     expected = request["x"] @ w1 @ w2 * request["scale"][:, None]
