@@ -25,7 +25,7 @@ PARAMS = {
     "precision": "float32",
     "learning_rate": 0.004,
     "warmup_steps": 30,
-    "decay_steps": 600,
+    "decay_steps": 400,
     "weight_decay": 0.05,
 }
 
@@ -132,7 +132,7 @@ def _import_images(mesh: mtf.Mesh, features: tf.Tensor) -> mtf.Tensor:
     )
 
 
-@meshipu.recipe(data=load, params=PARAMS, batch_size=100, train_steps=600)
+@meshipu.recipe(data=load, params=PARAMS, batch_size=100, train_steps=400)
 def model(
     mesh: mtf.Mesh, features: tf.Tensor, labels: tf.Tensor, mode: str, params: Mapping[str, Any]
 ) -> "meshipu.ModelOutput":

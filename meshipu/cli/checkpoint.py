@@ -1,6 +1,6 @@
 """`inspect` lists the newest intact checkpoint. `verify` reads every byte of every checkpoint.
 
-DIR is a model directory, or one checkpoint, such as runs/mnist/model.ckpt-600. Neither command
+DIR is a model directory, or one checkpoint, such as runs/mnist/model.ckpt-400. Neither command
 changes anything. `verify` exits with status 1 if a checkpoint is damaged.
 """
 

@@ -67,7 +67,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+        # By way of its shortest digits, a float32 prints as 0.978 and not as 0.9779999852180481.
+        value = (value.astype(str).astype(float) if value.dtype == np.float32 else value).tolist()
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

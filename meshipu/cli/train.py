@@ -52,7 +52,8 @@ def run(values: flags.FlagValues) -> int:
             str(job.layout.mesh),
             save_checkpoints_steps=values["save_every"].value,
             keep_checkpoint_max=values["keep_checkpoints"].value,
-            log_step_count_steps=values["log_every"].value,
+            log_step_count_steps=None,  # The progress bar says it.
+            # Each host call ends on a multiple of this, which metrics.jsonl relies on.
             save_summary_steps=values["log_every"].value,
         ),
     )
