@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
-from tests.estimator import toy
+from tests.estimator import hand_wired, toy
 
 SIZES = (0, 1, 8, 19)
 
@@ -105,6 +105,38 @@ def test_dict_features_default_layer_names_and_stored_bfloat16(tmp_path):
             predict({"x": toy.X})
         with pytest.raises(meshipu.UserError, match="one row for each example"):
             predict({"x": toy.X, "scale": [1.0]})
+
+
+def test_a_hand_wired_export_serves_the_trained_weights(trained, tmp_path):
+    def receive_eight():
+        x = tf.placeholder(tf.float32, [8, toy.INPUTS])
+        return tf.estimator.export.TensorServingInputReceiver(x, {"features": x})
+
+    estimator = tf.estimator.Estimator(hand_wired.model_fn(), str(trained))
+    folder = estimator.export_saved_model(str(tmp_path / "export"), receive_eight)
+    expected = toy.logits_of(toy.trained(8))[:8]
+    np.testing.assert_allclose(serve(folder, features=toy.X[:8])["logits"], expected, atol=1e-4)
+
+
+def test_two_loaded_exports_keep_their_own_weights_and_samples(trained, tmp_path):
+    def model(mesh, features):
+        logits = toy.forward(mesh, features, {})
+        noise = mtf.random_uniform(mesh, logits.shape)
+        return meshipu.ModelOutput(predictions={"logits": logits, "noise": noise})
+
+    estimator, x = toy.estimator(trained, model=model), tf.constant(toy.X[:16])
+    old, new = (
+        estimator.export_saved_model(tmp_path / name, checkpoint_path=trained / name)
+        for name in ("model.ckpt-4", "model.ckpt-8")
+    )
+    loads = [tf.compat.v2.saved_model.load(folder) for folder in (old, new, new)]
+    first, second = ([m.signatures["serving_default"](x) for m in loads] for _ in range(2))
+    for answer, step in zip(first, (4, 8, 8)):
+        expected = toy.logits_of(toy.trained(step))[:16]
+        np.testing.assert_allclose(answer["logits"], expected, atol=1e-4)
+    np.testing.assert_array_equal(first[1]["noise"], first[2]["noise"])
+    samples = np.concatenate([first[1]["noise"], second[1]["noise"]])
+    assert len(np.unique(samples)) == samples.size
 
 
 def test_a_predictor_builds_and_loads_once(trained):
