@@ -1,0 +1,29 @@
+"""Reads what a run leaves in its model directory."""
+
+import json
+import sys
+from pathlib import Path
+
+import tensorflow as tf
+
+MESHIPU = [sys.executable, "-m", "meshipu"]
+# Dropout is left at its default. Heads and d_ff divide by 2 and by 3; the vocabulary only by 2.
+SMALL_GPT = [
+    "--model=gpt",
+    "--params=width=24,heads=6,d_ff=36,length=10,warmup_steps=2",
+    "--batch_size=6",
+    "--seed=3",
+    "--log_every=1",
+]
+
+
+def losses(folder):
+    """The (step, loss) pairs of metrics.jsonl."""
+    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    return [(row["step"], row["loss"]) for row in map(json.loads, lines)]
+
+
+def weights(folder):
+    """Every tensor of the newest checkpoint, as stock TensorFlow reads it."""
+    reader = tf.train.load_checkpoint(str(folder))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}

@@ -1,0 +1,63 @@
+"""--model=FILE.py:FUNCTION, with the example that the manual gives."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
+BARE = """
+import mesh_tensorflow as mtf
+import tensorflow.compat.v1 as tf
+
+def model(mesh, features, labels):
+    batch = mtf.Dimension("batch", features.shape[0])
+    x, y = (mtf.import_tf_tensor(mesh, t, [batch]) for t in (features, labels))
+    slope = mtf.get_variable(mesh, "slope", [], initializer=tf.ones_initializer())
+    return mtf.reduce_mean(mtf.square(slope * x - y))
+"""
+
+
+def test_the_manuals_model_trains_and_is_found_again_after_a_move(cli, refusal):
+    Path("line.py").write_text(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.S)[1])
+    trained = cli("train", "--model=line.py:model", "--mesh_shape=all:2", "--layout=batch:all").json
+    assert trained["loss"] < 1e-4
+
+    Path("moved").mkdir()
+    Path("line.py").rename("moved/line.py")
+    assert "--model=FILE.py:model" in refusal("eval", "--model_dir=runs/line_model")
+    evaluated = cli("eval", "--model_dir=runs/line_model", "--model=moved/line.py:model").json
+    assert evaluated == pytest.approx(trained, abs=1e-8)
+
+
+def test_a_bare_function_takes_its_data_from_the_flag(cli, refusal):
+    Path("bare.py").write_text(BARE)
+    x = np.linspace(-1, 1, 200, dtype=np.float32)
+    np.savez("line.npz", x=x, y=1.5 * x)
+    flags = ["train", "--model=bare.py:model", "--train_steps=100", "--seed=0"]
+    assert "brings no data" in refusal(*flags)
+    assert "no parameter 'precision'" in refusal(*flags, "--precision=bfloat16")
+    assert cli(*flags, "--data=line.npz").json["loss"] < 1e-3
+
+    np.savez("line.npz", x=x, y=2.5 * x)
+    assert "line.npz have changed" in refusal(*flags, "--train_steps=200")
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("def modle(mesh): pass", "no function 'model'. Did you mean 'modle'"),
+        ("\ndef model(:", "net.py, line 2"),
+        ("import not_installed", "net.py, line 1: ModuleNotFoundError"),
+        ("def model(mesh, features):\n    return feature", "net.py, line 2: NameError"),
+        (
+            "import meshipu\n@meshipu.recipe(data=lambda *_: [1])\ndef model(mesh): pass",
+            "neither meshipu.data.Examples",
+        ),
+    ],
+)
+def test_a_mistake_in_the_file_is_located(refusal, source, complaint):
+    Path("net.py").write_text(source)
+    np.savez("data.npz", x=np.ones((9, 2)))
+    assert complaint in refusal("train", "--model=net.py:model", "--data=data.npz")

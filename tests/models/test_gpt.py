@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from meshipu import UserError, mtf
+from meshipu.models import gpt
+from tests.models.forward import run_with_random_weights
+
+PARAMS = gpt.PARAMS | {"width": 12, "heads": 3, "d_ff": 7, "vocab": 11, "length": 5}
+
+
+def gpt2(w, tokens):
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        prefix = f"{name}/layer_norm/layer_norm"
+        return x * w[f"{prefix}_scale"] + w[f"{prefix}_bias"]
+
+    def linear(pattern, x, name):
+        return np.einsum(pattern, x, w[f"{name}/kernel"]) + w[f"{name}/bias"]
+
+    x = w["embedding"][tokens] + w["positions"]
+    for at in ("layer_0", "layer_1"):
+        h = norm(x, f"{at}/attention_norm")
+        q, k, v = (linear("ble,ehd->blhd", h, f"{at}/{n}") for n in ("query", "key", "value"))
+        scores = np.tril(np.exp(np.einsum("blhd,bmhd->bhlm", q, k) / np.sqrt(q.shape[-1])))
+        mixed = np.einsum("bhlm,bmhd->blhd", scores / scores.sum(-1, keepdims=True), v)
+        x = x + linear("blhd,hde->ble", mixed, f"{at}/attention_output")
+        h = linear("ble,ef->blf", norm(x, f"{at}/mlp_norm"), f"{at}/expand")
+        h = h * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))) / 2
+        x = x + linear("blf,fe->ble", h, f"{at}/contract")
+    return norm(x, "final_norm") @ w["embedding"].T
+
+
+def test_the_decoder_is_gpt2():
+    tokens = np.random.default_rng(0).integers(0, 11, (2, 5))
+
+    def build(mesh):
+        ids = mtf.import_tf_tensor(mesh, tf.constant(tokens, tf.int32), "batch:2,length:5")
+        return gpt.decoder(ids, PARAMS, training=False)
+
+    logits, weights = run_with_random_weights(build, "heads:all,d_ff:all,vocab:all")
+    np.testing.assert_allclose(logits, gpt2(weights, tokens), atol=1e-4)
+
+
+def sample(predict, **options):
+    options = {"prompt": "", "tokens": 8, "temperature": 0.0, "seed": 0} | options
+    return "".join(gpt.generate(predict, gpt.PARAMS | {"length": 4}, **options))
+
+
+def test_sampling_reads_the_last_token_as_the_window_slides():
+    def successor(window):
+        return {"logits": np.eye(256)[window + 1]}
+
+    assert sample(successor, prompt="a") == "bcdefghi"
+    assert sample(successor, prompt="longer than a window: A") == "BCDEFGHI"
+
+
+@pytest.mark.parametrize(("temperature", "share"), [(1.0, 0.75), (0.5, 0.9)])
+def test_samples_follow_the_softmax(temperature, share):
+    logits = np.full((1, 4, 256), -np.inf)
+    logits[..., [ord("a"), ord("b")]] = np.log([3, 1])
+    text = sample(lambda _: {"logits": logits}, tokens=4000, temperature=temperature)
+    assert text.count("a") / 4000 == pytest.approx(share, abs=0.02)
+
+
+def test_the_held_out_text_is_not_in_the_training_text():
+    train, held_out = gpt.load(None, gpt.PARAMS).split()
+    seen = train.tokens.tobytes()
+    assert np.mean([window.tobytes() in seen for window in held_out.features]) < 0.03
+
+
+def test_text_beyond_the_vocabulary_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_text("é" * 100, encoding="utf-8")
+    with pytest.raises(UserError, match=r"byte 195 in .*a\.txt"):
+        gpt.load(tmp_path / "a.txt", gpt.PARAMS | {"vocab": 128})
