@@ -23,6 +23,7 @@ COMMANDS = {
     "eval": "Print a trained model's loss and metrics as JSON.",
     "predict": "Print a trained model's predictions, or sample text from it.",
     "export": "Write a SavedModel that plain TensorFlow serves.",
+    "check": "Check that a model trains the same under other layouts as on one device.",
     "checkpoint": "List or verify what a model directory stores.",
 }
 

@@ -55,7 +55,17 @@ def _exceeds_float16(scalar: Any) -> bool:
 add = _with_scalars(stock.add)
 sub = _with_scalars(stock.sub)
 multiply = _with_scalars(stock.multiply)
-divide = _with_scalars(stock.divide)
+_divide = _with_scalars(stock.divide)
+
+
+def divide(x1: Any, x2: Any, output_shape: Any = None, name: str | None = None) -> Any:
+    """Divides floating-point tensors. One of the two may be a number."""
+    if isinstance(x2, mtf.Tensor) and x2.dtype.is_integer:
+        raise UserError(
+            f"Cannot divide by {x2.name!r}, a tensor of {x2.dtype.name}. Use //, or cast it with "
+            "mtf.to_float."
+        )
+    return _divide(x1, x2, output_shape, name)
 
 
 def reduce_mean(

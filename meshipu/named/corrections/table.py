@@ -81,7 +81,7 @@ CORRECTIONS = (
     Correction("ops.add", arithmetic.add, _SCALARS),
     Correction("ops.sub", arithmetic.sub, _SCALARS),
     Correction("ops.multiply", arithmetic.multiply, _SCALARS),
-    Correction("ops.divide", arithmetic.divide, _SCALARS),
+    Correction("ops.divide", arithmetic.divide, f"{_SCALARS} Fails late on integers."),
     Correction(
         "ops.reduce_mean", arithmetic.reduce_mean, "Fails on integers, and overflows in float16."
     ),

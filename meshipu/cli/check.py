@@ -1,0 +1,52 @@
+"""Trains a model for a few steps on one device and under other layouts, and compares them.
+
+Without --mesh_shape and --layout, it picks layouts that between them split every dimension.
+The exit status is 1 if any layout disagrees, and the first tensor that departs is named.
+"""
+
+from absl import flags
+
+import meshipu
+from meshipu.cli import console, options
+
+_TRAINING_ONLY = ("model_dir", "train_steps", "log_every", "save_every", "keep_checkpoints")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_job(values)
+    flags.DEFINE_integer("steps", 3, "Steps to compare.", lower_bound=1, flag_values=values)
+    text = "The largest relative difference allowed. Default: by the model's precision."
+    flags.DEFINE_float("tolerance", None, text, flag_values=values)
+    text = "Stop at a label or gather index that is out of range and not -1."
+    flags.DEFINE_bool("check_indices", False, text, flag_values=values)
+    flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
+    options.define_training(values)
+    for name in _TRAINING_ONLY:
+        values[name].help = "Accepted so that a flag file for training works; not used."
+        values.set_default(name, None)
+    values["mesh_shape"].help = "Axes and sizes, such as replica:2,ipu:2. Default: generated."
+
+
+def run(values: flags.FlagValues) -> int:
+    from meshipu.cli import jobs
+
+    chosen = options.job(values)
+    if unused := options.given(values, *_TRAINING_ONLY):
+        names = ", ".join(f"--{name}" for name in unused)
+        console.log.info("A check runs --steps steps and stores nothing, so it ignores %s.", names)
+    job = jobs.create(chosen)
+    layouts = None if chosen.layout is None else [(str(job.layout.mesh), job.layout.rules_text)]
+    report = meshipu.check_layouts(
+        job.model,
+        [job.train.batch(job.seed, step, job.batch_size) for step in range(values.steps)],
+        layouts,
+        params=dict(job.params),
+        seed=job.seed,
+        tolerance=values.tolerance,
+        check_indices=values.check_indices,
+    )
+    if values.json:
+        console.print_json(report.as_dict())
+    else:
+        print(report)
+    return 0 if report.ok else 1

@@ -1,0 +1,146 @@
+"""Checks that a named model trains the same way under other layouts as on one device."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from meshipu.errors import UserError
+from meshipu.estimator.model import TRAIN, Model, add_training, call_model, widen
+from meshipu.named import mtf
+from meshipu.named.check import Run, Step, compare, default_tolerance
+from meshipu.named.check_layouts import covering_layouts
+from meshipu.named.check_report import CheckReport
+from meshipu.named.corrections.indices import checked_indices
+from meshipu.plan.layout import Layout
+
+__all__ = ["check_layouts"]
+
+logger = logging.getLogger("meshipu")
+
+
+def check_layouts(
+    model: Model,
+    batches: Iterable[tuple[Any, Any]],
+    layouts: Sequence[tuple[Any, Any]] | None = None,
+    *,
+    params: Any = None,
+    seed: int = 0,
+    tolerance: float | None = None,
+    check_indices: bool = False,
+) -> CheckReport:
+    """Trains `model` on one device and under each layout, and compares the steps.
+
+    Args:
+        model: A named model function.
+        batches: One `(features, labels)` pair for each step: NumPy arrays, or any nest of them.
+        layouts: `(mesh_shape, layout)` pairs. By default, a few that split every dimension.
+        params: Passed to the model.
+        seed: Fixes the initial weights and dropout.
+        tolerance: The largest relative difference allowed. By default 1e-4, or 2e-2 if the model
+            uses float16, or 1e-1 if it uses bfloat16.
+        check_indices: Whether to refuse labels and gather indices out of range, other than -1.
+    """
+    if tolerance is not None and not 0 < tolerance < math.inf:
+        raise UserError(f"The tolerance must be a positive number, not {tolerance}.")
+    wanted = None if layouts is None else [_parse(pair) for pair in layouts]
+    batches = list(batches)
+    arrays = _arrays(batches)
+
+    def build() -> Step:
+        with checked_indices() if check_indices else contextlib.nullcontext():
+            return _build_step(model, batches[0], params)
+
+    one = Run(build, Layout(), seed)
+    tolerance = tolerance or default_tolerance(one.step.mesh.graph)
+    wanted = covering_layouts(one.step.mesh.graph) if wanted is None else wanted
+    if not wanted or any(layout.mesh.size == 1 for layout in wanted):
+        raise UserError(
+            "There is nothing to compare one device with. Give a mesh of several devices, or a "
+            "model that has a dimension to split."
+        )
+    results = []
+    for layout in wanted:
+        logger.info("Checking %s on the mesh %s.", layout.rules_text, layout.mesh)
+        try:
+            results.append(compare(one, Run(build, layout, seed), arrays, tolerance))
+        except tf.errors.InvalidArgumentError as error:
+            if (start := error.message.rfind("[Indices into")) < 0:
+                raise
+            raise UserError(_assertion_text(error.message[start:])) from None
+    return CheckReport(len(batches), seed, tolerance, tuple(results))
+
+
+def _assertion_text(message: str) -> str:
+    """Tidies tf.Assert's "[text] [smallest] [largest]"."""
+    text, smallest, largest = message.splitlines()[0].strip()[1:-1].rsplit("] [", 2)
+    return f"{text} {smallest} and {largest}."
+
+
+def _parse(pair: Any) -> Layout:
+    if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
+        raise UserError(f"Give each layout as a pair like ('x:2', 'batch:x'), not as {pair!r}.")
+    return Layout.parse(*pair)
+
+
+def _arrays(batches: Sequence[Any]) -> list[list[np.ndarray]]:
+    if not batches or not all(isinstance(b, tuple | list) and len(b) == 2 for b in batches):
+        raise UserError("Give the batches as a list of one or more (features, labels) pairs.")
+    arrays = [[np.asarray(x) for x in tf.nest.flatten(b) if x is not None] for b in batches]
+    shapes = [[x.shape for x in batch] for batch in arrays]
+    for number, found in enumerate(shapes, 1):
+        if found != shapes[0]:
+            raise UserError(
+                f"Batch {number} has the shapes {found}, but the first has {shapes[0]}."
+            )
+    return arrays
+
+
+def _build_step(model: Model, batch: Any, params: Any) -> Step:
+    def placeholder(x: Any) -> tf.Tensor | None:
+        return None if x is None else tf.placeholder(np.asarray(x).dtype, np.shape(x))
+
+    features, labels = inputs = tf.nest.map_structure(placeholder, batch)
+    built = call_model(model, features, labels, TRAIN, params)
+    optimizer = _GivenGradients(built.output.optimizer or mtf.optimize.AdafactorOptimizer())
+    output = dataclasses.replace(built.output, optimizer=optimizer)
+    loss = mtf.reduce_mean(widen(output.loss))
+    built = add_training(dataclasses.replace(built, output=output, loss=loss))
+    return Step(
+        mesh=built.mesh,
+        inputs=[x for x in tf.nest.flatten(inputs) if x is not None],
+        loss=loss,
+        gradients=built.gradients,
+        given_gradients=optimizer.given,
+        use_given=optimizer.use_given,
+        updates=built.updates,
+        statistics=frozenset(v.name for v in built.variables if not v.trainable),
+    )
+
+
+class _GivenGradients:
+    """An optimizer whose gradients can be swapped for fed ones."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self.use_given = tf.placeholder(tf.bool, [])
+        self.given: dict[str, tf.Tensor] = {}
+        if hasattr(optimizer, "gradients"):
+            self.gradients = optimizer.gradients
+
+    def apply_grads(self, grads: Sequence[Any], variables: Sequence[Any]) -> Any:
+        use_given = mtf.import_tf_tensor(grads[0].mesh, self.use_given)
+        chosen = []
+        for grad, variable in zip(grads, variables):
+            sizes = grad.shape.to_integer_list
+            given = tf.placeholder_with_default(tf.zeros(sizes, grad.dtype), sizes)
+            self.given[variable.name] = given
+            chosen.append(
+                mtf.where(use_given, mtf.import_tf_tensor(grad.mesh, given, grad.shape), grad)
+            )
+        return self._optimizer.apply_grads(chosen, variables)
