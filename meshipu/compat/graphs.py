@@ -9,33 +9,36 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
 
-# Keeps a function whole and as written. Inlining or specializing it would make start-up grow
-# with the mesh. The graph optimizer leaves dataset functions alone; let in, it would merge
+# An opaque function stays whole and as written. Inlining or specializing it would make start-up
+# grow with the mesh. The graph optimizer leaves dataset functions alone; let in, it would merge
 # additions into `AddN`, whose order of summation varies from run to run.
-OPAQUE_FUNCTION = {
-    "_noinline": True,
-    "_nospecialize": True,
-    "_disable_call_shape_inference": True,
-    "_tf_data_function": True,
+FUNCTION_ATTRIBUTES = {
+    "opaque": ("_noinline", "_nospecialize", "_disable_call_shape_inference", "_tf_data_function"),
+    "compiled": ("_noinline", "_XlaMustCompile"),
+    "inlined": (),
 }
-COMPILED_FUNCTION = {"_XlaMustCompile": True, "_noinline": True}
+CALL_ATTRIBUTES = {
+    "opaque": (),
+    "compiled": ("_XlaMustCompile",),
+    "inlined": ("_lower_as_multi_device_function",),
+}
 
 _function_numbers = itertools.count()
 
 
 def trace(body: Callable[..., Sequence[Any]], specs: Sequence[Any], name: str) -> Any:
-    """The graph of `body`, which takes a tensor for each spec. Its side effects keep their order."""
+    """The graph of `body`, which takes a tensor for each spec. Side effects keep their order."""
     with tf.device(None):
         return func_graph.func_graph_from_py_func(name, body, tuple(specs), {})
 
 
-def define(graph: Any, attributes: dict[str, bool]) -> Any:
+def define(graph: Any, attributes: Iterable[str]) -> Any:
     """Makes a function of a traced graph. `tf.function` admits few attributes, and is slower."""
     name = f"meshipu_{graph.name}_{next(_function_numbers)}"
     function = atomic_function.from_func_graph(name, graph, {})
     definition = function.definition
-    for attribute, value in attributes.items():
-        definition.attr[attribute].b = value
+    for attribute in attributes:
+        definition.attr[attribute].b = True
     context.context().remove_function(name)
     context.context().add_function_def(definition)
     return function
@@ -46,11 +49,15 @@ def add_function(function: Any) -> None:
 
 
 def create_op(
-    op_type: str, inputs: Sequence[Any], dtypes: Sequence[Any], attrs: Any, name: str
+    op_type: str, inputs: Sequence[Any], dtypes: Sequence[Any], attrs: Any, name: str, device: str
 ) -> Any:
     """Adds an op to the default graph, without the cost of the generated wrappers."""
     graph = tf.get_default_graph()
-    return graph._create_op_internal(op_type, list(inputs), list(dtypes), name=name, attrs=attrs)
+    op = graph._create_op_internal(
+        op_type, list(inputs), list(dtypes), name=name, attrs=attrs, compute_device=False
+    )
+    op._set_device_from_string(device)
+    return op
 
 
 def is_stateful(op: Any) -> bool:

@@ -1,11 +1,14 @@
 """What `Saver`, `init_from_checkpoint` and `Session.run` expect of a variable."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.framework import variable_pb2
+from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object
+from tensorflow.python.util import object_identity
 
 SaveableObject: Any = saveable_object.SaveableObject
 SaveSpec: Any = saveable_object.SaveSpec
@@ -43,6 +46,9 @@ class VariableProtocol(trackable.Trackable):
     def op(self) -> Any:
         return self.handle.op
 
+    def ref(self) -> Any:
+        return object_identity.Reference(self)
+
     def to_proto(self, export_scope: str | None = None) -> Any:
         prefix = f"{export_scope.rstrip('/')}/" if export_scope else ""
         if not self.handle.name.startswith(prefix):
@@ -58,18 +64,47 @@ class VariableProtocol(trackable.Trackable):
 
 def variable_around(handle: Any, shape: Any, dtype: Any) -> Any:
     """A resource variable whose storage is `handle`."""
-    from tensorflow.python.ops import resource_variable_ops
-
     return resource_variable_ops.BaseResourceVariable(
         trainable=False, shape=shape, dtype=dtype, handle=handle, in_graph_mode=True
     )
 
 
-def new_handle(name: str, shape: Any, dtype: Any) -> Any:
-    """A variable handle. It has no storage until something is assigned to it."""
-    if tf.executing_eagerly():
-        from tensorflow.python.ops import resource_variable_ops
+def new_handles(names: Sequence[str], devices: Sequence[str], shape: Any, dtype: Any) -> list[Any]:
+    """Variable handles, which have no storage until something is assigned to them.
 
-        return resource_variable_ops.UninitializedVariable(shape=shape, dtype=dtype).handle
-    with tf.name_scope(None), tf.name_scope(name) as scope:
-        return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=scope[:-1], name=scope)
+    A large mesh has tens of thousands, so they are made from node definitions directly.
+    """
+    handles = []
+    if tf.executing_eagerly():
+        for device in devices:
+            with tf.device(device):
+                variable = resource_variable_ops.UninitializedVariable(shape=shape, dtype=dtype)
+            handles.append(variable.handle)
+        return handles
+    graph = tf.get_default_graph()
+    node = tf.NodeDef(op="VarHandleOp")
+    node.attr["dtype"].type = dtype.as_datatype_enum
+    node.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
+    definition = graph.op_def_for_type(node.op)
+    with tf.name_scope(None):
+        for name, node.device in zip(names, devices):
+            node.name = graph.unique_name(name)
+            node.attr["shared_name"].s = node.name.encode()
+            handles.append(tf.Operation.from_node_def(node, graph, op_def=definition).outputs[0])
+    return handles
+
+
+def assign_all(handles: Mapping[str, Any], value: Any) -> list[Any]:
+    """Assigns one value to the handle on each device, and returns the ops."""
+    graph = tf.get_default_graph()
+    in_scope = graph._control_dependencies_stack or graph._get_control_flow_context()
+    if tf.executing_eagerly() or graph.building_function or in_scope:
+        writes = [tf.raw_ops.AssignVariableOp(resource=x, value=value) for x in handles.values()]
+        return [write for write in writes if write is not None]
+    node = tf.NodeDef(op="AssignVariableOp")
+    node.attr["dtype"].type = value.dtype.as_datatype_enum
+    definition, writes = graph.op_def_for_type(node.op), []
+    for node.device, handle in handles.items():
+        node.name = graph.unique_name("write")
+        writes.append(tf.Operation.from_node_def(node, graph, [handle, value], op_def=definition))
+    return writes

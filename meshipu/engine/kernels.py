@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,12 +41,21 @@ def _aligned(x: Tensor, dims: Dims, target: Dims) -> Tensor:
     return _shaped(x, [dim.local if dim in dims else 1 for dim in target[target.index(order[0]) :]])
 
 
-def _arrange(instruction: Instruction, x: Tensor) -> Tensor:
-    result = instruction.output
-    x = _aligned(x, instruction.inputs[0].dims, result.dims)
-    if instruction.inputs[0].size == result.size:
-        return _shaped(x, result.shape)
-    return tf.broadcast_to(x, result.shape)
+def _too_ragged(operands: Sequence[Value], result: Value) -> bool:
+    """TensorFlow broadcasts over at most five runs of dimensions that behave alike."""
+    patterns = (tuple(dim in x.dims for x in operands) for dim in result.dims if dim.local > 1)
+    return len(list(itertools.groupby(patterns))) > 5
+
+
+def _broadcast(x: Tensor, value: Value, result: Value) -> Tensor:
+    """Brings `x`, the tensor of `value`, to the shape of `result`."""
+    x = _aligned(x, value.dims, result.dims)
+    if value.size != result.size and not _too_ragged([value], result):
+        return tf.broadcast_to(x, result.shape)
+    for position, dim in enumerate(result.dims):
+        if dim not in value.dims and dim.local > 1:
+            x = tf.tile(tf.reshape(x, [_extent(result.dims[:position]), -1]), [1, dim.local])
+    return _shaped(x, result.shape)
 
 
 def _sort_key(x: Tensor, dtype: Any) -> Tensor:
@@ -69,6 +79,8 @@ def _raw_op(name: str) -> tuple[Callable[..., Tensor], tuple[str, ...]]:
 def _map(instruction: Instruction, *operands: Tensor) -> Tensor:
     result, attrs = instruction.output, dict(instruction.attrs)
     xs = [_aligned(x, value.dims, result.dims) for x, value in zip(operands, instruction.inputs)]
+    if _too_ragged(instruction.inputs, result):
+        xs = [_broadcast(x, value, result) for x, value in zip(operands, instruction.inputs)]
     match attrs.pop("op"):
         case "Cast":
             y = tf.cast(xs[0], result.dtype)
@@ -78,12 +90,7 @@ def _map(instruction: Instruction, *operands: Tensor) -> Tensor:
             y = random.fold(*xs)
         case "Random":
             y = random.draw(attrs["distribution"], xs[0], xs[1:], attrs["sizes"], result.dtype)
-        case "SelectV2" if len(result.dims) > 5:
-            # The kernel broadcasts in at most five dimensions.
-            y = tf.where_v2(*(tf.reshape(tf.broadcast_to(x, result.shape), [-1]) for x in xs))
         case name:
-            if len(result.dims) > 5 and len(xs) > 1:
-                xs = [tf.broadcast_to(x, result.shape) if x.shape.rank else x for x in xs]
             function, parameters = _raw_op(name)
             y = function(**dict(zip(parameters, xs)), **attrs)
     return _shaped(y, result.shape)
@@ -106,7 +113,15 @@ def _contract(instruction: Instruction, *operands: Tensor) -> Tensor:
         sizes = [_extent(without(dims, (*batch, *summed))), _extent(summed)]
         sums_last.append(dims[-1] in summed)
         matrices.append(_shaped(x, leading + (sizes if sums_last[-1] else sizes[::-1])))
-    product = tf.matmul(*matrices, transpose_a=not sums_last[0], transpose_b=sums_last[1])
+    if leading or sums_last[0]:
+        product = tf.matmul(*matrices, transpose_a=not sums_last[0], transpose_b=sums_last[1])
+    else:
+        # oneDNN takes over MatMul, but is a third slower than TensorFlow's own kernel when the
+        # left matrix is transposed, as in every weight gradient. It leaves this op alone.
+        left, right = matrices
+        product = tf.raw_ops.BatchMatMulV3(
+            x=left, y=right, Tout=left.dtype, adj_x=True, adj_y=sums_last[1]
+        )
     return _shaped(product, result.shape)
 
 
@@ -154,7 +169,7 @@ def _top_k(instruction: Instruction, keys: Tensor) -> Tensor:
 
 
 KERNELS: dict[str, Callable[..., Tensor]] = {
-    "arrange": _arrange,
+    "arrange": lambda instruction, x: _broadcast(x, instruction.inputs[0], instruction.output),
     "call": lambda instruction, *operands: instruction.attrs["function"](instruction, *operands),
     "contract": _contract,
     "conv": convolution.response,

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.variables import variable_around
 from meshipu.engine.kernels import KERNELS, constant
 from meshipu.plan.program import Instruction, Value
-from meshipu.runtime.functions import HANDLE, DeviceFunction, Tensor, spec
+from meshipu.runtime.functions import HANDLE, DeviceFunction, Style, Tensor, spec
 from meshipu.runtime.storage import Storage
 
 _WRITES = {
@@ -32,7 +32,7 @@ class Stages:
                 lambda *arguments: self._evaluate(stage, arguments),
                 [spec(x) for x in stage.inputs],
                 stage.kind,
-                compiled=stage.kind == "fused",
+                _style(stage),
             )
         return self._functions[key]
 
@@ -87,6 +87,14 @@ class Stages:
                 tensor.set_shape(value.shape)
                 tensors[value] = tensor
         return [tensors[x] for x in group.outputs]
+
+
+def _style(stage: Instruction) -> Style:
+    if stage.kind == "fused":
+        return "compiled"
+    # An error inside a call cancels the run, and "cancelled" may then be all that is reported.
+    # Users' functions can fail on purpose, so they become ordinary ops of the graph.
+    return "inlined" if stage.attrs["body"][0].kind == "call" else "opaque"
 
 
 def scope_name(instruction: Instruction) -> str:

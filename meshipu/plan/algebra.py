@@ -11,7 +11,7 @@ from typing import Any
 from meshipu.plan.builder import Builder
 from meshipu.plan.program import Dim, Dims, Piece, Value, among, union, volume, without
 
-_MATRIX_TYPES = frozenset({"float32", "float64", "int32", "int64", "complex64", "complex128"})
+_MATRIX_TYPES = frozenset({"float32", "float64", "int32", "int64"})
 
 
 def accumulator(dtype: str) -> str:

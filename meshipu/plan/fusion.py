@@ -50,12 +50,15 @@ def fuse(program: Sequence[Instruction], wanted: Collection[Value]) -> list[Inst
 
 def _fusible(instruction: Instruction) -> bool:
     values = (*instruction.inputs, *instruction.outputs)
-    if instruction.kind not in _FUSIBLE or any(x.dtype not in _TYPES for x in values):
-        return False
-    # The gradient of a maximum compares floats for equality. They must be the very numbers that
-    # were reduced, not ones computed again with other rounding.
+    return instruction.kind in _FUSIBLE and all(x.dtype in _TYPES for x in values)
+
+
+def _compares_floats(instruction: Instruction) -> bool:
+    """The gradient of a maximum does. It must see the very numbers that were reduced, from memory:
+    computed again in another kernel, they might round otherwise.
+    """
     floats = all("float" in x.dtype and x.literal is None for x in instruction.inputs)
-    return not (instruction.attrs.get("op") == "Equal" and floats)
+    return instruction.attrs.get("op") == "Equal" and floats
 
 
 def _groups(program: Sequence[Instruction]) -> dict[Instruction, Instruction]:
@@ -79,7 +82,7 @@ def _groups(program: Sequence[Instruction]) -> dict[Instruction, Instruction]:
         if not _fusible(instruction):
             depths.update(dict.fromkeys(instruction.outputs, depth + 1))
             continue
-        depths[instruction.output] = depth
+        depths[instruction.output] = depth = depth + _compares_floats(instruction)
         neighbours = [makers[x] for x in instruction.inputs if x in makers and depths[x] == depth]
         if neighbours or any(x.size >= LARGE for x in (*instruction.inputs, instruction.output)):
             makers[instruction.output] = leaders[instruction] = instruction
@@ -97,7 +100,7 @@ def _stored(
     users = collections.defaultdict(set)
     for instruction in program:
         for x in instruction.inputs:
-            users[x].add(groups.get(instruction))
+            users[x].add(None if _compares_floats(instruction) else groups.get(instruction))
     stored, wanted = set(), set(wanted)
     reads: dict[Value, frozenset[Value]] = {}
     for instruction, group in groups.items():

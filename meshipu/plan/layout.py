@@ -130,10 +130,15 @@ class Layout:
         for (first, second), [(operation, names), *others] in culprits.items():
             axis = self.axis_of(first)
             more = f" (and {len(others)} more)" if others else ""
+            if first == second:
+                cause = f"rule '{first}:{axis}' splits twice"
+                advice = "Rename one of the two dimensions."
+            else:
+                cause = f"rules '{first}:{axis}' and '{second}:{axis}' both split"
+                advice = "Drop one rule, or move it to another axis."
             problems.append(
-                f"Operation {operation!r}{more} makes a tensor [{', '.join(names)}] that the rules "
-                f"'{first}:{axis}' and '{second}:{axis}' both split over mesh axis {axis!r}. "
-                "Drop one rule, or move it to another axis."
+                f"Operation {operation!r}{more} makes a tensor [{', '.join(names)}] that the "
+                f"{cause} over mesh axis {axis!r}. {advice}"
             )
         return problems
 

@@ -126,7 +126,7 @@ def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[l
     for instruction in work:
         # Local instructions take even levels; the odd levels between them are for the others.
         level = max((levels.get(x, 0) for x in instruction.inputs), default=0)
-        kin: Hashable = None
+        kin: Hashable = instruction if instruction.kind == "call" else None
         if not _is_local(instruction):
             level += 1
             kin = instruction

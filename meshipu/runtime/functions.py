@@ -1,7 +1,7 @@
 """Functions that are traced once and then called on any number of devices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow.compat.v1 as tf
 
@@ -11,6 +11,7 @@ from meshipu.plan.program import Value
 Tensor = Any
 # One tensor for each device of the mesh.
 Slices = Sequence[Tensor]
+Style = Literal["opaque", "compiled", "inlined"]
 
 _AS_WRITTEN = tf.ConfigProto(
     allow_soft_placement=True,
@@ -32,7 +33,8 @@ class DeviceFunction:
         body: Takes a tensor for each spec and returns a list of tensors.
         specs: The types of the arguments.
         name: The name of the calls.
-        compiled: Whether XLA compiles the function, for each device that calls it.
+        style: Whether the runtime calls the function as it is, has XLA compile it for each
+            device, or copies its ops into the graph.
     """
 
     def __init__(
@@ -40,10 +42,10 @@ class DeviceFunction:
         body: Callable[..., Sequence[Tensor]],
         specs: Sequence[Any],
         name: str,
-        compiled: bool = False,
+        style: Style = "opaque",
     ) -> None:
         graph = graphs.trace(body, specs, name)
-        attributes = graphs.COMPILED_FUNCTION if compiled else graphs.OPAQUE_FUNCTION
+        attributes = graphs.FUNCTION_ATTRIBUTES[style]
         self._name, self._function = name, graphs.define(graph, attributes)
         self._dtypes = [output.dtype for output in graph.outputs]
         self.captures: Sequence[Tensor] = list(graph.external_captures)
@@ -53,15 +55,14 @@ class DeviceFunction:
             "Tout": tf.AttrValue(list={"type": [x.dtype.as_datatype_enum for x in graph.outputs]}),
             "config_proto": tf.AttrValue(s=_AS_WRITTEN),
         }
-        self._call = "PartitionedCall" if compiled else "StatefulPartitionedCall"
-        if compiled:
-            self._attrs["_XlaMustCompile"] = tf.AttrValue(b=True)
+        self._call = "PartitionedCall" if style == "compiled" else "StatefulPartitionedCall"
+        self._attrs |= {name: tf.AttrValue(b=True) for name in graphs.CALL_ATTRIBUTES[style]}
 
     def __call__(self, device: str, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         """Calls the function on `device`. The arguments end with those for its `captures`."""
-        with tf.device(device):
-            if tf.executing_eagerly():
+        if tf.executing_eagerly():
+            with tf.device(device):
                 return list(self._function.call_flat(*arguments) or ())
-            graphs.add_function(self._function)
-            op = graphs.create_op(self._call, arguments, self._dtypes, self._attrs, self._name)
+        graphs.add_function(self._function)
+        op = graphs.create_op(self._call, arguments, self._dtypes, self._attrs, self._name, device)
         return list(op.outputs)

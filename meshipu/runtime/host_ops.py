@@ -42,7 +42,7 @@ def needs_of(tensor: Tensor) -> frozenset[Hashable]:
 
 
 class Replay:
-    """Copies the ops behind a tensor into the loop that is being built, if their results can change.
+    """Copies the ops behind a tensor into the loop being built, if their results can change.
 
     A loop of training steps then draws a new batch and reads a new learning rate in each step.
     """
@@ -77,5 +77,6 @@ class Replay:
         waits = [
             self._copies[other] for other in op.control_inputs if self._copies[other] is not other
         ]
-        with tf.device(op.device), tf.control_dependencies(waits):
-            return graphs.create_op(op.type, inputs, [x.dtype for x in op.outputs], attrs, op.type)
+        dtypes = [x.dtype for x in op.outputs]
+        with tf.control_dependencies(waits):
+            return graphs.create_op(op.type, inputs, dtypes, attrs, op.type, op.device)

@@ -81,28 +81,26 @@ def draw_slice(
     device: str,
 ) -> Tensor:
     """The initial values of one slice of a variable that has `shape`, computed on `device`."""
-    with tf.device(device):
-        if recipe.distribution is None:
-            return tf.fill(
-                tf.constant(size, tf.int32), np.array(recipe.shift, dtype.as_numpy_dtype)
-            )
-        arguments = [tf.constant(key, tf.uint64), tf.constant(begin, tf.int32)]
-    function = _sampler(recipe._replace(seed=None), tuple(shape), tuple(size), dtype)
-    return function(device, arguments)[0]
+    sampler = _sampler(recipe._replace(seed=None), tuple(shape), tuple(size), dtype)
+    return sampler(device, [tf.constant([key, *begin], tf.uint64)])[0]
 
 
 @functools.lru_cache(maxsize=256)
 def _sampler(
     recipe: Recipe, shape: tuple[int, ...], size: tuple[int, ...], dtype: Any
 ) -> DeviceFunction:
-    def sample(key: Tensor, begin: Tensor) -> list[Tensor]:
+    def sample(key_and_begin: Tensor) -> list[Tensor]:
+        if recipe.distribution is None:
+            return [
+                tf.fill(tf.constant(size, tf.int32), np.array(recipe.shift, dtype.as_numpy_dtype))
+            ]
+        key, begin = key_and_begin[0], tf.cast(key_and_begin[1:], tf.int32)
         indices = [
             tf.reshape(tf.range(count) + begin[i], [-1] + [1] * (len(size) - i - 1))
             for i, count in enumerate(size)
         ]
         wide = "float64" if dtype == tf.float64 else "float32"
-        x = random.draw(str(recipe.distribution), key, indices, shape, wide)
+        x = random.draw(recipe.distribution, key, indices, shape, wide)
         return [tf.cast(x * float(recipe.scale) + float(recipe.shift), dtype)]
 
-    specs = [tf.TensorSpec([], tf.uint64), tf.TensorSpec([len(shape)], tf.int32)]
-    return DeviceFunction(sample, specs, "draw")
+    return DeviceFunction(sample, [tf.TensorSpec([1 + len(shape)], tf.uint64)], "draw")

@@ -82,4 +82,6 @@ def splice(
         tensors += [*gap(piece.target - filled), run]
         filled = piece.target + piece.length
     tensors += gap(shape[position] - filled)
+    if not tensors:
+        return tf.zeros(shape, dtype)
     return tf.concat(tensors, position) if len(tensors) > 1 else tensors[0]

@@ -6,8 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
-from meshipu.compat.variables import SaveableObject, SaveSpec, new_handle
+from meshipu.compat.variables import SaveableObject, SaveSpec, assign_all, new_handles
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Dims
 from meshipu.runtime import slicing
@@ -16,19 +15,7 @@ from meshipu.runtime.slicing import Part
 
 # TensorFlow's checkpoint reader can reassemble slices of these types only.
 _SLICEABLE = frozenset(
-    [
-        "bfloat16",
-        "bool",
-        "complex64",
-        "complex128",
-        "float32",
-        "float64",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-    ]
+    {"bfloat16", "bool", "float32", "float64", "int8", "int32", "int64", "uint8"}
 )
 
 
@@ -56,18 +43,18 @@ class Storage:
         self.dims, self.dtype = placement.dims, placement.dtype
         self.shape = [dim.local for dim in self.dims]
         places = list(zip(slicing.parts_of(self.dims, placement.mesh), placement.devices))
-        self.copies: dict[Part, dict[str, Tensor]] = {}
         # The mesh devices that write a handle: the first of those that share it.
-        self.owners: set[int] = set()
-        for number, (part, device) in enumerate(places):
-            copies = self.copies.setdefault(part, {})
-            if device in copies:
-                continue
-            self.owners.add(number)
-            copies[device] = only_handle
-            if only_handle is None:
-                with tf.device(device):
-                    copies[device] = new_handle(f"{name}_slice_{number}", self.shape, self.dtype)
+        owners = {place: number for number, place in reversed(list(enumerate(places)))}
+        self.owners = dict.fromkeys(sorted(owners.values()))
+        handles = [only_handle]
+        if only_handle is None:
+            names = [f"{name}_slice_{number}" for number in self.owners]
+            devices = [placement.devices[number] for number in self.owners]
+            handles = new_handles(names, devices, self.shape, self.dtype)
+        self.copies: dict[Part, dict[str, Tensor]] = {}
+        for number, handle in zip(self.owners, handles):
+            part, device = places[number]
+            self.copies.setdefault(part, {})[device] = handle
         self.handles: Sequence[Tensor] = [self.copies[part][device] for part, device in places]
 
     def read_part(self, part: Part) -> Tensor:
@@ -83,20 +70,10 @@ class Storage:
     def write_parts(self, source: Callable[[Part, str], Tensor]) -> Any:
         """Writes every copy. `source(part, device)` gives a padded slice, of any type."""
         writes = []
-        attrs = {"dtype": tf.AttrValue(type=self.dtype.as_datatype_enum)}
         for part, copies in self.copies.items():
             value = source(part, next(iter(copies)))
-            if value.dtype != self.dtype:
-                value = tf.cast(value, self.dtype)
-            for device, handle in copies.items():
-                with tf.device(device):
-                    if tf.executing_eagerly():
-                        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-                    else:
-                        inputs = [handle, value]
-                        writes.append(
-                            graphs.create_op("AssignVariableOp", inputs, [], attrs, "write")
-                        )
+            value = value if value.dtype == self.dtype else tf.cast(value, self.dtype)
+            writes += assign_all(copies, value)
         with tf.control_dependencies(writes):
             return tf.no_op("written")
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs
-from meshipu.compat.variables import VariableProtocol, new_handle
+from meshipu.compat.variables import VariableProtocol, new_handles
 from meshipu.errors import LayoutError, UserError
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Dim
@@ -50,7 +50,7 @@ class SlicedVariable(VariableProtocol):
                     f"The initializer of variable {name!r} gave shape {self._initial_value.shape}, "
                     f"but the variable has shape {self.shape}."
                 )
-            self.handle = new_handle(name, self.shape, self.dtype)
+            (self.handle,) = new_handles([name], [""], self.shape, self.dtype)
             self.name = f"{name}:0" if self._eager else self.handle.name
             dims = tuple(Dim(str(i), size) for i, size in enumerate(self.shape.as_list()))
             placement = Placement(dims, Mesh(), (self.handle.device,), self.dtype)

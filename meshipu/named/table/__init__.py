@@ -42,6 +42,7 @@ TABLE: dict[type, Translator] = {
     mtf.SlicewiseOperation: arithmetic.slicewise,
     mtf.SplitOperation: movement.split,
     mtf.StackOperation: movement.stack,
+    mtf.StackedVariable: sources.stacked_variable,
     mtf.StopGradient: movement.unchanged,
     mtf.TopKOperation: arithmetic.top_k,
     mtf.UnstackOperation: movement.unstack,

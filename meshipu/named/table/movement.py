@@ -38,6 +38,8 @@ def take_slice(t: Translation, op: Any) -> Value:
 
 
 def pad(t: Translation, op: Any) -> Value:
+    if min(op._paddings) < 0:
+        raise UserError(f"Operation {op.name!r} pads by {op._paddings}. To crop, use mtf.slice.")
     dim = dims_of(op.inputs[0])[op._axis]
     return t.resize(t.operands(op)[0], dim, op._output_dim.size, -op._paddings[0])
 

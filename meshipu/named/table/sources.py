@@ -39,6 +39,13 @@ def variable(t: Translation, op: Any) -> Value:
     return t.cast(stored, op.activation_dtype.name)
 
 
+def stacked_variable(t: Translation, op: Any) -> Value:
+    raise UserError(
+        f"Variable {op.name!r} is a stack of others. Drop the call to rewrite_stack_variables: "
+        "stacking gains nothing here."
+    )
+
+
 def read_variable(t: Translation, op: Any) -> Value:
     return t.cast(t.current[op._var], op._var.activation_dtype.name)
 
