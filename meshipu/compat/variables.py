@@ -97,7 +97,8 @@ def new_handles(names: Sequence[str], devices: Sequence[str], shape: Any, dtype:
 def assign_all(handles: Mapping[str, Any], value: Any) -> list[Any]:
     """Assigns one value to the handle on each device, and returns the ops."""
     graph = tf.get_default_graph()
-    in_scope = graph._control_dependencies_stack or graph._get_control_flow_context()
+    waits = any(scope.control_inputs for scope in graph._control_dependencies_stack)
+    in_scope = waits or graph._get_control_flow_context()
     if tf.executing_eagerly() or graph.building_function or in_scope:
         writes = [tf.raw_ops.AssignVariableOp(resource=x, value=value) for x in handles.values()]
         return [write for write in writes if write is not None]

@@ -1,4 +1,4 @@
-"""Kernels for 2-D and 3-D convolutions and their gradients. `plan.rules.convolution` has the terms."""
+"""Kernels for convolutions and their gradients. `plan.rules.convolution` defines the terms."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from meshipu.runtime.functions import Tensor
 
 
 class _Geometry:
-    """Expresses a convolution in TensorFlow's two paddings, resizing the image where neither fits."""
+    """Expresses a convolution as SAME padding, or else as VALID padding of a resized image."""
 
     def __init__(self, instruction: Instruction) -> None:
         values = (*instruction.inputs, instruction.output)

@@ -60,7 +60,7 @@ class GroupedSteps:
         self._writes[written] = ready, list(ready.control_inputs)
 
     def order(self) -> None:
-        """Adds the control edges. An op that is in several groups waits for what all of them hold."""
+        """Adds control edges. An op in several groups waits only for what all of them hold."""
         groups = {top for written in self._writes for top in _outermost_groups(written)}
         companions: dict[Any, list[set[Any]]] = collections.defaultdict(list)
         for group in groups:

@@ -18,7 +18,7 @@ def apply() -> None:
 
 
 def _make_masters_sliceable() -> None:
-    """`mtf.get_variable` makes a whole variable before any layout exists. Make one without storage."""
+    """`mtf.get_variable` makes a variable before any layout exists, so make one that can move."""
     stock_init = mtf.Variable.__init__
 
     @functools.wraps(stock_init)

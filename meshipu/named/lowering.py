@@ -135,7 +135,7 @@ class Lowering(mtf.Lowering):
         return repeat_steps(lambda outer: step(program.new_run(outer)), steps, specs)
 
     def copy_masters_to_slices(self) -> Any:
-        """There is nothing to copy. Calling this makes each `tf.group` of updates an atomic step."""
+        """There is nothing to copy. Calling this makes each `tf.group` of updates atomic."""
         self._grouped_steps.order()
         return tf.no_op("copy_masters_to_slices")
 

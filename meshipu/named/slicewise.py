@@ -16,84 +16,14 @@ from meshipu.runtime.host_ops import ancestors
 
 # Ops whose result at each position depends only on their operands at that position.
 _ELEMENTWISE = frozenset(
-    [
-        "Abs",
-        "Acos",
-        "Acosh",
-        "AddV2",
-        "Asin",
-        "Asinh",
-        "Atan",
-        "Atan2",
-        "Atanh",
-        "Cast",
-        "Ceil",
-        "Cos",
-        "Cosh",
-        "DivNoNan",
-        "Elu",
-        "EluGrad",
-        "Equal",
-        "Erf",
-        "Erfc",
-        "Exp",
-        "Expm1",
-        "Floor",
-        "FloorDiv",
-        "FloorMod",
-        "Greater",
-        "GreaterEqual",
-        "IsFinite",
-        "IsInf",
-        "IsNan",
-        "LeakyRelu",
-        "LeakyReluGrad",
-        "Less",
-        "LessEqual",
-        "Log",
-        "Log1p",
-        "LogicalAnd",
-        "LogicalNot",
-        "LogicalOr",
-        "Maximum",
-        "Minimum",
-        "Mul",
-        "MulNoNan",
-        "Neg",
-        "NotEqual",
-        "Pow",
-        "RealDiv",
-        "Reciprocal",
-        "ReciprocalGrad",
-        "Relu",
-        "Relu6",
-        "Relu6Grad",
-        "ReluGrad",
-        "Rint",
-        "Round",
-        "Rsqrt",
-        "RsqrtGrad",
-        "SelectV2",
-        "Selu",
-        "SeluGrad",
-        "Sigmoid",
-        "SigmoidGrad",
-        "Sign",
-        "Sin",
-        "Sinh",
-        "Softplus",
-        "Softsign",
-        "Sqrt",
-        "SqrtGrad",
-        "Square",
-        "SquaredDifference",
-        "Sub",
-        "Tan",
-        "Tanh",
-        "TanhGrad",
-        "Xdivy",
-        "Xlogy",
-    ]
+    """
+    Abs Acos Acosh AddV2 Asin Asinh Atan Atan2 Atanh Cast Ceil Cos Cosh DivNoNan Elu EluGrad Equal
+    Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsFinite IsInf IsNan LeakyRelu
+    LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul
+    MulNoNan Neg NotEqual Pow RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint
+    Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus Softsign
+    Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlogy
+    """.split()
 )
 _SYNONYMS = {"Add": "AddV2", "AddN": "AddV2", "Select": "SelectV2"}
 # On the scalars with which gradients are traced, these change nothing.
@@ -140,7 +70,7 @@ class Formulas:
     def of_gradient(
         self, function: Callable[..., Any], dtypes: Sequence[Any], count: int
     ) -> Formula | None:
-        """The same for the gradient, a function of the `count` arguments and the results' gradients."""
+        """The same for its gradient: a function of `count` arguments and the results' gradients."""
         if self.of(function, dtypes[:count]) is None:
             return None
         key = ("gradient", _identity(function), *dtypes)
@@ -162,7 +92,7 @@ class Formulas:
 
 
 def _identity(function: Any) -> Hashable:
-    """Equal for closures of one lambda over equal constants, such as those that `mtf.cast` makes."""
+    """Equal for closures of one lambda over equal constants, such as `mtf.cast` makes."""
     if getattr(function, "__name__", "") == "<lambda>" and not function.__defaults__:
         cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
         if all(isinstance(cell, tf.DType | int | float) for cell in cells):
@@ -250,7 +180,7 @@ class SliceFunction:
         ):
             raise UserError(
                 f"The function of operation {instruction.origin!r} returned {_describe(results)}, "
-                f"but its output_shape and output_dtype call for {_describe(expected)} on each device."
+                f"but output_shape and output_dtype call for {_describe(expected)} on each device."
             )
         return [tf.ensure_shape(x, want.shape) for x, want in zip(results, expected)]
 

@@ -58,7 +58,7 @@ class Builder:
         partial: tuple[str, ...] = (),
         **attrs: Hashable,
     ) -> Value:
-        """Appends a pure instruction, or finds the same one. `dtype` defaults to the first input's."""
+        """Appends a pure instruction, or finds its twin. `dtype` defaults to the first input's."""
         dtype = dtype or inputs[0].dtype
         depth = max((self._depth.get(value, 0) for value in inputs), default=0)
         known = self._scopes[depth].known

@@ -99,7 +99,8 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
         for before, after in zip(op.inputs, op._body_outputs):
             if before.dtype != after.dtype:
                 raise UserError(
-                    f"Loop {op.name!r} starts a value as {before.dtype.name} but continues it as {after.dtype.name}."
+                    f"Loop {op.name!r} starts a value as {before.dtype.name} "
+                    f"but continues it as {after.dtype.name}."
                 )
         results = [t.full(x) for x in op._body_outputs]
         terms = [t.cast(x, accumulator(x.dtype)) for x in results[carried:]]
@@ -138,7 +139,7 @@ def print_values(t: Translation, op: Any) -> Sequence[Value]:
 
 
 def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
-    """An operation that the table does not know lowers itself, with stock's slice-by-slice calls."""
+    """An operation that the table lacks lowers itself, with stock's slice-by-slice calls."""
     impl = t.impl
     if type(op).lower is mtf.Operation.lower:
         raise UserError(f"Operation {op.name!r} is a {type(op).__name__}, which has no `lower`.")
@@ -147,8 +148,8 @@ def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
         for dim in (dim for x in (*instruction.inputs, *instruction.outputs) for dim in x.dims):
             if dim.padded:
                 raise LayoutError(
-                    f"Operation {op.name!r} lowers itself, so it needs even splits, but mesh axis "
-                    f"{dim.axis!r} (size {dim.parts}) does not divide {dim.name!r} (size {dim.size})."
+                    f"Operation {op.name!r} lowers itself, so it needs even splits, but axis "
+                    f"{dim.axis!r} ({dim.parts}) does not divide {dim.name!r} ({dim.size})."
                 )
         lowering = mtf.Lowering(mtf.Graph(), {}, autostack=False)
         lowering.mesh_to_impl = {op.mesh: impl}
