@@ -8,6 +8,18 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
 
+# What TensorFlow makes of the operating system's errors, among other things.
+_FILE_ERRORS = (
+    OSError,
+    tf.errors.DataLossError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.NotFoundError,
+    tf.errors.OutOfRangeError,  # "File too large", which a session would take for the input ending.
+    tf.errors.PermissionDeniedError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.UnknownError,
+)
+
 
 class CheckpointError(UserError):
     """A model folder or checkpoint that cannot be used as asked."""
@@ -22,7 +34,7 @@ def writing(what: str, folder: Path) -> Iterator[None]:
     """Reports a full disk or an unwritable folder in words that say what to do."""
     try:
         yield
-    except (OSError, tf.errors.OpError) as error:
+    except _FILE_ERRORS as error:
         reason = error.strerror if isinstance(error, OSError) else summarize(error)
         raise CheckpointError(
             f"Cannot write {what} in '{folder}': {reason}. Earlier checkpoints are whole. "

@@ -12,7 +12,7 @@ STATE_FILE = "checkpoint"
 
 _DATA = r"\.data-\d{5}-of-\d{5}"
 _RECORD = ".meshipu.json"
-_MARKER = ".incomplete"
+_MARKER = ".meshipu.incomplete"
 _PART = re.compile(rf"(?P<name>.+?)({_DATA}|\.index|\.meta|{re.escape(_RECORD)})")
 
 PathLike = str | bytes | os.PathLike[str]
@@ -85,8 +85,7 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
 def list_unfinished(folder: Path) -> list[Checkpoint]:
     """Returns the checkpoints whose writing or deleting has begun and not ended."""
     marked = [name for name in _names(folder) if name.endswith(_MARKER)]
-    names = [name.removesuffix(_MARKER) for name in marked]
-    return [Checkpoint(folder / name) for name in names if re.fullmatch(r".+-\d+", name)]
+    return [Checkpoint(folder / name.removesuffix(_MARKER)) for name in marked]
 
 
 def _names(folder: Path) -> list[str]:

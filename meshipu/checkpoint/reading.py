@@ -204,6 +204,10 @@ def _read_through(checkpoint: Checkpoint) -> Verdict:
         return damaged(f"'{checkpoint.index}' has lost some of its entries")
     non_finite = []
     for name, dtype in sorted(dtypes.items()):
+        if (
+            not dtype.is_numpy_compatible
+        ):  # Such as an iterator's state, which only a restore reads.
+            continue
         try:
             value = reader.get_tensor(name)
         except _READ_ERRORS as error:

@@ -38,7 +38,7 @@ DAMAGED_FOLDER = "damaged"
 
 # The scratch files of TensorFlow's saver and of `_replace`.
 _SCRATCH = re.compile(
-    r".+-\d+(_temp(_[0-9a-f]{32})?|\.(index|meta|data-\d{5}-of-\d{5})\.(tempstate\d+|tmp\w{32}))"
+    r".*ckpt-\d+(_temp(_[0-9a-f]{32})?|\.(index|meta|data-\d{5}-of-\d{5})\.(tempstate\d+|tmp\w{32}))"
     rf"|({STATE_FILE}|graph\.pbtxt|.+\.meshipu\.json)\.tmp([0-9a-f]{{32}})?"
 )
 

@@ -1,8 +1,8 @@
 """Holds a training run's folder, and puts off SIGINT and SIGTERM until the run has saved."""
 
-import logging
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
 
@@ -10,9 +10,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.store import Store
 
-logger = logging.getLogger("meshipu")
-
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A launcher often passes on a signal that its whole process group has also been sent.
+_ECHO_SECONDS = 1.0
 
 
 class _Starting(threading.local):
@@ -62,11 +62,11 @@ class Guard:
         session.close = close
 
     def watch_signals(self) -> None:
-        """Notes the next SIGINT or SIGTERM. One after that acts as it would have."""
+        """Notes the next SIGINT or SIGTERM. A later one acts as it would have."""
         if _starting.guard is self:
             _starting.guard = None
         in_main_thread = threading.current_thread() is threading.main_thread()
-        if in_main_thread and not self._handlers and self.signal is None:
+        if in_main_thread and not self._handlers:
             for number in _SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._note)
@@ -87,8 +87,12 @@ class Guard:
         handler(number, None)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self.signal = signal.Signals(number)
-        self._restore_handlers()
+        if self.signal is None:
+            self.signal, self._noted_at = signal.Signals(number), time.monotonic()
+        elif time.monotonic() - self._noted_at >= _ECHO_SECONDS:
+            self.signal = None
+            self._restore_handlers()
+            signal.raise_signal(number)
 
     def _restore_handlers(self) -> None:
         while self._handlers:

@@ -16,7 +16,10 @@ _BATCH_SIZE_INPUT = {
     "MapAndBatchDataset": -3,
     "PaddedBatchDatasetV2": 1,
     "ParallelBatchDataset": 1,
+    "QueueDequeueUpToV2": 1,
 }
+# The queues are those of `numpy_input_fn` and `pandas_input_fn`.
+_READERS = ("IteratorGetNext", "QueueDequeueManyV2", "QueueDequeueUpToV2")
 _REBATCHING = ("FlatMap", "Interleave", "Rebatch", "Unbatch", "Window")
 _LONG_SKIP = 10_000
 
@@ -71,8 +74,8 @@ def are_fed(inputs: Any) -> bool:
 def dataset_batch_size(inputs: Any) -> int | None:
     """Returns the `n` of the pipeline's last `.batch(n)`, if it can be seen."""
     for reader in _readers(inputs):
-        op = _initializer(reader)
-        while op is not None and op.inputs and not any(kind in op.type for kind in _REBATCHING):
+        op: Any = _initializer(reader) or reader
+        while op.inputs and not any(kind in op.type for kind in _REBATCHING):
             if op.type in _BATCH_SIZE_INPUT:
                 size = tf.get_static_value(op.inputs[_BATCH_SIZE_INPUT[op.type]])
                 return None if size is None else int(size)
@@ -108,6 +111,21 @@ class Skip:
             session.run(self._one_shots)
 
 
+class ReadFirst(tf.train.SessionRunHook):
+    """Reads each batch in a run of its own, and feeds it to the model's run.
+
+    When the input ends inside a run, TensorFlow logs a line for each transfer that this cancels.
+    """
+
+    def __init__(self, inputs: Any) -> None:
+        tensors = [x for reader in _readers(inputs) for x in reader.outputs]
+        self._tensors = tensors if all(x.dtype.is_numpy_compatible for x in tensors) else []
+
+    def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
+        values = run_context.session.run(self._tensors)
+        return tf.train.SessionRunArgs(None, dict(zip(self._tensors, values)))
+
+
 def _restart_after(batches: int, reader: tf.Operation, initializer: tf.Operation) -> tf.Operation:
     """Restarts an iterator `batches` in, to run to the end of the pass in which that falls.
 
@@ -126,7 +144,7 @@ def _restart_after(batches: int, reader: tf.Operation, initializer: tf.Operation
 
 
 def _readers(inputs: Any) -> list[tf.Operation]:
-    return [op for op in ancestors(tensors_in(inputs)) if op.type == "IteratorGetNext"]
+    return [op for op in ancestors(tensors_in(inputs)) if op.type in _READERS]
 
 
 def _initializer(reader: tf.Operation) -> tf.Operation | None:

@@ -1,5 +1,6 @@
 """Calls a named model function, checks what it returns, and adds its training step."""
 
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -92,6 +93,14 @@ def call_model(model: Model, features: Any, labels: Any, mode: str, params: Any)
                 "`labels` is None here, as it always is when predicting or exporting. "
                 "Return the predictions before using it."
             )
+        elif "shape" in str(error).lower():
+            shapes = tf.nest.map_structure(
+                lambda x: str(getattr(x, "shape", None)), (features, labels)
+            )
+            error.add_note(
+                "The model was given features of shape {} and labels of shape {}. The first "
+                "dimension must be the batch, as after dataset.batch(n).".format(*shapes)
+            )
         raise
     return BuiltModel(mesh, _checked(output, mode), tuple(mesh.graph.all_variables))
 
@@ -137,14 +146,14 @@ def model_arguments(model: Model) -> list[str]:
             raise UserError(
                 f"The model takes an unknown argument {name!r}.{suggest(name, _ARGUMENTS)} {form}"
             )
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return list(_ARGUMENTS)
-    if "mesh" not in parameters:
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_all and "mesh" not in parameters:
         raise UserError(
             f"The model does not take `mesh`. {form} For a function that returns its own "
             "EstimatorSpec, use meshipu.SafeEstimator."
         )
-    return [name for name in _ARGUMENTS if name in parameters]
+    bound = model.keywords if isinstance(model, functools.partial) else ()
+    return [name for name in _ARGUMENTS if (takes_all or name in parameters) and name not in bound]
 
 
 def _checked(output: Any, mode: str) -> ModelOutput:

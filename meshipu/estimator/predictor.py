@@ -92,7 +92,7 @@ class Predictor:
         config = self._estimator.config
         with tf.Graph().as_default():
             run = Run.current()
-            run.keep_mesh = True
+            run.keep_mesh, run.checkpoint_path = True, self._path
             tf.train.create_global_step()
             named = {
                 name: {"dtype": tf.as_dtype(x.dtype).name, "shape": x.shape[1:]}

@@ -1,6 +1,5 @@
 """What an estimator, a model function and their hooks tell each other about one graph."""
 
-import logging
 import numbers
 import secrets
 from dataclasses import dataclass, field
@@ -11,8 +10,6 @@ import tensorflow.compat.v1 as tf
 from meshipu import checkpoint
 from meshipu.errors import UserError
 from meshipu.estimator.guard import Guard
-
-logger = logging.getLogger("meshipu")
 
 # A collection whose key is not a string stays out of exported graphs.
 _KEY = ("meshipu_run",)
@@ -27,6 +24,7 @@ class Run:
         steps_per_run: The most steps that one host call may take; None for no fixed limit.
         steps: Once the model function has asked for it, the length of its on-device loop.
         keep_mesh: The inputs are placeholders, but this is not an export.
+        checkpoint_path: The checkpoint that will be restored, if it is known.
         guard: The training run's hold on its folder and on signals.
         details: Fields of the checkpoint's record that only the model function knows.
     """
@@ -35,6 +33,7 @@ class Run:
     steps_per_run: int | None = 1
     steps: tf.Tensor | None = None
     keep_mesh: bool = False
+    checkpoint_path: str | None = None
     guard: Guard | None = None
     details: dict[str, Any] = field(default_factory=dict)
 
@@ -65,10 +64,10 @@ class Run:
         return self.steps
 
 
-def recorded(model_dir: str) -> checkpoint.Record | None:
-    """Returns the record of the newest intact checkpoint, if there is one."""
-    newest = checkpoint.latest(model_dir)
-    return checkpoint.read_record(newest) if newest else None
+def recorded(model_dir: str, checkpoint_path: str | None = None) -> checkpoint.Record:
+    """Returns the record of a checkpoint, the folder's newest by default, or else a blank one."""
+    path = checkpoint_path or checkpoint.latest(model_dir)
+    return (checkpoint.read_record(path) if path else None) or checkpoint.Record()
 
 
 def pick_seed() -> int:

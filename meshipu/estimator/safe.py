@@ -1,9 +1,11 @@
 """An Estimator, for any model function, that cannot lose or miswire its checkpoints."""
 
 import contextlib
+import functools
 import inspect
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -76,10 +78,7 @@ class SafeEstimator(OpenEstimator):
     @property
     def seed(self) -> int:
         """The seed that was given, else the one in the folder's record, else a new one."""
-        if self._given_seed is not None:
-            return self._given_seed
-        record = recorded(self.model_dir)
-        return record.seed if record and record.seed is not None else self._new_seed
+        return self._seed_of(None)
 
     def latest_checkpoint(self) -> str | None:
         """Returns the prefix of the newest intact checkpoint, or None if there are none."""
@@ -128,7 +127,7 @@ class SafeEstimator(OpenEstimator):
                 run.steps_per_run = self._steps_per_run or (1 if hooks else None)
                 with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
                     tf.train.create_global_step()
-                seeks = "step" in inspect.signature(input_fn).parameters
+                seeks = "step" in _parameters(input_fn)
                 # Each pass over an input that has run out gets a shuffle of its own.
                 tf.set_random_seed(self.seed + (0 if seeks else start - data_position(resumed)))
                 batch, first_hooks = open_input(self._input(input_fn, TRAIN, start))
@@ -169,7 +168,7 @@ class SafeEstimator(OpenEstimator):
         """As Estimator's, on the newest intact checkpoint. With none, it is an error."""
         path = self._checkpoint(checkpoint_path)
         with refusals():
-            return super().evaluate(self._from_start(input_fn), steps, hooks, path, name)
+            return super().evaluate(self._from_start(input_fn, path), steps, hooks, path, name)
 
     def predict(
         self,
@@ -183,7 +182,7 @@ class SafeEstimator(OpenEstimator):
         path = self._checkpoint(checkpoint_path)
         with refusals():
             yield from super().predict(
-                self._from_start(input_fn), predict_keys, hooks, path, yield_single_examples
+                self._from_start(input_fn, path), predict_keys, hooks, path, yield_single_examples
             )
 
     def export_saved_model(
@@ -198,11 +197,28 @@ class SafeEstimator(OpenEstimator):
         """As Estimator's, from the newest intact checkpoint."""
         path = checkpoint.find(checkpoint_path or self.model_dir)
         folder = local_path(export_dir_base)
+
+        def receive() -> Any:
+            Run.current().checkpoint_path = path
+            return serving_input_receiver_fn()
+
         with writing("the export", folder):
             folder.mkdir(parents=True, exist_ok=True)
             return super().export_saved_model(
-                str(folder), serving_input_receiver_fn, assets_extra, as_text, path, **arguments
+                str(folder), receive, assets_extra, as_text, path, **arguments
             )
+
+    def eval_dir(self, name: str | None = None) -> str:
+        """Where evaluation's summaries go: a temporary folder, if the model's is read-only."""
+        if os.path.isdir(self.model_dir) and not os.access(self.model_dir, os.W_OK):
+            return tempfile.mkdtemp()
+        return super().eval_dir(name)
+
+    def _seed_of(self, checkpoint_path: str | None) -> int:
+        if self._given_seed is not None:
+            return self._given_seed
+        seed = recorded(self.model_dir, checkpoint_path).seed
+        return self._new_seed if seed is None else seed
 
     def _checkpoint(self, given: PathLike | None) -> str | None:
         return checkpoint.find(given) if given else self.latest_checkpoint()
@@ -211,23 +227,25 @@ class SafeEstimator(OpenEstimator):
         with tf.device("/cpu:0"):
             return _call(input_fn, step=step, mode=mode, params=self.params, config=self.config)
 
-    def _from_start(self, input_fn: InputFn) -> InputFn:
+    def _from_start(self, input_fn: InputFn, checkpoint_path: str | None) -> InputFn:
         def from_start(mode: str) -> Any:
-            tf.set_random_seed(self.seed)
+            Run.current().checkpoint_path = checkpoint_path
+            tf.set_random_seed(self._seed_of(checkpoint_path))
             return self._input(input_fn, mode, step=0)
 
         return from_start
 
     def _checked_spec(self, features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
-        Run.current().managed = True
-        tf.set_random_seed(self.seed)
+        run = Run.current()
+        run.managed = True
+        tf.set_random_seed(self._seed_of(run.checkpoint_path))
         offered = {"labels": labels, "mode": mode, "params": params, "config": config}
         spec = _call(self._inner_model_fn, features=features, **offered)
         if hasattr(spec, "as_estimator_spec"):
             spec = spec.as_estimator_spec()
         if not isinstance(spec, tf.estimator.EstimatorSpec):
             raise UserError(f"The model function returned {spec!r}, not an EstimatorSpec.")
-        if self._warm_start and not self.latest_checkpoint():
+        if self._warm_start and not (run.checkpoint_path or self.latest_checkpoint()):
             warm_start(self._warm_start)
         cast_initializers(tf.get_default_graph())
         if mode != TRAIN:
@@ -239,13 +257,18 @@ class SafeEstimator(OpenEstimator):
 
 
 def _call(function: Callable[..., Any], **offered: Any) -> Any:
+    """Calls `function` with those of the offered arguments that it takes."""
+    return function(**{name: offered[name] for name in _parameters(function) if name in offered})
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
     if not callable(function):
         raise UserError(
             f"Expected a function, and got {function!r}. Make the dataset inside a function, so "
             "that it belongs to the Estimator's graph."
         )
-    wanted = inspect.signature(function).parameters
-    return function(**{name: value for name, value in offered.items() if name in wanted})
+    bound = function.keywords if isinstance(function, functools.partial) else ()
+    return [name for name in inspect.signature(function).parameters if name not in bound]
 
 
 def _as_json(settings: Any) -> Any:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint import Record
@@ -72,7 +73,8 @@ def model_fn(
     )
 
     def named_model_fn(features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
-        builder = _SpecBuilder(options, (features, labels), mode, params, config)
+        batch = tf.nest.map_structure(_as_tensor, (features, labels))
+        builder = _SpecBuilder(options, batch, mode, params, config)
         spec = {TRAIN: builder.train, EVAL: builder.evaluate, PREDICT: builder.predict}[mode]()
         return _for_tpu_estimator(spec) if hasattr(config, "tpu_config") else spec
 
@@ -102,7 +104,7 @@ class _SpecBuilder:
         self._options, self._batch, self._mode = options, batch, mode
         self._params, self._config = params, config
         self._run = Run.current()
-        self._record = recorded(config.model_dir) or Record()
+        self._record = recorded(config.model_dir, self._run.checkpoint_path)
         seeds = options.seed, tf.get_default_graph().seed, self._record.seed, pick_seed()
         self._seed = next(seed for seed in seeds if seed is not None)
         tf.set_random_seed(self._seed)
@@ -128,10 +130,6 @@ class _SpecBuilder:
         train_op, values = lowering.train_step(built.updates, fetches, self._run.loop_length())
         for name, value in zip(lowering.summaries, values[1:]):
             tf.summary.scalar(name, value)
-        own = {variable.name for variable in built.variables if not variable.trainable}
-        for variable in tf.global_variables():
-            if variable.op.name in own:
-                tf.add_to_collection(tf.GraphKeys.MODEL_VARIABLES, variable)
         self._run.details.update(
             seed=self._seed,
             model=getattr(self._options.model, "__name__", None),
@@ -209,6 +207,11 @@ class _SpecBuilder:
                 return Lowering(built.graph, meshes, seed=self._seed)
         lowering = Lowering(built.graph, meshes, seed=self._seed, strict=self._options.strict)
         self._hooks.append(LoweringHook(lowering))
+        if self._mode != TRAIN and len(set(self._impl.devices)) > 1:
+            self._hooks.append(inputs.ReadFirst(self._batch))
+        for variable in built.variables:
+            if not variable.trainable:  # A warm start tells these from the optimizer's.
+                tf.add_to_collection(tf.GraphKeys.MODEL_VARIABLES, variable.get_master())
         return lowering
 
     def _masked_mean(self, built: BuiltModel, padded: Any, losses: Any) -> Any:
@@ -266,6 +269,10 @@ class _SpecBuilder:
             for name, x in predictions.items()
         }
         return batches.Rows(rows, independent)
+
+
+def _as_tensor(x: Any) -> Any:
+    return tf.constant(x) if isinstance(x, np.ndarray) else x
 
 
 def _for_tpu_estimator(spec: tf.estimator.EstimatorSpec) -> Any:

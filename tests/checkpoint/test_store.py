@@ -187,7 +187,7 @@ def test_with_nothing_intact_training_does_not_start_over(lost, message, tmp_pat
 
 
 def test_other_files_are_left_alone(tmp_path):
-    for name in ("words.index", "notes.meta", "upload.incomplete", "my_temp", "data.tmp"):
+    for name in ("words.index", "notes.meta", "part-1.incomplete", "run-3_temp", "data.tmp"):
         (tmp_path / name).write_text("mine")
     before = snapshot(tmp_path)
     save(tmp_path, 1, 2, keep=1)
@@ -236,6 +236,12 @@ def test_only_newly_non_finite_variables_are_refused(tmp_path):
     with pytest.raises(NonFiniteError, match="'bias' became"):
         save(tmp_path, 3, mask=mask, bias=bad)
     assert [verdict.non_finite for verdict in checkpoint.verify(tmp_path)] == [("mask",)] * 2
+
+
+def test_a_saved_iterator_is_not_mistaken_for_damage(tmp_path):
+    iterator = iter(tf.data.Dataset.range(3))
+    tf.train.Checkpoint(iterator=iterator).save(str(tmp_path / "ckpt"))
+    assert "variant" in {variable.dtype for variable in checkpoint.inspect(tmp_path).variables}
 
 
 def test_the_lock_holds_across_processes_and_dies_with_its_owner(tmp_path):

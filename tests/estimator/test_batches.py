@@ -52,6 +52,15 @@ def test_training_refuses_a_short_batch_that_it_cannot_mask(tmp_path):
     toy.assert_trained(tmp_path, 5)
 
 
+def test_plain_arrays_are_one_batch(trained):
+    assert toy.estimator(trained).evaluate(lambda: (toy.X, toy.Y), steps=1)["examples"] == 43
+
+
+def test_the_end_of_the_input_is_quiet(trained, capfd):
+    toy.estimator(trained).evaluate(toy.every_example)
+    assert "cancelled" not in capfd.readouterr().err
+
+
 def test_an_empty_input_is_not_a_loss_of_zero(trained):
     with pytest.raises(meshipu.UserError, match="no examples"):
         toy.estimator(trained, None, None).evaluate(lambda: toy.one_pass().take(0))

@@ -62,7 +62,11 @@ def test_saving_to_another_folder_is_an_error_not_a_fresh_loss(tmp_path):
 
 def test_the_listener_keeps_diverged_weights_out(tmp_path):
     def poisoned(params):
-        return toy.one_pass().enumerate().map(lambda i, xy: (xy[0] / float(i != 3), xy[1]))
+        return (
+            toy.one_pass()
+            .enumerate()
+            .map(lambda i, xy: (xy[0] / tf.to_float(tf.not_equal(i, 3)), xy[1]))
+        )
 
     with pytest.raises(meshipu.NonFiniteError, match="step 4"):
         default_estimator(hand_wired.model_fn(), tmp_path).train(poisoned)

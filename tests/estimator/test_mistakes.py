@@ -81,6 +81,11 @@ def test_using_labels_to_predict_gets_a_hint(trained):
         next(estimator.predict(toy.one_pass))
 
 
+def test_forgetting_to_batch_gets_a_hint(tmp_path):
+    with pytest.raises(ValueError, match=r"features of shape \(5,\).*dataset.batch"):
+        meshipu.Estimator(toy.model, model_dir=tmp_path).train(lambda: toy.one_pass().unbatch())
+
+
 def test_an_optimizer_may_compute_the_gradients():
     class Halving(mtf.optimize.SgdOptimizer):
         def gradients(self, loss, variables):

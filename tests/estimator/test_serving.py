@@ -160,6 +160,16 @@ def test_a_predictor_builds_and_loads_once(trained):
         predict(toy.X)
 
 
+def test_a_checkpoint_from_another_folder_brings_its_seed(trained, tmp_path):
+    estimator = toy.estimator(trained, params={"dropout": True})
+    with estimator.predictor() as predict:
+        expected = predict(toy.X)["logits"]
+    elsewhere = toy.estimator(tmp_path / "empty", None, None, params={"dropout": True})
+    rows = elsewhere.predict(toy.every_example, checkpoint_path=trained)
+    np.testing.assert_allclose([row["logits"] for row in rows], expected, atol=1e-5)
+    assert not np.allclose(expected, toy.logits_of(toy.trained(8)), atol=0.1)
+
+
 def test_nothing_is_exported_or_predicted_from_an_empty_folder(tmp_path):
     estimator = toy.estimator(tmp_path)
     for use in (estimator.predictor, lambda: estimator.export_saved_model(tmp_path / "out")):

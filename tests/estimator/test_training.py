@@ -1,5 +1,6 @@
 """meshipu.Estimator's training: loops, exact resume, signals and failures."""
 
+import functools
 import signal
 
 import numpy as np
@@ -78,6 +79,13 @@ def test_a_one_shot_iterator_is_skipped_too(trained):
     toy.assert_trained(trained, 10)
 
 
+def test_numpy_input_fn_is_skipped_too(tmp_path):
+    input_fn = tf.estimator.inputs.numpy_input_fn(toy.X, toy.Y, toy.BATCH, shuffle=False)
+    estimator = one_device(tmp_path).train(input_fn, steps=3).train(input_fn, steps=2)
+    toy.assert_trained(tmp_path, 5)
+    assert estimator.evaluate(input_fn)["examples"] == 43
+
+
 def test_a_finite_input_trains_one_pass_for_each_call(tmp_path):
     estimator = one_device(tmp_path, steps_per_run=3)
     for steps, reached in [(None, 5), (5, 10), (2, 12), (None, 15)]:
@@ -133,6 +141,7 @@ class Raise(tf.train.SessionRunHook):
         self._runs -= 1
         if self._runs == 0:
             signal.raise_signal(self._number)
+            signal.raise_signal(self._number)  # As when a launcher passes it on too.
 
 
 @pytest.mark.parametrize(
@@ -155,6 +164,23 @@ def test_a_signal_saves_and_exits(kind, number, exit_by, tmp_path):
         signal.signal(signal.SIGINT, usual)
     assert getattr(caught.value, "code", 143) == 143
     toy.assert_trained(tmp_path, 3)
+
+
+def test_a_later_signal_skips_the_save(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshipu.estimator.guard._ECHO_SECONDS", 0)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            one_device(tmp_path).train(toy.train_input, [Raise(signal.SIGINT, runs=3)], steps=50)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert steps_saved(tmp_path) == [0]
+
+
+def test_arguments_bound_by_partial_are_not_replaced(tmp_path):
+    model = functools.partial(toy.model, params={"rate": 0.0})
+    one_device(tmp_path, model=model).train(toy.train_input, steps=1)
+    np.testing.assert_array_equal(toy.weights(tmp_path)["w1"], toy.INITIAL["w1"])
 
 
 def test_a_second_trainer_is_refused(tmp_path):

@@ -51,9 +51,11 @@ def test_statistics_come_along_and_optimizer_slots_do_not(tmp_path):
         zeros = tf.zeros_initializer()
         seen = mtf.get_variable(mesh, "w1_seen", [], initializer=zeros, trainable=False)
         updates = [mtf.assign(seen, seen + 1.0)]
-        return meshipu.ModelOutput(output.loss, optimizer=output.optimizer, updates=updates)
+        return meshipu.ModelOutput(output.loss, None, {"seen": seen}, output.optimizer, updates)
 
     toy.estimator(tmp_path / "old", model=model).train(toy.train_input, steps=3)
+    untrained = toy.estimator(tmp_path / "new", model=model, warm_start_from=tmp_path / "old")
+    assert untrained.evaluate(toy.one_pass)["seen"] == 3
     found = start(tmp_path / "new", tmp_path / "old", model=model)
     assert found["w1_seen"] == 3
     assert not found["w1/adam_m"].any()

@@ -19,7 +19,7 @@ INITIAL = {
 
 
 def forward(mesh, features, params):
-    batch = mtf.Dimension("batch", params.get("fixed_batch", features.shape[0]))
+    batch = mtf.Dimension("batch", params.get("fixed_batch", int(features.shape[0])))
     inputs, classes = mtf.Dimension("inputs", INPUTS), mtf.Dimension("classes", CLASSES)
     hidden = mtf.Dimension("hidden", params.get("hidden", HIDDEN))
     dtype = mtf.VariableDType(params.get("dtype", tf.float32), activation_dtype=tf.float32)
