@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.estimator.events import EventFile
 from meshipu.estimator.run import Run
 
 logger = logging.getLogger("meshipu")
@@ -41,11 +42,11 @@ class Pacer(tf.train.SessionRunHook):
         config: Any,
         spec: tf.estimator.EstimatorSpec,
         last_step: int | None,
-        writer: tf.summary.FileWriter,
+        events: EventFile,
         on_progress: Callable[[Progress], object] | None,
     ) -> None:
         self._config, self._spec, self._last_step = config, spec, last_step
-        self._writer, self._on_progress = writer, on_progress
+        self._events, self._on_progress = events, on_progress
         self._run = Run.current()
         self._limit = self._run.steps_per_run or 1
 
@@ -57,7 +58,7 @@ class Pacer(tf.train.SessionRunHook):
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         self._step = int(session.run(self._global_step))
         # Tells TensorBoard to drop what a killed run wrote beyond its last checkpoint.
-        self._writer.add_session_log(tf.SessionLog(status=tf.SessionLog.START), self._step + 1)
+        self._events.add(session_log={"status": "START"}, step=self._step + 1)
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         steps = 1 if self._run.steps is None else self._steps_to_take()
@@ -84,7 +85,7 @@ class Pacer(tf.train.SessionRunHook):
         if "summary" in run_values.results:
             summary = tf.Summary.FromString(run_values.results["summary"])
             summary.value.add(tag="global_step/sec", simple_value=rate)
-            self._writer.add_summary(summary, self._step)
+            self._events.add(summary=summary, step=self._step)
         if self._is_due(self._config.log_step_count_steps, self._step):
             logger.info("Step %d: loss %.6g, %.3g steps a second.", self._step, progress.loss, rate)
         if self._on_progress:

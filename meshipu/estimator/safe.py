@@ -4,7 +4,9 @@ import contextlib
 import functools
 import inspect
 import json
+import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -18,12 +20,15 @@ from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, warm_s
 from meshipu.compat.estimator import OpenEstimator
 from meshipu.errors import UserError
 from meshipu.estimator.batches import refusals
+from meshipu.estimator.events import EventFile
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.inputs import open_input
 from meshipu.estimator.pacing import Pacer, Progress
 from meshipu.estimator.run import Run, check_count, pick_seed, recorded
 from meshipu.estimator.saving import CheckpointHook, data_position, take_over_saving
 from meshipu.estimator.untrained import trained_scaffold
+
+logger = logging.getLogger("meshipu")
 
 TRAIN = tf.estimator.ModeKeys.TRAIN
 
@@ -144,8 +149,8 @@ class SafeEstimator(OpenEstimator):
                     dict.fromkeys([*listeners, *(saving_listeners or ())]),
                 )
                 last_step = start + steps if steps else max_steps
-                with tf.summary.FileWriter(self.model_dir) as writer:
-                    pacer = Pacer(config, spec, last_step, writer, on_progress)
+                with contextlib.closing(EventFile(guard.store.folder)) as events:
+                    pacer = Pacer(config, spec, last_step, events, on_progress)
                     with tf.train.SingularMonitoredSession(
                         [*first_hooks, pacer, *hooks, saving],
                         spec.scaffold,
@@ -209,8 +214,12 @@ class SafeEstimator(OpenEstimator):
             )
 
     def eval_dir(self, name: str | None = None) -> str:
-        """Where evaluation's summaries go: a temporary folder, if the model's is read-only."""
-        if os.path.isdir(self.model_dir) and not os.access(self.model_dir, os.W_OK):
+        """Where evaluation's summaries go: a temporary folder, if the model's takes no more."""
+        folder = self.model_dir
+        if os.path.isdir(folder) and not (
+            os.access(folder, os.W_OK) and shutil.disk_usage(folder).free
+        ):
+            logger.warning("'%s' is full or read-only, so no summaries go there.", folder)
             return tempfile.mkdtemp()
         return super().eval_dir(name)
 

@@ -23,7 +23,7 @@ logger = logging.getLogger("meshipu")
 
 
 class CheckpointHook(tf.train.CheckpointSaverHook):
-    """Saves through the folder's store, when `config` says, on a signal, and at the end.
+    """Saves through the folder's store, at the start, when `config` says, and at the end.
 
     It is a CheckpointSaverHook so that Estimator adds no other, and hands it `saving_listeners`.
 
@@ -48,7 +48,6 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         super().__init__(config.model_dir, save_steps=1, listeners=list(listeners))
         self._config, self._writer, self._loss = config, saver, loss
         self._record, self._inputs = record, inputs
-        self._enabled = bool(config.save_checkpoints_steps or config.save_checkpoints_secs)
 
     def begin(self) -> None:
         run = Run.current()
@@ -105,10 +104,8 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         if self._saved != (self._step, self._position):
             self._checkpoint(session)
         if self._guard.signal:
-            saved = f", saved as '{self._store.newest}'" if self._enabled else ""
-            logger.warning(
-                "Stopped by %s at step %d%s.", self._guard.signal.name, self._step, saved
-            )
+            name, path = self._guard.signal.name, self._store.newest
+            logger.warning("Stopped by %s at step %d, saved as '%s'.", name, self._step, path)
             return
         for listener in listeners_of(self):
             listener.end(session, self._step)
@@ -126,8 +123,6 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
 
     def _checkpoint(self, session: tf.Session) -> bool:
         """Saves what is new. Returns whether a listener has asked to stop."""
-        if not self._enabled:
-            return False
 
         def write(prefix: str) -> None:
             self._writer.save(session, prefix, write_meta_graph=False, write_state=False)

@@ -1,6 +1,7 @@
 """meshipu.Estimator's training: loops, exact resume, signals and failures."""
 
 import functools
+import resource
 import signal
 
 import numpy as np
@@ -183,6 +184,11 @@ def test_arguments_bound_by_partial_are_not_replaced(tmp_path):
     np.testing.assert_array_equal(toy.weights(tmp_path)["w1"], toy.INITIAL["w1"])
 
 
+def test_training_is_kept_even_with_periodic_saves_off(tmp_path):
+    one_device(tmp_path, config={"save_checkpoints_steps": None}).train(toy.train_input, steps=2)
+    toy.assert_trained(tmp_path, 2)
+
+
 def test_a_second_trainer_is_refused(tmp_path):
     def intrude(progress):
         with pytest.raises(meshipu.CheckpointError, match="Another trainer"):
@@ -218,6 +224,22 @@ def test_a_damaged_newest_checkpoint_is_passed_over(trained, caplog):
     estimator.train(toy.train_input, max_steps=8)
     toy.assert_trained(trained, 8)
     assert (trained / "damaged/model.ckpt-8" / damaged.name).exists()
+
+
+def test_a_disk_that_refuses_summaries_is_a_clear_error(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(progress):
+        if progress.step == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+
+    estimator = one_device(tmp_path, config={"save_summary_steps": 1, "save_checkpoints_steps": 2})
+    with pytest.raises(meshipu.CheckpointError, match="Cannot write summaries"):
+        try:
+            estimator.train(toy.train_input, steps=9, on_progress=fill_disk)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    toy.assert_trained(tmp_path, 2)
 
 
 def test_train_and_evaluate(tmp_path):
