@@ -57,8 +57,7 @@ class Contestant:
         self, engine: str, workload: str, mesh_shape: str, layout: str, transport: Any
     ) -> None:
         self._feeds: dict[Any, np.ndarray] = {}
-        self._config = meshipu.session_config(mesh_shape)
-        devices = [f"cpu:{i}" for i in range(self._config.device_count["CPU"])]
+        devices = [f"cpu:{i}" for i in range(mtf.convert_to_shape(mesh_shape).size)]
         graph = mtf.Graph()
         mesh = mtf.Mesh(graph, "mesh")
         loss = WORKLOADS[workload](mesh, self._feed)
@@ -68,7 +67,9 @@ class Contestant:
         self._masters = [variable.get_master() for variable in variables]
         if engine == "stock":
             impl = mtf.placement_mesh_impl.PlacementMeshImpl(mesh_shape, layout, devices)
+            self._config = tf.ConfigProto(device_count={"CPU": len(devices)})
         else:
+            self._config = meshipu.session_config(mesh_shape)
             impl = meshipu.MeshImpl(mesh_shape, layout, devices, transport=transport)
         lowering = mtf.Lowering(graph, {mesh: impl})
         update = tf.group([lowering.lowered_operation(op) for op in updates])

@@ -62,16 +62,16 @@ class GroupedSteps:
     def order(self) -> None:
         """Adds control edges. An op in several groups waits only for what all of them hold."""
         groups = {top for written in self._writes for top in _outermost_groups(written)}
-        companions: dict[Any, list[set[Any]]] = collections.defaultdict(list)
+        companions: dict[Any, list[frozenset[Any]]] = collections.defaultdict(list)
         for group in groups:
             members = self._members(group)
-            writes = members & self._writes.keys()
+            writes = frozenset(members & self._writes.keys())
             for op in members:
                 if op in writes or _moves_the_step(op):
                     companions[op].append(writes)
         gates: dict[frozenset[Any], tuple[Any, set[Any]]] = {}
         for op, options in companions.items():
-            writes = frozenset(set.intersection(*options))
+            writes = frozenset.intersection(*options)
             if writes not in gates:
                 awaited = [x for written in writes for x in self._writes[written][1]]
                 gates[writes] = list(dict.fromkeys(awaited)), set(ancestors(awaited))

@@ -14,7 +14,7 @@ from meshipu.errors import LayoutError, UserError
 from meshipu.named.graph import layout_problems
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.program import MeshProgram
-from meshipu.plan.program import COLLECTIVES
+from meshipu.plan.program import COLLECTIVES, Value
 from meshipu.plan.schedule import steps_for
 from meshipu.runtime.devices import require_devices
 from meshipu.runtime.functions import Tensor
@@ -155,7 +155,7 @@ class Lowering(mtf.Lowering):
         """
         found = []
         for program in dict.fromkeys(map(self._program, wanted)):
-            values = []
+            values: list[Value] = []
             for x in (x for x in wanted if self._program(x) is program):
                 values += (
                     [program.value(x)] if isinstance(x, mtf.Tensor) else program.write(x).inputs

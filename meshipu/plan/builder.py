@@ -75,7 +75,7 @@ class Builder:
         inputs = [x if isinstance(x, Value) else self.literal(x, common) for x in operands]
         dims = union(*(x.dims for x in sorted(inputs, key=lambda x: -len(x.dims))))
         dtype = dtype or ("bool" if op in _COMPARISONS else common)
-        return self.emit("map", inputs, dims, dtype, op=op, **attrs)
+        return self.emit("map", inputs, dims, dtype, (), op=op, **attrs)
 
     def cast(self, x: Value, dtype: str) -> Value:
         return x if x.dtype == dtype else self.map("Cast", x, dtype=dtype)

@@ -47,7 +47,7 @@ class Collectives:
 
     def emit(self, instruction: Instruction, inputs: Sequence[Slices]) -> list[Slices]:
         """Returns the slices of each of the instruction's outputs."""
-        results = {}
+        results: dict[int, Sequence[Tensor]] = {}
         with tf.name_scope(instruction.kind):
             for group in self._mesh.groups(instruction.attrs["axes"]):
                 offered = [[slices[member] for slices in inputs] for member in group]

@@ -16,10 +16,13 @@ _LOCAL_TASK = "/job:localhost/replica:0/task:0"
 def session_config(mesh_shape: Pairs) -> Any:
     """Returns a `tf.ConfigProto` with one logical CPU device for each device of the mesh.
 
-    Where GPUs are visible, a mesh runs on those instead.
+    Where GPUs are visible, a mesh runs on those instead. TensorFlow's graph optimizer is off: it
+    finds nothing to improve in a lowered graph, and takes seconds to look.
     """
     count = 1 if _count("GPU") else Mesh.parse(mesh_shape).size
-    return tf.ConfigProto(device_count={"CPU": count}, allow_soft_placement=True)
+    config = tf.ConfigProto(device_count={"CPU": count}, allow_soft_placement=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config
 
 
 def _count(kind: str) -> int:
@@ -77,8 +80,8 @@ def assign_devices(mesh: Mesh, named: Sequence[str] | None, config: Any) -> list
     distinct = list(dict.fromkeys(devices))
     if len(distinct) < mesh.size:
         _LOG.warning(
-            "Mesh '%s' has %d devices and is folded onto %s. The results are the same. For a "
-            "device each, use meshipu.run_config(mesh_shape) or meshipu.session_config(mesh_shape).",
+            "Mesh '%s' has %d devices and is folded onto %s, with the same results. For a device "
+            "each, use meshipu.run_config(mesh_shape) or meshipu.session_config(mesh_shape).",
             *(mesh, mesh.size, describe(distinct)),
         )
     else:

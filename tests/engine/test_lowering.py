@@ -1,0 +1,192 @@
+"""The interface that stock programs use, and the errors that they can meet."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import meshipu
+from meshipu import mtf
+from tests.engine.network import BATCH, HIDDEN, session
+
+X = np.random.default_rng(1).normal(size=(12, 18)).astype(np.float32)
+CONFIG = meshipu.session_config("m:2,n:3")
+
+
+@pytest.fixture
+def mesh():
+    with tf.Graph().as_default():
+        yield mtf.Mesh(mtf.Graph(), "mesh")
+
+
+def imported(mesh):
+    return mtf.import_tf_tensor(mesh, X, [BATCH, HIDDEN])
+
+
+def variable(mesh, name="w", value=X):
+    return mtf.get_variable(mesh, name, [BATCH, HIDDEN], initializer=tf.constant_initializer(value))
+
+
+def lower(mesh, layout="batch:m,hidden:n", shape="m:2,n:3", **options):
+    impl = meshipu.MeshImpl(shape, layout, session_config=CONFIG)
+    return meshipu.Lowering(mesh.graph, {mesh: impl}, **options)
+
+
+def evaluate(lowering, x):
+    with session(CONFIG) as opened:
+        return opened.run(lowering.export_to_tf_tensor(x))
+
+
+def test_all_layout_problems_come_in_one_error(mesh):
+    mtf.relu(imported(mesh))
+    with pytest.raises(meshipu.LayoutError) as caught:
+        lower(mesh, "batch:m,hidden:m,hiden:n,other:nn", strict=True)
+    unknown_axis, unknown_dimension, clash = caught.value.problems
+    assert "unknown mesh axis 'nn'. Did you mean 'n'?" in unknown_axis
+    assert "'hiden:n' names a dimension" in unknown_dimension
+    assert "Did you mean 'hidden'?" in unknown_dimension
+    assert "'import' (and 1 more)" in clash
+    assert "'batch:m' and 'hidden:m'" in clash
+
+
+def test_an_absent_dimension_and_an_idle_axis_only_warn(mesh):
+    x = imported(mesh)
+    with pytest.warns(meshipu.LayoutWarning) as caught:
+        lowering = lower(mesh, "batch:m,vocab:n")
+    assert ["vocab:n" in str(w.message) for w in caught] == [True, False]
+    assert "axis 'n' splits no dimension" in str(caught[1].message)
+    assert caught[0].filename == __file__
+    np.testing.assert_array_equal(evaluate(lowering, x), X)
+
+
+def test_either_lowering_takes_either_mesh(mesh):
+    x = mtf.reduce_sum(imported(mesh), reduced_dim=BATCH)
+    stock = mtf.placement_mesh_impl.PlacementMeshImpl("m:2", "batch:m", [""] * 2)
+    ours = meshipu.MeshImpl(mtf.convert_to_shape("m:2"), mtf.convert_to_layout_rules("batch:m"))
+    for lowering in (
+        meshipu.Lowering(mesh.graph, {mesh: stock}),
+        mtf.Lowering(mesh.graph, {mesh: ours}),
+    ):
+        assert [collective.kind for collective in lowering.collectives(x)] == ["all_reduce"]
+        np.testing.assert_allclose(evaluate(lowering, x), X.sum(0), atol=1e-5)
+
+
+def test_stock_lowering_still_trains(mesh):
+    w = variable(mesh)
+    update = mtf.assign_sub(w, w * 0.25)
+    stock = mtf.placement_mesh_impl.PlacementMeshImpl("m:2", "batch:m", [""] * 2)
+    lowering = mtf.Lowering(mesh.graph, {mesh: stock})
+    assert type(lowering) is mtf.Lowering
+    with session(CONFIG) as opened:
+        opened.run(lowering.copy_masters_to_slices())
+        opened.run(lowering.lowered_operation(update))
+        opened.run(lowering.copy_slices_to_masters())
+        np.testing.assert_allclose(opened.run(tf.global_variables()[0]), X * 0.75, rtol=1e-6)
+
+
+def test_several_meshes_and_a_growing_graph(mesh):
+    other = mtf.Mesh(mesh.graph, "other")
+    w, v = variable(mesh), variable(other, "v", 2 * X)
+    impls = {
+        mesh: meshipu.MeshImpl("m:2", "batch:m", session_config=CONFIG),
+        other: meshipu.MeshImpl("n:3", "hidden:n", session_config=CONFIG),
+    }
+    first = meshipu.Lowering(mesh.graph, impls)
+    later = w + 1
+    with pytest.raises(meshipu.UserError, match="made after the lowering"):
+        first.export_to_tf_tensor(later)
+    np.testing.assert_array_equal(evaluate(first, v), 2 * X)
+    np.testing.assert_array_equal(evaluate(meshipu.Lowering(mesh.graph, impls), later), X + 1)
+    with pytest.raises(meshipu.LayoutError, match="'w' is already laid out otherwise"):
+        meshipu.Lowering(mesh.graph, {mesh: impls[other], other: impls[other]})
+
+
+def test_eager_lowering_runs_at_once():
+    mesh = mtf.Mesh(mtf.Graph(), "mesh")
+    w = variable(mesh)
+    total = mtf.reduce_sum(w * imported(mesh), reduced_dim=BATCH)
+    mtf.assign_add(w, w)
+    lowering = meshipu.Lowering(mesh.graph, {mesh: meshipu.MeshImpl("m:5", "batch:m")})
+    np.testing.assert_allclose(lowering.export_to_tf_tensor(total), (X * X).sum(0), rtol=1e-5)
+    np.testing.assert_array_equal(w.operation.get_master().numpy(), 2 * X)
+
+
+@pytest.mark.parametrize("transport", ["auto", "ring"])
+def test_a_loop_may_hold_a_collective(mesh, transport):
+    def body(i, x):
+        return i + 1, x - mtf.reduce_mean(mtf.square(x), reduced_dim=BATCH) * 0.1
+
+    start = [mtf.constant(mesh, 0, dtype=tf.int32), imported(mesh)]
+    _, result = mtf.while_loop(lambda i, x: mtf.less(i, 5), body, start)
+    impl = meshipu.MeshImpl("m:3", "batch:m", session_config=CONFIG, transport=transport)
+    expected = X
+    for _ in range(5):
+        expected = expected - (expected**2).mean(0) * 0.1
+    actual = evaluate(meshipu.Lowering(mesh.graph, {mesh: impl}), result)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_assignments_in_one_step_read_the_old_values_and_all_apply(mesh):
+    w, v = variable(mesh), variable(mesh, "v", 2 * X)
+    doubling = mtf.assign(v, w, lambda variable, own, value: tf.assign(own, own + 2 * value))
+    updates = [mtf.assign(w, v), mtf.assign_add(w, w), doubling]
+    train, _ = lower(mesh).train_step(updates)
+    with session(CONFIG) as opened:
+        opened.run(train)
+        np.testing.assert_allclose(opened.run(tf.trainable_variables()), [3 * X, 4 * X], rtol=1e-6)
+
+
+def test_a_loop_may_assign(mesh):
+    w = variable(mesh)
+
+    def body(i):
+        return [mtf.depend(i + 1, [mtf.assign(w, mtf.read_variable(w.operation) * 2)])]
+
+    (count,) = mtf.while_loop(
+        lambda i: mtf.less(i, 3), body, [mtf.constant(mesh, 0, dtype=tf.int32)]
+    )
+    lowering = lower(mesh)
+    with session(CONFIG) as opened:
+        assert opened.run(lowering.export_to_tf_tensor(count)) == 3
+        np.testing.assert_array_equal(opened.run(tf.global_variables()[0]), 8 * X)
+
+
+def test_a_slice_function_may_use_outer_tensors_but_make_no_variable(mesh):
+    scale = tf.placeholder(tf.float32, [])
+    scaled = mtf.cwise(lambda x: x * scale, [imported(mesh)])
+    stateful = mtf.cwise(lambda x: x * tf.get_variable("own", []), [scaled], name="sneaky")
+    misshapen = mtf.cwise(lambda x: x[:1], [scaled], name="short")
+    lowering = lower(mesh)
+    with session(CONFIG) as opened:
+        np.testing.assert_array_equal(
+            opened.run(lowering.export_to_tf_tensor(scaled), {scale: 2}), 2 * X
+        )
+    with pytest.raises(meshipu.UserError, match="'sneaky' creates a TensorFlow variable"):
+        lowering.export_to_tf_tensor(stateful)
+    with pytest.raises(meshipu.UserError, match=r"'short' returned float32\(1, 6\)"):
+        lowering.export_to_tf_tensor(misshapen)
+
+
+def test_an_operation_may_lower_itself(mesh):
+    class SumOfParts(mtf.Operation):
+        def __init__(self, x):
+            super().__init__([x], name="sum_of_parts")
+            self._outputs = [mtf.Tensor(self, x.shape - BATCH, x.dtype)]
+
+        def lower(self, lowering):
+            impl = lowering.mesh_impl(self)
+            parts = impl.slicewise(lambda x: tf.reduce_sum(x, 0), lowering.tensors[self.inputs[0]])
+            lowering.set_tensor_lowering(self.outputs[0], impl.allreduce(parts, [0], "SUM"))
+
+    (total,) = SumOfParts(imported(mesh)).outputs
+    np.testing.assert_allclose(evaluate(lower(mesh), total), X.sum(0), atol=1e-5)
+
+
+def test_a_session_that_lacks_a_named_device_is_refused(mesh):
+    imported(mesh)
+    impl = meshipu.MeshImpl("m:2", "batch:m", ["cpu:0", "cpu:1"])
+    lowering = meshipu.Lowering(mesh.graph, {mesh: impl})
+    with (
+        tf.Session(config=tf.ConfigProto()) as opened,
+        pytest.raises(meshipu.LayoutError, match="needs CPU:1"),
+    ):
+        lowering.check_devices(opened)
