@@ -28,7 +28,13 @@ def run(values: flags.FlagValues) -> int:
     for part in parts:
         model.job.require_labels(part)
     estimator = model.job.estimator(model.folder, strict=True)
-    console.print_json(evaluate(estimator, parts, model.job.batch_size, model.checkpoint))
+    # Other examples get a TensorBoard run of their own, apart from the held-out curve.
+    name = "other" if options.given(values, "data", "split") else None
+    console.print_json(
+        evaluate(
+            estimator, parts, model.job.batch_size, checkpoint_path=model.checkpoint, name=name
+        )
+    )
     return 0
 
 
@@ -36,10 +42,10 @@ def evaluate(
     estimator: "meshipu.Estimator",
     parts: Sequence[Examples],
     batch_size: int,
-    checkpoint: str | None = None,
+    **arguments: Any,
 ) -> dict[str, Any]:
     """Returns `step`, `examples`, `loss` and the model's metrics."""
-    results = estimator.evaluate(lambda: in_order(parts, batch_size), checkpoint_path=checkpoint)
+    results = estimator.evaluate(lambda: in_order(parts, batch_size), **arguments)
     step, count, loss = (results.pop(name) for name in ("global_step", "examples", "loss"))
     return {"step": int(step), "examples": int(count), "loss": loss, **results}
 

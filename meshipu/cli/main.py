@@ -102,14 +102,24 @@ def _dispatch(words: list[str]) -> int:
     with console.messages(verbose):
         try:
             return command.run(values, *operands)
-        except BrokenPipeError:
-            raise
         except Exception as error:
-            if verbose and isinstance(error, UserError):
-                traceback.print_exc()
-            if verbose or isinstance(error, UserError) or not (place := recipes.blame(error)):
+            mistake = _as_mistake(error)
+            if mistake is None:
                 raise
-            raise UserError(f"{place}\nAdd --verbose for the traceback.") from error
+            if verbose:
+                traceback.print_exc()
+            raise mistake from None
+
+
+def _as_mistake(error: Exception) -> UserError | None:
+    """The message for an error that the user can mend. A fault of ours keeps its traceback."""
+    if isinstance(error, UserError):
+        return error
+    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+        return UserError("Out of memory. Lower --batch_size, or the sizes in --params.")
+    if place := recipes.blame(error):
+        return UserError(f"{place}\n--verbose shows the traceback.")
+    return None
 
 
 def _parse(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -14,8 +15,6 @@ from meshipu.plan.layout import Layout
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 LARGEST_SEED = 2**31 - 1
-# Flags that are short for `--params=NAME=VALUE`.
-_SHORTHANDS = ("learning_rate", "precision")
 
 
 @dataclass(frozen=True)
@@ -31,15 +30,27 @@ class JobOptions:
     layout: Layout | None = None
 
 
+class _Shorthand(flags.Flag):
+    """--NAME=VALUE for --params=NAME=VALUE. It joins that flag's list, so the later one wins."""
+
+    def __init__(
+        self, values: flags.FlagValues, name: str, parser: flags.ArgumentParser, text: str
+    ) -> None:
+        super().__init__(parser, flags.ArgumentSerializer(), name, None, text)
+        self._params = values["params"]
+
+    def parse(self, argument: Any) -> None:
+        super().parse(argument)
+        self._params.parse(f"{self.name}={self.value}")
+
+
 def define_job(values: flags.FlagValues) -> None:
     """Defines the flags that say what to train, and on which mesh."""
     define_model(values, f"{', '.join(recipes.built_in_names())} or FILE.py:FUNCTION.")
     define_data(values, "Default: the model's own data.")
     define_params(values, "The model's settings, as NAME=VALUE,NAME=VALUE.")
-    flags.DEFINE_float(
-        "learning_rate", None, "Short for --params=learning_rate=VALUE.", flag_values=values
-    )
-    define_precision(values)
+    text = "Short for --params=learning_rate=VALUE."
+    flags.DEFINE_flag(_Shorthand(values, "learning_rate", flags.FloatParser(), text), values)
     flags.DEFINE_string(
         "loss_scale",
         None,
@@ -68,7 +79,6 @@ def define_trained(values: flags.FlagValues) -> None:
     define_model_dir(values, "The folder that `meshipu train` wrote. Required.")
     define_model(values, "FILE.py:FUNCTION, if the model's file has moved since training.")
     define_params(values, "Settings to change, as NAME=VALUE. Default: as in training.")
-    define_precision(values)
     define_batch_size(values, "Examples computed at once. Default: as in training.")
 
 
@@ -87,11 +97,8 @@ def define_data(values: flags.FlagValues, default: str) -> None:
 
 def define_params(values: flags.FlagValues, text: str) -> None:
     flags.DEFINE_multi_string("params", [], text, flag_values=values)
-
-
-def define_precision(values: flags.FlagValues) -> None:
-    text = "The type of activations. Weights and sums stay float32."
-    flags.DEFINE_enum("precision", None, PRECISIONS, text, flag_values=values)
+    text = f"The type of activations: {', '.join(PRECISIONS)}. Weights and sums stay float32."
+    flags.DEFINE_flag(_Shorthand(values, "precision", flags.EnumParser(PRECISIONS), text), values)
 
 
 def define_batch_size(values: flags.FlagValues, text: str) -> None:
@@ -131,14 +138,11 @@ def path(values: flags.FlagValues, name: str) -> Path | None:
 def job(values: flags.FlagValues) -> JobOptions:
     """Reads whichever of the job's flags this command has."""
     read = values.flag_values_dict().get
-    params = pairs("params", read("params") or [])
-    for name in given(values, *_SHORTHANDS):
-        params[name] = str(read(name))
     has_layout = given(values, "mesh_shape", "layout")
     return JobOptions(
         model=None if read("model") is None else recipes.locate(read("model")),
         data=path(values, "data"),
-        params=params,
+        params=pairs("params", read("params") or []),
         batch_size=read("batch_size"),
         seed=read("seed"),
         loss_scale=_loss_scale(read("loss_scale")),

@@ -150,4 +150,5 @@ def blame(error: BaseException) -> str | None:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX)
     ]
-    return f"{places[-1]}: {type(error).__name__}: {error}" if places else None
+    description = "".join(traceback.format_exception_only(error)).strip()
+    return f"{places[-1]}: {description}" if places else None

@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from absl import flags
 
 import meshipu
+from meshipu.cli import options
 from meshipu.cli.main import COMMANDS
 from meshipu.compat.process import prepare_process
 
@@ -51,6 +53,22 @@ def test_preparing_the_process_too_late_warns_and_changes_nothing(monkeypatch):
     with pytest.warns(RuntimeWarning, match="too late to set TF_ENABLE_ONEDNN_OPTS"):
         prepare_process()
     assert "TF_ENABLE_ONEDNN_OPTS" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("words", "rate"),
+    [
+        ("--learning_rate=1 --params=learning_rate=2", 2),
+        ("--params=learning_rate=2 --learning_rate=3", 3),
+    ],
+)
+def test_the_later_spelling_of_a_parameter_wins(words, rate):
+    values = flags.FlagValues()
+    options.define_job(values)
+    values(["train", "--params=note=a, b; hidden = 3", *words.split()])
+    params = options.job(values).params
+    assert float(params.pop("learning_rate")) == rate
+    assert params == {"note": "a, b", "hidden": "3"}
 
 
 def test_version(cli):

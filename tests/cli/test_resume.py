@@ -128,7 +128,7 @@ def freeze_inside_a_save(process, folder):
 def test_a_run_that_is_killed_ends_like_an_undisturbed_one(cli, tmp_path, kills):
     rng = random.Random(kills)
     folder = tmp_path / "killed"
-    flags = [*SMALL_GPT, "--params=layers=1", "--mesh_shape=all:2", "--layout=heads:all"]
+    flags = [*SMALL_GPT, "--mesh_shape=all:2", "--layout=heads:all"]
     for kill in range(kills):
         # Passing the last run's step shows that this one has resumed.
         goal = last_logged_step(folder) + rng.randint(1, 8)
