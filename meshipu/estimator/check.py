@@ -13,9 +13,10 @@ import tensorflow.compat.v1 as tf
 from meshipu.errors import UserError
 from meshipu.estimator.model import TRAIN, Model, add_training, call_model, widen
 from meshipu.named import mtf
-from meshipu.named.check import Run, Step, compare, default_tolerance
+from meshipu.named.check import compare, default_tolerance
 from meshipu.named.check_layouts import covering_layouts
 from meshipu.named.check_report import CheckReport
+from meshipu.named.check_run import Run, Step
 from meshipu.named.corrections.indices import checked_indices
 from meshipu.plan.layout import Layout
 

@@ -7,9 +7,8 @@ one-device gradients. What is left is the rounding of one pass, far below any re
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -17,105 +16,16 @@ import tensorflow.compat.v1 as tf
 from meshipu.errors import UserError
 from meshipu.named import mtf
 from meshipu.named.check_report import Departure, Difference, LayoutResult
+from meshipu.named.check_run import Arrays, Outcome, Run, Step
 from meshipu.named.graph import all_operations
-from meshipu.named.lowering import Lowering
-from meshipu.named.mesh_impl import MeshImpl
 from meshipu.plan.layout import Layout
-from meshipu.runtime.devices import session_config
 
 logger = logging.getLogger("meshipu")
-
-Arrays = Mapping[str, np.ndarray]
 
 _TOLERANCES = {tf.bfloat16: 1e-1, tf.float16: 2e-2}
 _DEFAULT_TOLERANCE = 1e-4
 _ENTRIES_PER_FETCH = 2**25
-
-
-@dataclass(frozen=True)
-class Step:
-    """One training step, built in the current TensorFlow graph and not yet lowered.
-
-    Attributes:
-        inputs: Placeholders for the arrays of a batch.
-        gradients: By variable name.
-        given_gradients: By variable name, placeholders that take the gradients' place in `updates`.
-        use_given: A bool placeholder that says whether they do.
-        statistics: The names of the variables that the model, not its optimizer, updates.
-    """
-
-    mesh: Any
-    inputs: Sequence[tf.Tensor]
-    loss: Any
-    gradients: Mapping[str, Any]
-    given_gradients: Mapping[str, tf.Tensor]
-    use_given: tf.Tensor
-    updates: Sequence[Any]
-    statistics: frozenset[str]
-
-
-class Outcome(NamedTuple):
-    loss: np.ndarray
-    gradients: Arrays
-    state: Arrays
-
-
-class Run:
-    """A step lowered under one layout, which can start from any state."""
-
-    def __init__(self, build: Callable[[], Step], layout: Layout, seed: int) -> None:
-        self.layout, self._graph = layout, tf.Graph()
-        self._config = session_config(str(layout.mesh))
-        with self._graph.as_default():
-            tf.set_random_seed(seed)
-            tf.train.get_or_create_global_step()
-            self.step = step = build()
-            impl = MeshImpl(str(layout.mesh), layout.rules_text, session_config=self._config)
-            self._lowering = Lowering(step.mesh.graph, {step.mesh: impl}, seed=seed, strict=True)
-            self._train = self._lowering.train_step(
-                step.updates, fetches=[step.loss, *step.gradients.values()]
-            )
-            variables = {variable.op.name: variable for variable in tf.global_variables()}
-            self._state = {name: tf.convert_to_tensor(v) for name, v in variables.items()}
-            self._new_state = {n: tf.placeholder(x.dtype, x.shape) for n, x in self._state.items()}
-            self._load = tf.group([tf.assign(v, self._new_state[n]) for n, v in variables.items()])
-            self._initialize = tf.group(
-                tf.global_variables_initializer(),
-                tf.local_variables_initializer(),
-                tf.tables_initializer(),
-            )
-
-    def start(self) -> tf.Session:
-        session = tf.Session(graph=self._graph, config=self._config)
-        session.run(self._initialize)
-        return session
-
-    def state(self, session: tf.Session) -> Arrays:
-        return dict(session.run(self._state))
-
-    def train(
-        self, session: tf.Session, state: Arrays, batch: Sequence[Any], given: Arrays | None = None
-    ) -> Outcome:
-        _, (loss, *gradients) = session.run(
-            self._train, self._prepare(session, state, batch, given)
-        )
-        return Outcome(loss, dict(zip(self.step.gradients, gradients)), self.state(session))
-
-    def values(
-        self, tensors: Sequence[Any], state: Arrays, batch: Sequence[Any], given: Arrays
-    ) -> list[np.ndarray]:
-        """Returns what any of the graph's tensors hold during a training step."""
-        with self._graph.as_default():
-            train = self._lowering.train_step(self.step.updates, fetches=tensors)
-        with self.start() as session:
-            return list(session.run(train, self._prepare(session, state, batch, given))[1])
-
-    def _prepare(
-        self, session: tf.Session, state: Arrays, batch: Sequence[Any], given: Arrays | None
-    ) -> dict[tf.Tensor, Any]:
-        session.run(self._load, {x: state[name] for name, x in self._new_state.items()})
-        feeds = {self.step.given_gradients[name]: value for name, value in (given or {}).items()}
-        return feeds | dict(zip(self.step.inputs, batch)) | {self.step.use_given: bool(given)}
+_SUMS = (mtf.AddOperation, mtf.EinsumOperation, mtf.ReduceOperation)
 
 
 def default_tolerance(graph: Any) -> float:
@@ -128,14 +38,17 @@ def compare(
     one: Run, split: Run, batches: Sequence[Sequence[Any]], tolerance: float
 ) -> LayoutResult:
     """Trains both runs on `batches`, and stops at the first step that they disagree on."""
-    with one.start() as one_session, split.start() as split_session:
+    # A session for each role, so that all take the same number of steps and draw the same numbers.
+    with one.start() as probe, one.start() as one_session, split.start() as split_session:
 
         def both(
             state: Arrays, batch: Sequence[Any], step: int
         ) -> tuple[Outcome, list[Difference]]:
-            expected = one.train(one_session, state, batch)
+            # One device is given them too: those that it uses may round unlike those it reports.
+            given = one.train(probe, state, batch).gradients
+            expected = one.train(one_session, state, batch, given)
             _require_finite(expected, step)
-            found = split.train(split_session, state, batch, expected.gradients)
+            found = split.train(split_session, state, batch, given)
             return expected, _differences(found, expected, state, one.step, step, tolerance)
 
         def agree(differences: Sequence[Difference]) -> bool:
@@ -175,7 +88,7 @@ def _require_finite(outcome: Outcome, step: int) -> None:
 
 
 def _size(x: np.ndarray) -> float:
-    """The root mean square of the finite entries, or infinity if there are others."""
+    """The root mean square, or infinity unless every entry is finite."""
     with np.errstate(over="ignore"):
         size = float(np.sqrt(np.mean(np.square(np.asarray(x, np.float64)))))
     return size if math.isfinite(size) else math.inf
@@ -258,18 +171,23 @@ def _first_departure(
         [x for op in run.step.mesh.graph.operations for x in op.outputs] for run in (one, split)
     )
     sizes: dict[Any, float] = {}
+    errors: dict[Any, float] = {}
+    suspect = None
     for part in _parts([x.size for x in ours]):
         expected = one.values(ours[part], state, batch, outcome.gradients)
         found = split.values(theirs[part], state, batch, outcome.gradients)
         for x, want, got in zip(ours[part], expected, found):
             sizes[x] = _finite_size(want)
-            # Where large inputs cancel, the result is all rounding.
-            inputs = [sizes[y] for y in x.operation.inputs if y.dtype.is_floating]
-            scale = max(sizes[x], math.sqrt(tolerance) * min(inputs, default=0.0))
-            relative, _ = _distance(got, want, scale)
-            if relative > tolerance:
+            errors[x], _ = _distance(got, want, sizes[x])
+            # A sum whose terms cancel is all rounding, and so is whatever is computed from it.
+            terms = [sizes[y] for y in x.operation.inputs] if isinstance(x.operation, _SUMS) else []
+            relative, _ = _distance(got, want, max(sizes[x], min(terms, default=0.0)))
+            inherited = max((errors[y] for y in x.operation.inputs), default=0.0)
+            if relative > max(tolerance, 10 * inherited):
                 return _describe(x, split.layout, relative, step)
-    return None
+            if relative > tolerance and suspect is None:
+                suspect = _describe(x, split.layout, relative, step)
+    return suspect
 
 
 def _parts(sizes: Sequence[int]) -> Iterator[slice]:

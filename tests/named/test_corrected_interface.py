@@ -33,6 +33,14 @@ def test_corrected_functions_still_lower_on_a_stock_mesh():
     assert_allclose(found, expected, atol=1e-6)
 
 
+@corrects("ops.PoolOperation.gradient")
+def test_a_stock_mesh_pools_an_image_that_the_window_does_not_divide():
+    with Model() as m:
+        x = m.tensor(normal(2, 3, 2, 1), "a h w c")
+        (dx,) = on_a_stock_mesh(m, mtf.gradients([mtf.layers.avg_pool2d(x)], [x]), "a:x")
+    assert_array_equal(dx[..., 0], [[[0.25, 0.25], [0.25, 0.25], [0, 0]]] * 2)
+
+
 def test_dividing_by_integers_is_explained():
     with Model() as m, pytest.raises(UserError, match="Use //"):
         m.tensor([4, 6], "a") / m.tensor([2, 3], "a")
@@ -44,8 +52,8 @@ def test_a_constant_needs_one_value_or_all():
 
 
 @corrects("ops.convert_to_dimension")
-def test_a_numpy_integer_is_a_size():
-    shape = mtf.Shape([mtf.Dimension("a", np.int64(3)), ("b", np.int32(2))])
+def test_a_numpy_integer_or_a_tensorflow_dimension_is_a_size():
+    shape = mtf.Shape([mtf.Dimension("a", np.int64(3)), ("b", tf.Dimension(2))])
     assert [(type(d.size), d.size) for d in shape] == [(int, 3), (int, 2)]
 
 

@@ -19,7 +19,7 @@ def gradient(y, x, dy=None):
     return mtf.gradients([y], [x], dy and [dy])[0]
 
 
-@corrects("ops.softmax", "ops.log_softmax")
+@corrects("ops.log_softmax")
 def test_softmax_of_masked_rows():
     logits = normal(4, 7)
     logits[0], logits[1], logits[2, 2:] = -1e9, -INF, -INF
@@ -250,7 +250,6 @@ def test_cwise_matches_its_inputs_by_name():
         assert_array_equal(m.run(y, *SPLIT), first - second.T)
 
 
-@corrects("ops.PoolOperation.gradient")
 def test_pooling_gives_no_gradient_to_rows_that_no_window_covers():
     images = tf.constant(normal(2, 5, 7, 3))
     with tf.GradientTape() as tape:

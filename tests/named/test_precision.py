@@ -46,6 +46,15 @@ def test_the_gradient_of_a_gather_accumulates_in_float32(dtype):
     assert_array_equal(found.astype(np.float64), [0, 4096, 0])
 
 
+@corrects("ops.softmax")
+def test_softmax_rounds_only_its_result():
+    logits = rounded(4 * normal(4, 50), tf.bfloat16)
+    with Model() as m:
+        x = m.tensor(logits, "a b", tf.bfloat16)
+        found = m.run(mtf.softmax(x, dim(x, "b")), *SPLIT)
+    assert_allclose(found.astype(np.float64), tf.nn.softmax(logits), rtol=2**-8)
+
+
 def test_float16_means_norms_softmax_and_masks_stay_in_range():
     values = rounded(300 * normal(2, 70000), tf.float16)
     with Model() as m:

@@ -13,12 +13,16 @@ from meshipu.named.corrections.common import stock
 
 
 def convert_to_dimension(d: Any) -> Any:
-    """Returns a Dimension for a (name, size) pair, whose size may be a NumPy integer."""
+    """Returns a Dimension for a (name, size) pair, whose size may be NumPy's or TensorFlow's."""
     if d is not None:
         name, size = d
-        if isinstance(size, np.integer):
+        if not isinstance(size, int) and _is_whole_number(size):
             d = mtf.Dimension(name, int(size))
     return stock.convert_to_dimension(d)
+
+
+def _is_whole_number(size: Any) -> bool:
+    return isinstance(size.value if isinstance(size, tf.Dimension) else size, int | np.integer)
 
 
 def _refuse_two_sizes(shapes: Sequence[Any]) -> None:

@@ -51,7 +51,7 @@ CORRECTIONS = (
     Correction(
         "ops.softmax",
         softmax.softmax,
-        "Gives 1 for every entry of a row masked with -1e9, and NaN with minus infinity.",
+        "Exponentiates a rounded logarithm, which loses digits and takes two more passes.",
     ),
     Correction("ops.log_softmax", softmax.log_softmax, "Gives 0 all along a row masked with -1e9."),
     Correction(
@@ -98,7 +98,9 @@ CORRECTIONS = (
         "Broadcasts by adding zeros, which fails for the bool condition of the corrected where.",
     ),
     Correction(
-        "ops.convert_to_dimension", shapes.convert_to_dimension, "Refuses NumPy integers as sizes."
+        "ops.convert_to_dimension",
+        shapes.convert_to_dimension,
+        "Refuses a NumPy integer or a tf.Dimension as a size.",
     ),
     Correction("ops._infer_binary_broadcast_shape", shapes.binary_broadcast_shape, _TWO_SIZES),
     Correction("ops.einsum", shapes.einsum, _TWO_SIZES),
