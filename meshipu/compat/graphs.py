@@ -26,10 +26,14 @@ CALL_ATTRIBUTES = {
 _function_numbers = itertools.count()
 
 
-def trace(body: Callable[..., Sequence[Any]], specs: Sequence[Any], name: str) -> Any:
-    """The graph of `body`, which takes a tensor for each spec. Side effects keep their order."""
+def trace(
+    body: Callable[..., Sequence[Any]], specs: Sequence[Any], name: str, effects: bool = True
+) -> Any:
+    """The graph of `body`, which takes a tensor for each spec. Any `effects` run, and in order."""
     with tf.device(None):
-        return func_graph.func_graph_from_py_func(name, body, tuple(specs), {})
+        return func_graph.func_graph_from_py_func(
+            name, body, tuple(specs), {}, add_control_dependencies=effects
+        )
 
 
 def define(graph: Any, attributes: Iterable[str]) -> Any:

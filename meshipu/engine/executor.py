@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.kernels import has_onednn
 from meshipu.engine.kernels import constant
 from meshipu.engine.stages import Stages, scope_name
 from meshipu.plan.layout import Mesh
@@ -19,16 +20,22 @@ from meshipu.runtime.storage import Storage
 
 
 class Executor:
-    """What all runs of programs on one mesh share: devices, traced stages and random state."""
+    """What all runs of programs on one mesh share: devices, traced stages and random state.
 
-    def __init__(self, mesh: Mesh, devices: Sequence[str], transport: Transport, seed: int) -> None:
+    Only a program that `trains` names oneDNN's kernels. Any other may be exported, to be served
+    by a TensorFlow that lacks them.
+    """
+
+    def __init__(
+        self, mesh: Mesh, devices: Sequence[str], transport: Transport, seed: int, trains: bool
+    ) -> None:
         self.mesh, self.devices, self._seed = mesh, devices, seed
-        self.stages = Stages()
+        cpus = {device for device in devices if ":CPU:" in device}
+        self.stages = Stages(onednn=trains and cpus == set(devices) and has_onednn())
         self.collectives = Collectives(mesh, devices, transport)
         self._counters: dict[str, RunCounter] = {}
         # Each device compiles for itself. Far more CPU devices than cores only imitate a mesh,
         # and would spend longer compiling than they could gain.
-        cpus = {device for device in devices if ":CPU:" in device}
         self._compile_blocks = len(cpus) <= max(4, os.cpu_count() or 1)
 
     def schedule(self, program: Sequence[Instruction]) -> Schedule:

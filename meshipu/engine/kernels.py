@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.kernels import onednn_batched_product
 from meshipu.engine import convolution
 from meshipu.plan.program import Dims, Instruction, Value, among, without
 from meshipu.runtime import random, slicing
@@ -102,7 +103,7 @@ def _reduce(instruction: Instruction, x: Tensor) -> Tensor:
     return _REDUCTIONS[instruction.attrs["how"]](x, axes)
 
 
-def _contract(instruction: Instruction, *operands: Tensor) -> Tensor:
+def contract(instruction: Instruction, *operands: Tensor, onednn: bool = False) -> Tensor:
     """Each operand is `[batch..., free..., summed...]` or `[batch..., summed..., free...]`."""
     left, right = (value.dims for value in instruction.inputs)
     result = instruction.output
@@ -113,15 +114,16 @@ def _contract(instruction: Instruction, *operands: Tensor) -> Tensor:
         sizes = [_extent(without(dims, (*batch, *summed))), _extent(summed)]
         sums_last.append(dims[-1] in summed)
         matrices.append(_shaped(x, leading + (sizes if sums_last[-1] else sizes[::-1])))
-    if leading or sums_last[0]:
-        product = tf.matmul(*matrices, transpose_a=not sums_last[0], transpose_b=sums_last[1])
+    (a, b), flip_a, flip_b = matrices, not sums_last[0], sums_last[1]
+    if leading and onednn and a.dtype == tf.float32:
+        # Two to five times as fast as TensorFlow's own kernel on attention's small matrices.
+        product = onednn_batched_product(a, b, flip_a, flip_b)
+    elif flip_a and not leading:
+        # Once oneDNN is on it takes over MatMul, but it is a third slower with a transposed left
+        # matrix, as in every weight gradient. It leaves this op alone.
+        product = tf.raw_ops.BatchMatMulV3(x=a, y=b, Tout=a.dtype, adj_x=True, adj_y=flip_b)
     else:
-        # oneDNN takes over MatMul, but is a third slower than TensorFlow's own kernel when the
-        # left matrix is transposed, as in every weight gradient. It leaves this op alone.
-        left, right = matrices
-        product = tf.raw_ops.BatchMatMulV3(
-            x=left, y=right, Tout=left.dtype, adj_x=True, adj_y=sums_last[1]
-        )
+        product = tf.matmul(a, b, flip_a, flip_b)
     return _shaped(product, result.shape)
 
 
@@ -171,7 +173,7 @@ def _top_k(instruction: Instruction, keys: Tensor) -> Tensor:
 KERNELS: dict[str, Callable[..., Tensor]] = {
     "arrange": lambda instruction, x: _broadcast(x, instruction.inputs[0], instruction.output),
     "call": lambda instruction, *operands: instruction.attrs["function"](instruction, *operands),
-    "contract": _contract,
+    "contract": contract,
     "conv": convolution.response,
     "conv_filter": convolution.filter_gradient,
     "conv_input": convolution.image_gradient,

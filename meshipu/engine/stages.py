@@ -1,12 +1,13 @@
 """Traces stages into TensorFlow functions. Stages that are alike share one."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.variables import variable_around
-from meshipu.engine.kernels import KERNELS, constant
+from meshipu.engine.kernels import KERNELS, constant, contract
 from meshipu.plan.program import Instruction, Value
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Style, Tensor, spec
 from meshipu.runtime.storage import Storage
@@ -19,20 +20,23 @@ _WRITES = {
 
 
 class Stages:
-    """A cache of traced stages."""
+    """A cache of traced stages. With `onednn`, they name oneDNN's kernels where those are faster."""
 
-    def __init__(self) -> None:
+    def __init__(self, onednn: bool) -> None:
         self._functions: dict[Hashable, DeviceFunction] = {}
+        self._kernels = {**KERNELS, "contract": functools.partial(contract, onednn=onednn)}
 
     def compute(self, stage: Instruction) -> DeviceFunction:
         """The function of a `stage` or `fused` instruction."""
         key = _signature(stage)
         if key not in self._functions:
+            style = _style(stage)
             self._functions[key] = DeviceFunction(
                 lambda *arguments: self._evaluate(stage, arguments),
                 [spec(x) for x in stage.inputs],
                 stage.kind,
-                _style(stage),
+                style,
+                effects=style == "inlined",
             )
         return self._functions[key]
 
@@ -67,7 +71,7 @@ class Stages:
         if targets not in self._functions:
             specs = [tf.TensorSpec(storage.shape, storage.dtype) for storage, _ in targets]
             self._functions[targets] = DeviceFunction(
-                write, [HANDLE] * len(storages) + specs, "write"
+                write, [HANDLE] * len(storages) + specs, "write", effects=True
             )
         return self._functions[targets]
 
@@ -82,7 +86,7 @@ class Stages:
                 if instruction.kind == "fused":
                     results = self.compute(instruction)("", operands)
                 else:
-                    results = KERNELS[instruction.kind](instruction, *operands)
+                    results = self._kernels[instruction.kind](instruction, *operands)
             for value, tensor in zip(instruction.outputs, tf.nest.flatten(results), strict=True):
                 tensor.set_shape(value.shape)
                 tensors[value] = tensor

@@ -25,7 +25,9 @@ class MeshProgram:
         self.whole.add(operations)
         self.local = partition(self.whole.instructions, impl.plan)
         self._storages = {variable: self._place(variable, seed) for variable in self.whole.stored}
-        self._executor = Executor(impl.plan.mesh, impl.devices, impl.transport, seed)
+        self._executor = Executor(
+            impl.plan.mesh, impl.devices, impl.transport, seed, trains=bool(self.whole.writes)
+        )
         self.schedule = self._executor.schedule(self.local.instructions)
         self.run = self.new_run(lambda tensor: tensor)
         # Planning the whole step first lets the forward pass hand on what the backward pass needs.

@@ -35,6 +35,7 @@ class DeviceFunction:
         name: The name of the calls.
         style: Whether the runtime calls the function as it is, has XLA compile it for each
             device, or copies its ops into the graph.
+        effects: Whether the body has side effects, which must run though no result needs them.
     """
 
     def __init__(
@@ -43,8 +44,9 @@ class DeviceFunction:
         specs: Sequence[Any],
         name: str,
         style: Style = "opaque",
+        effects: bool = False,
     ) -> None:
-        graph = graphs.trace(body, specs, name)
+        graph = graphs.trace(body, specs, name, effects)
         attributes = graphs.FUNCTION_ATTRIBUTES[style]
         self._name, self._function = name, graphs.define(graph, attributes)
         self._dtypes = [output.dtype for output in graph.outputs]

@@ -82,25 +82,27 @@ def draw_slice(
 ) -> Tensor:
     """The initial values of one slice of a variable that has `shape`, computed on `device`."""
     sampler = _sampler(recipe._replace(seed=None), tuple(shape), tuple(size), dtype)
-    return sampler(device, [tf.constant([key, *begin], tf.uint64)])[0]
+    arguments = [tf.constant([key, *begin], tf.uint64)] if recipe.distribution else []
+    return sampler(device, arguments)[0]
 
 
 @functools.lru_cache(maxsize=256)
 def _sampler(
     recipe: Recipe, shape: tuple[int, ...], size: tuple[int, ...], dtype: Any
 ) -> DeviceFunction:
+    distribution = recipe.distribution
+    if distribution is None:
+        value = np.array(recipe.shift, dtype.as_numpy_dtype)
+        return DeviceFunction(lambda: [tf.fill(tf.constant(size, tf.int32), value)], [], "fill")
+
     def sample(key_and_begin: Tensor) -> list[Tensor]:
-        if recipe.distribution is None:
-            return [
-                tf.fill(tf.constant(size, tf.int32), np.array(recipe.shift, dtype.as_numpy_dtype))
-            ]
         key, begin = key_and_begin[0], tf.cast(key_and_begin[1:], tf.int32)
         indices = [
             tf.reshape(tf.range(count) + begin[i], [-1] + [1] * (len(size) - i - 1))
             for i, count in enumerate(size)
         ]
         wide = "float64" if dtype == tf.float64 else "float32"
-        x = random.draw(recipe.distribution, key, indices, shape, wide)
+        x = random.draw(distribution, key, indices, shape, wide)
         return [tf.cast(x * float(recipe.scale) + float(recipe.shift), dtype)]
 
     return DeviceFunction(sample, [tf.TensorSpec([1 + len(shape)], tf.uint64)], "draw")

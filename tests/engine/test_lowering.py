@@ -6,6 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
+from meshipu.compat.kernels import has_onednn
 from tests.engine.network import BATCH, HIDDEN, session
 
 X = np.random.default_rng(1).normal(size=(12, 18)).astype(np.float32)
@@ -190,3 +191,17 @@ def test_a_session_that_lacks_a_named_device_is_refused(mesh):
         pytest.raises(meshipu.LayoutError, match="needs CPU:1"),
     ):
         lowering.check_devices(opened)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_only_training_graphs_name_onednn_kernels(mesh, trains):
+    rng = np.random.default_rng(3)
+    a, b = rng.normal(size=(12, 4, 5)).astype("f"), rng.normal(size=(12, 4, 3)).astype("f")
+    x = mtf.import_tf_tensor(mesh, a, [BATCH, ("k", 4), ("i", 5)])
+    y = mtf.import_tf_tensor(mesh, b, [BATCH, ("k", 4), ("j", 3)])
+    product = mtf.einsum([x, y], [BATCH, ("i", 5), ("j", 3)])
+    if trains:
+        mtf.assign(variable(mesh), imported(mesh))
+    actual = evaluate(lower(mesh, "batch:m", "m:2"), product)
+    np.testing.assert_allclose(actual, np.einsum("bki,bkj->bij", a, b), atol=1e-5)
+    assert ("_Mkl" in str(tf.get_default_graph().as_graph_def())) == (trains and has_onednn())

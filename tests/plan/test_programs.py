@@ -36,7 +36,8 @@ def collectives(*arguments):
 
 
 def test_planning_loads_no_tensorflow():
-    code = "import sys, meshipu.plan.rules, meshipu.plan.schedule; sys.exit('tensorflow' in sys.modules)"
+    code = "import sys, meshipu.plan.rules, meshipu.plan.schedule\n"
+    code += "sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
