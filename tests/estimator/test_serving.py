@@ -107,12 +107,15 @@ def test_dict_features_default_layer_names_and_stored_bfloat16(tmp_path):
             predict({"x": toy.X, "scale": [1.0]})
 
 
-def test_a_hand_wired_export_serves_the_trained_weights(trained, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "wiring"), [(tf.estimator.Estimator, "restore"), (meshipu.SafeEstimator, "")]
+)
+def test_a_hand_wired_export_serves_the_trained_weights(kind, wiring, trained, tmp_path):
     def receive_eight():
         x = tf.placeholder(tf.float32, [8, toy.INPUTS])
         return tf.estimator.export.TensorServingInputReceiver(x, {"features": x})
 
-    estimator = tf.estimator.Estimator(hand_wired.model_fn(), str(trained))
+    estimator = kind(hand_wired.model_fn(wiring), str(trained))
     folder = estimator.export_saved_model(str(tmp_path / "export"), receive_eight)
     expected = toy.logits_of(toy.trained(8))[:8]
     np.testing.assert_allclose(serve(folder, features=toy.X[:8])["logits"], expected, atol=1e-4)

@@ -95,6 +95,22 @@ def test_a_finite_input_trains_one_pass_for_each_call(tmp_path):
     assert checkpoint.read_record(tmp_path).data_position == 0
 
 
+def test_each_pass_is_shuffled_afresh_and_resumes_within_itself(tmp_path):
+    def input_fn():
+        return tf.data.Dataset.from_tensor_slices((toy.X, toy.Y)).shuffle(43).batch(8, True)
+
+    def losses(folder, calls):
+        seen = []
+        estimator = one_device(tmp_path / folder, params={"rate": 0.0}, seed=0, steps_per_run=1)
+        for steps in calls:
+            estimator.train(input_fn, steps=steps, on_progress=lambda p: seen.append(p.loss))
+        return seen
+
+    straight = losses("a", [None, None])
+    assert len(set(straight)) == 10
+    assert losses("b", [None, 2, None]) == straight
+
+
 def test_hooks_see_every_step_and_may_fetch_the_input(tmp_path):
     seen = []
 
