@@ -54,21 +54,6 @@ def hide_missing_params_warning() -> None:
     logging.getLogger("tensorflow").addFilter(is_wanted)
 
 
-def keep_loadable(graph: tf.Graph) -> None:
-    """Leaves a hint to the graph optimizer out of exports, since `tf.saved_model.load` refuses it.
-
-    Sessions do not read the graph through this method, so they still get the hint.
-    """
-
-    def as_graph_def(*arguments: Any, use_pybind11_proto: bool = False, **keywords: Any) -> Any:
-        definition = type(graph).as_graph_def(graph, *arguments, **keywords)
-        for function in definition.library.function:
-            function.attr.pop("_nospecialize", None)
-        return definition
-
-    graph.as_graph_def = as_graph_def
-
-
 def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
     """Makes every operation that reads `old` read `new`."""
     new.set_shape(old.shape)

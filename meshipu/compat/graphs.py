@@ -1,7 +1,8 @@
 """Graph surgery that TensorFlow has no public names for."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -9,11 +10,11 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
 
-# An opaque function stays whole and as written. Inlining or specializing it would make start-up
-# grow with the mesh. The graph optimizer leaves dataset functions alone; let in, it would merge
-# additions into `AddN`, whose order of summation varies from run to run.
+# An opaque function stays whole and as written. Inlining it would make start-up grow with the
+# mesh. The graph optimizer leaves dataset functions alone; let in, it would merge additions into
+# `AddN`, whose order of summation varies from run to run.
 FUNCTION_ATTRIBUTES = {
-    "opaque": ("_noinline", "_nospecialize", "_disable_call_shape_inference", "_tf_data_function"),
+    "opaque": ("_noinline", "_disable_call_shape_inference", "_tf_data_function"),
     "compiled": ("_noinline", "_XlaMustCompile"),
     "inlined": (),
 }
@@ -39,13 +40,7 @@ def trace(
 def define(graph: Any, attributes: Iterable[str]) -> Any:
     """Makes a function of a traced graph. `tf.function` admits few attributes, and is slower."""
     name = f"meshipu_{graph.name}_{next(_function_numbers)}"
-    function = atomic_function.from_func_graph(name, graph, {})
-    definition = function.definition
-    for attribute in attributes:
-        definition.attr[attribute].b = True
-    context.context().remove_function(name)
-    context.context().add_function_def(definition)
-    return function
+    return atomic_function.from_func_graph(name, graph, dict.fromkeys(attributes, True))
 
 
 def add_function(function: Any) -> None:
@@ -62,6 +57,43 @@ def create_op(
     )
     op._set_device_from_string(device)
     return op
+
+
+class Context:
+    """The graph, loop or branch, and control dependencies that were current when this was made."""
+
+    def __init__(self) -> None:
+        self._state = self._current()
+
+    @staticmethod
+    def _current() -> tuple[Any, Any, list[Any]] | None:
+        if tf.executing_eagerly():
+            return None
+        graph = tf.get_default_graph()
+        waits = [op for scope in graph._control_dependencies_stack for op in scope.control_inputs]
+        return graph, graph._get_control_flow_context(), waits
+
+    @property
+    def is_current(self) -> bool:
+        return self._state == self._current()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the top level of a graph, with no control dependencies."""
+        return self._state is not None and not (
+            self._state[0].building_function or any(self._state[1:])
+        )
+
+    @contextlib.contextmanager
+    def reenter(self) -> Iterator[None]:
+        if self._state is None:
+            yield
+            return
+        graph, control_flow, waits = self._state
+        with graph.as_default(), graph.control_dependencies(None):
+            graph._set_control_flow_context(control_flow)
+            with graph.control_dependencies(waits):
+                yield
 
 
 def is_stateful(op: Any) -> bool:

@@ -10,6 +10,8 @@ from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object
 from tensorflow.python.util import object_identity
 
+from meshipu.compat.graphs import Context
+
 SaveableObject: Any = saveable_object.SaveableObject
 SaveSpec: Any = saveable_object.SaveSpec
 
@@ -72,7 +74,8 @@ def variable_around(handle: Any, shape: Any, dtype: Any) -> Any:
 def new_handles(names: Sequence[str], devices: Sequence[str], shape: Any, dtype: Any) -> list[Any]:
     """Variable handles, which have no storage until something is assigned to them.
 
-    A large mesh has tens of thousands, so they are made from node definitions directly.
+    A large mesh has tens of thousands, so they are made from node definitions directly. One whose
+    device is empty follows the current device scope.
     """
     handles = []
     if tf.executing_eagerly():
@@ -90,19 +93,19 @@ def new_handles(names: Sequence[str], devices: Sequence[str], shape: Any, dtype:
         for name, node.device in zip(names, devices):
             node.name = graph.unique_name(name)
             node.attr["shared_name"].s = node.name.encode()
-            handles.append(tf.Operation.from_node_def(node, graph, op_def=definition).outputs[0])
+            op = tf.Operation.from_node_def(node, graph, op_def=definition)
+            if not node.device:
+                graph._apply_device_functions(op)
+            handles.append(op.outputs[0])
     return handles
 
 
 def assign_all(handles: Mapping[str, Any], value: Any) -> list[Any]:
     """Assigns one value to the handle on each device, and returns the ops."""
-    graph = tf.get_default_graph()
-    waits = any(scope.control_inputs for scope in graph._control_dependencies_stack)
-    in_scope = waits or graph._get_control_flow_context()
-    if tf.executing_eagerly() or graph.building_function or in_scope:
+    if not Context().is_plain:
         writes = [tf.raw_ops.AssignVariableOp(resource=x, value=value) for x in handles.values()]
         return [write for write in writes if write is not None]
-    node = tf.NodeDef(op="AssignVariableOp")
+    graph, node = tf.get_default_graph(), tf.NodeDef(op="AssignVariableOp")
     node.attr["dtype"].type = value.dtype.as_datatype_enum
     definition, writes = graph.op_def_for_type(node.op), []
     for node.device, handle in handles.items():

@@ -83,7 +83,7 @@ class Run:
         executor: Executor,
         schedule: Schedule,
         storages: Mapping[Any, Storage],
-        outer: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+        outer: Callable[[Tensor], Tensor],
         given: Mapping[Value, Slices] | None = None,
     ) -> None:
         self._executor, self._schedule, self._storages = executor, schedule, storages

@@ -24,7 +24,7 @@ def constant(value: Value) -> Tensor:
 
 
 def _shaped(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x if x.shape.as_list() == list(shape) else tf.reshape(x, tf.constant(shape, tf.int32))
+    return x if x.shape.as_list() == list(shape) else tf.reshape(x, tf.constant(shape, tf.int64))
 
 
 def _extent(dims: Dims) -> int:

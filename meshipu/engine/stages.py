@@ -20,7 +20,7 @@ _WRITES = {
 
 
 class Stages:
-    """A cache of traced stages. With `onednn`, they name oneDNN's kernels where those are faster."""
+    """A cache of traced stages. With `onednn`, they name oneDNN's kernels where it is faster."""
 
     def __init__(self, onednn: bool) -> None:
         self._functions: dict[Hashable, DeviceFunction] = {}

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import cast_initializers
 from meshipu.checkpoint.store import diverged
-from meshipu.compat.estimator import is_training_graph, keep_loadable
+from meshipu.compat.estimator import is_training_graph
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.run import Run
 from meshipu.estimator.untrained import refuse_untrained
@@ -19,7 +19,6 @@ class LoweringHook(tf.train.SessionRunHook):
     def __init__(self, lowering: Any) -> None:
         self._lowering = lowering
         _describe(lowering)
-        keep_loadable(tf.get_default_graph())
 
     def begin(self) -> None:
         self._lowering.copy_masters_to_slices()

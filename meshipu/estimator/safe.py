@@ -17,7 +17,7 @@ from meshipu import checkpoint
 from meshipu.checkpoint.errors import writing
 from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, warm_start
-from meshipu.compat.estimator import OpenEstimator, keep_loadable
+from meshipu.compat.estimator import OpenEstimator
 from meshipu.errors import UserError
 from meshipu.estimator.batches import refusals
 from meshipu.estimator.events import EventFile
@@ -257,7 +257,6 @@ class SafeEstimator(OpenEstimator):
         if self._warm_start and not (run.checkpoint_path or self.latest_checkpoint()):
             warm_start(self._warm_start)
         cast_initializers(tf.get_default_graph())
-        keep_loadable(tf.get_default_graph())
         if mode != TRAIN:
             return spec._replace(scaffold=trained_scaffold(self.model_dir, spec.scaffold))
         saver = spec.scaffold.saver or CheckedSaver(training=True)

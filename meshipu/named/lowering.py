@@ -36,6 +36,7 @@ class Lowering(mtf.Lowering):
     """Turns an `mtf.Graph` into TensorFlow ops, with the interface of `mtf.Lowering`.
 
     Ops are added as tensors and assignments are asked for, and any subset of them may be fetched.
+    They join the graph, loop or branch in which the lowering was made.
 
     Args:
         graph: The `mtf.Graph`.
@@ -62,6 +63,7 @@ class Lowering(mtf.Lowering):
         strict: bool = False,
     ) -> None:
         self.graph, self.seed = graph, _choose_seed(seed)
+        self._home = graphs.Context()
         ours = {impl: MeshImpl.like(impl) for impl in mesh_to_impl.values()}
         self.mesh_to_impl = {mesh: ours[impl] for mesh, impl in mesh_to_impl.items()}
         operations = self._operations_by_impl()
@@ -93,14 +95,16 @@ class Lowering(mtf.Lowering):
         if x not in self._exports:
             program = self._program(x)
             value = program.value(x)
-            self._exports[x] = program.run.join(value, program.run.slices([value])[0])
+            with self._home.reenter():
+                self._exports[x] = program.run.join(value, program.run.slices([value])[0])
         return self._exports[x]
 
     def lowered_operation(self, op: Any) -> Any:
         """Returns the TensorFlow op that carries out an mtf assignment."""
         if op not in self._lowered:
             program = self._program(op)
-            ready, self._lowered[op], _ = program.step(program.run, [op], [])
+            with self._home.reenter():
+                ready, self._lowered[op], _ = program.step(program.run, [op], [])
             self._grouped_steps.add(ready, self._lowered[op])
         return self._lowered[op]
 
@@ -130,7 +134,8 @@ class Lowering(mtf.Lowering):
                 return tf.group(tf.assign_add(global_step, 1), name="train_step"), values
 
         if steps is None:
-            return step(program.run)
+            # Inside a branch or under control dependencies of its own, a step shares no ops.
+            return step(program.run if self._home.is_current else program.new_run())
         specs = [tf.TensorSpec(x.shape.to_integer_list, x.dtype) for x in fetches]
         return repeat_steps(lambda outer: step(program.new_run(outer)), steps, specs)
 
@@ -215,7 +220,8 @@ class _LaidOutTensors(Mapping[Any, Any]):
     def __getitem__(self, x: Any) -> Any:
         program = self._lowering._program(x)
         value = program.value(x)
-        (slices,) = program.run.slices([value])
+        with self._lowering._home.reenter():
+            (slices,) = program.run.slices([value])
         for tensor in slices:
             tensor.set_shape(value.shape)
         return program.impl.LaidOutTensor(list(slices))

@@ -29,7 +29,7 @@ class MeshProgram:
             impl.plan.mesh, impl.devices, impl.transport, seed, trains=bool(self.whole.writes)
         )
         self.schedule = self._executor.schedule(self.local.instructions)
-        self.run = self.new_run(lambda tensor: tensor)
+        self.run = self.new_run()
         # Planning the whole step first lets the forward pass hand on what the backward pass needs.
         writes = [self.write(op) for op in self.whole.writes]
         self.schedule.provide([x for write in writes for x in write.inputs])
@@ -47,7 +47,7 @@ class MeshProgram:
             Placement(dims, self.impl.plan.mesh, devices, variable.slice_dtype), seed
         )
 
-    def new_run(self, outer: Callable[[Tensor], Tensor]) -> Run:
+    def new_run(self, outer: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:
         return Run(self._executor, self.schedule, self._storages, outer)
 
     def value(self, tensor: Any) -> Value:

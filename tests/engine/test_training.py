@@ -146,3 +146,18 @@ def test_a_users_own_group_is_an_atomic_step_without_any_hook(behaviour):
                     opened.run(train)
             assert opened.run(net.step) == 6
             assert_weights(opened.run(net.weights), weights)
+
+
+def test_an_export_ignores_the_scope_that_first_asks_for_it(behaviour):
+    (expected,), weights = reference(1)
+    with network(*TWO_BY_TWO) as net:
+        wanted = tf.placeholder(tf.bool, [])
+        train = tf.cond(wanted, lambda: net.lowering.train_step(net.updates)[0], tf.no_op)
+        with tf.control_dependencies([train]):
+            net.lowering.export_to_tf_tensor(net.logits)
+        with session(net.config) as opened:
+            opened.run(train, {**net.feed(0), wanted: False})
+            loss = opened.run(net.lowering.export_to_tf_tensor(net.loss), net.feed(0))
+            np.testing.assert_allclose(loss, expected, rtol=1e-5)
+            opened.run(train, {**net.feed(0), wanted: True})
+            assert_weights(opened.run(net.weights), weights)
