@@ -24,7 +24,7 @@ setup(
     install_requires=[
         "absl-py>=2.1,<3",
         "mesh-tensorflow==0.1.21",
-        "numpy>=1.26,<3",
+        "numpy>=2.1,<3",
         "tensorflow>=2.20,<2.23",
         "tensorflow-estimator==2.15.0",
         "tf-keras>=2.20,<2.23",

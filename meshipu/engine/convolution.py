@@ -10,6 +10,13 @@ from meshipu.plan.program import Instruction
 from meshipu.plan.rules.convolution import ROLES
 from meshipu.runtime.functions import Tensor
 
+# For two spatial dimensions, and for three.
+_OPS = {
+    "conv": (tf.raw_ops.Conv2D, tf.raw_ops.Conv3D),
+    "conv_input": (tf.raw_ops.Conv2DBackpropInput, tf.raw_ops.Conv3DBackpropInputV2),
+    "conv_filter": (tf.raw_ops.Conv2DBackpropFilter, tf.raw_ops.Conv3DBackpropFilterV2),
+}
+
 
 class _Geometry:
     """Expresses a convolution as SAME padding, or else as VALID padding of a resized image."""
@@ -51,26 +58,18 @@ def _resize(x: Tensor, leads: Sequence[int], shape: Sequence[int]) -> Tensor:
     return tf.slice(x, [max(-lead, 0) for lead in leads], shape)
 
 
-def response(instruction: Instruction, image: Tensor, kernel: Tensor) -> Tensor:
-    geometry = _Geometry(instruction)
-    op = tf.raw_ops.Conv2D if geometry.rank == 2 else tf.raw_ops.Conv3D
-    y = op(input=geometry.prepare(image), filter=kernel, **geometry.options)
-    return tf.reshape(y, instruction.output.shape)
-
-
-def image_gradient(instruction: Instruction, dy: Tensor, kernel: Tensor) -> Tensor:
-    geometry = _Geometry(instruction)
-    op = tf.raw_ops.Conv2DBackpropInput if geometry.rank == 2 else tf.raw_ops.Conv3DBackpropInputV2
-    dy = tf.reshape(dy, geometry.response)
-    dx = op(input_sizes=geometry.resized, filter=kernel, out_backprop=dy, **geometry.options)
-    dx = _resize(dx, [-lead for lead in geometry.leads], geometry.image)
-    return tf.reshape(dx, instruction.output.shape)
-
-
-def filter_gradient(instruction: Instruction, image: Tensor, dy: Tensor) -> Tensor:
-    geometry = _Geometry(instruction)
-    op = (
-        tf.raw_ops.Conv2DBackpropFilter if geometry.rank == 2 else tf.raw_ops.Conv3DBackpropFilterV2
-    )
-    image, dy = geometry.prepare(image), tf.reshape(dy, geometry.response)
-    return op(input=image, filter_sizes=geometry.kernel, out_backprop=dy, **geometry.options)
+def convolve(instruction: Instruction, *operands: Tensor) -> Tensor:
+    """Computes the response, the image's gradient or the filter's from the other two."""
+    geometry, result = _Geometry(instruction), instruction.output
+    a, b = (tf.cast(x, result.dtype) for x in operands)
+    op, options = _OPS[instruction.kind][geometry.rank - 2], geometry.options
+    if instruction.kind == "conv":
+        y = op(input=geometry.prepare(a), filter=b, **options)
+    elif instruction.kind == "conv_input":
+        dy = tf.reshape(a, geometry.response)
+        y = op(input_sizes=geometry.resized, filter=b, out_backprop=dy, **options)
+        y = _resize(y, [-lead for lead in geometry.leads], geometry.image)
+    else:
+        dy = tf.reshape(b, geometry.response)
+        y = op(input=geometry.prepare(a), filter_sizes=geometry.kernel, out_backprop=dy, **options)
+    return tf.reshape(y, result.shape)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.kernels import onednn_batched_product
-from meshipu.engine import convolution
+from meshipu.engine.convolution import convolve
 from meshipu.plan.program import Dims, Instruction, Value, among, without
 from meshipu.runtime import random, slicing
 from meshipu.runtime.functions import Tensor
@@ -113,6 +113,7 @@ def contract(instruction: Instruction, *operands: Tensor, onednn: bool = False) 
     for x, dims in zip(operands, (left, right)):
         sizes = [_extent(without(dims, (*batch, *summed))), _extent(summed)]
         sums_last.append(dims[-1] in summed)
+        x = tf.cast(x, result.dtype)
         matrices.append(_shaped(x, leading + (sizes if sums_last[-1] else sizes[::-1])))
     (a, b), flip_a, flip_b = matrices, not sums_last[0], sums_last[1]
     if leading and onednn and a.dtype == tf.float32:
@@ -174,9 +175,9 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "arrange": lambda instruction, x: _broadcast(x, instruction.inputs[0], instruction.output),
     "call": lambda instruction, *operands: instruction.attrs["function"](instruction, *operands),
     "contract": contract,
-    "conv": convolution.response,
-    "conv_filter": convolution.filter_gradient,
-    "conv_input": convolution.image_gradient,
+    "conv": convolve,
+    "conv_filter": convolve,
+    "conv_input": convolve,
     "cumsum": _cumsum,
     "gather": _gather,
     "iota": lambda instruction: tf.range(instruction.output.size),

@@ -163,10 +163,10 @@ class Algebra(Builder):
         if len(kept) == len(union(a.dims, b.dims)):
             dtype = a.dtype if a.dtype == b.dtype else wide
             return self.map("Mul", self.cast(a, dtype), self.cast(b, dtype))
-        a, b = self.cast(a, wide), self.cast(b, wide)
         if wide in _MATRIX_TYPES and without(a.dims, b.dims) and without(b.dims, a.dims):
-            return self.emit("contract", [a, b], kept)
-        return self._sum(self.map("Mul", a, b), kept)
+            # The kernel widens its operands, so what the backward pass keeps stays narrow.
+            return self.emit("contract", [a, b], kept, wide)
+        return self._sum(self.map("Mul", self.cast(a, wide), self.cast(b, wide)), kept)
 
     def _lookup(self, hot: Value, other: Value, kept: Dims) -> Value | None:
         """Turns a product with a one-hot factor into a gather, a scatter or a select."""

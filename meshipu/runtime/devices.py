@@ -80,8 +80,9 @@ def assign_devices(mesh: Mesh, named: Sequence[str] | None, config: Any) -> list
     distinct = list(dict.fromkeys(devices))
     if len(distinct) < mesh.size:
         _LOG.warning(
-            "Mesh '%s' has %d devices and is folded onto %s, with the same results. For a device "
-            "each, use meshipu.run_config(mesh_shape) or meshipu.session_config(mesh_shape).",
+            "Mesh '%s' has %d devices and is folded onto %s, with the same results. For a CPU "
+            "device each, give the Estimator meshipu.run_config(mesh_shape), or give both the "
+            "session and MeshImpl a meshipu.session_config(mesh_shape).",
             *(mesh, mesh.size, describe(distinct)),
         )
     else:

@@ -108,7 +108,7 @@ def test_dict_features_default_layer_names_and_stored_bfloat16(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "wiring"), [(tf.estimator.Estimator, "restore"), (meshipu.SafeEstimator, "")]
+    ("kind", "wiring"), [(tf.estimator.Estimator, ""), (meshipu.SafeEstimator, "restore")]
 )
 def test_a_hand_wired_export_serves_the_trained_weights(kind, wiring, trained, tmp_path):
     def receive_eight():

@@ -139,3 +139,15 @@ def test_buckets_and_stages_respect_their_sizes(monkeypatch):
     steps = steps_for(Schedule(result.instructions, True).provide(wanted))
     sizes = [(step.instruction.kind, len(step.instruction.outputs)) for step in steps]
     assert sizes == [("read", 6), *[("stage", 2)] * 3, *[("all_reduce", 3)] * 2]
+
+
+def test_a_narrow_product_is_summed_wide_but_keeps_its_operands_narrow():
+    p = Algebra()
+    operands = [read(p, *dims, dtype="bfloat16") for dims in [(A, B), (B, C)]]
+    instructions, value = local(p, p.einsum(operands, (B,), (A, C)), "m:2", "b:m")
+    assert [(i.kind, i.output.dtype) for i in instructions[2:]] == [
+        ("contract", "float32"),
+        ("all_reduce", "float32"),
+        ("map", "bfloat16"),
+    ]
+    assert value.dtype == "bfloat16"

@@ -41,10 +41,9 @@ def _convolve(t: Translation, op: Any, kind: str, *inputs: Any) -> Value:
         * (op._padding == "SAME")
         for dim, stride, tap in zip(image[-1 - len(taps) :], strides, taps)
     )
-    wide = [t.cast(t.full(x), accumulator(x.dtype.name)) for x in inputs]
-    return t.cast(
-        t.emit(kind, wide, dims_of(result), strides=strides, leads=leads), result.dtype.name
-    )
+    operands, dtype = [t.full(x) for x in inputs], result.dtype.name
+    wide = t.emit(kind, operands, dims_of(result), accumulator(dtype), strides=strides, leads=leads)
+    return t.cast(wide, dtype)
 
 
 def _windows(t: Translation, op: Any, coarse: Dims) -> tuple[Value, Dims, Dims]:

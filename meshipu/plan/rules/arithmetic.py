@@ -90,7 +90,7 @@ def contract(p: Partition, instruction: Instruction) -> Value:
     batch, summed = min(itertools.product(options[0], options[1]), key=moved)
     a, b = (p.arrange(x, as_matrices(x, batch, summed)) for x in (a, b))
     dims = (*batch, *without(a.dims, shared), *without(b.dims, shared))
-    return p.emit("contract", [a, b], dims, partial=p.axes(summed))
+    return p.emit("contract", [a, b], dims, instruction.output.dtype, p.axes(summed))
 
 
 def gather(p: Partition, instruction: Instruction) -> Value:

@@ -49,7 +49,15 @@ def convolve(p: Partition, instruction: Instruction) -> Value:
 
     summed = b.dims[:-1] if kind == "conv_filter" else a.dims[-1:]
     a, b = p.mask(a, summed, 0), p.mask(b, summed, 0)
-    return p.emit(kind, [a, b], dims, partial=p.axes(summed), strides=strides, leads=tuple(leads))
+    return p.emit(
+        kind,
+        [a, b],
+        dims,
+        instruction.output.dtype,
+        p.axes(summed),
+        strides=strides,
+        leads=tuple(leads),
+    )
 
 
 def _halo(p: Partition, x: Value, position: int, start: int, step: int, length: int) -> Value:
