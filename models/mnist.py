@@ -4,6 +4,7 @@ Split `batch`, `hidden` or both.
 """
 
 import math
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ PARAMS = {
 
 DIGITS = Path(__file__).with_name("mnist_5k.npz")
 _SHRINKAGE = 4  # Two poolings halve each side twice.
+_LARGEST_SCALED_PIXEL = 50  # Well above any standardized value.
 
 
 def network(images: mtf.Tensor, params: Mapping[str, Any], training: bool) -> mtf.Tensor:
@@ -91,6 +93,12 @@ def _images(examples: Examples) -> np.ndarray:
             f"{_SHRINKAGE} pixels a side."
         )
     if images.dtype.kind in "fb":
+        if images.max() > _LARGEST_SCALED_PIXEL:
+            warnings.warn(
+                f"The pixels of {examples.source} are floats up to {images.max():g}, and floats "
+                "are not scaled. Store them as uint8, or divide them by 255.",
+                stacklevel=1,
+            )
         return images.astype(np.float32)
     if images.min() < 0 or images.max() > 255:
         raise UserError(

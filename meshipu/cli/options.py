@@ -15,6 +15,7 @@ from meshipu.plan.layout import Layout
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 LARGEST_SEED = 2**31 - 1
+_LARGEST_BATCH = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def define_params(values: flags.FlagValues, text: str) -> None:
 
 
 def define_batch_size(values: flags.FlagValues, text: str) -> None:
-    flags.DEFINE_integer("batch_size", None, text, lower_bound=1, flag_values=values)
+    flags.DEFINE_integer("batch_size", None, text, 1, _LARGEST_BATCH, flag_values=values)
 
 
 def define_seed(values: flags.FlagValues, text: str) -> None:

@@ -5,6 +5,7 @@ out keep the values that the run had.
 """
 
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     wanted = options.job(values)
     folder = options.path(values, "model_dir") or _default_folder(wanted.model)
+    _check_folder(folder)
     warm_start = _warm_start(values)
     job, settings, step = _plan(values, wanted, folder)
     train, held_out = job.splits
@@ -88,6 +90,12 @@ def _default_folder(model: str | None) -> Path:
     return Path("runs", model_name(model).replace(".py:", "_"))
 
 
+def _check_folder(folder: Path) -> None:
+    for path in (folder, *folder.parents):
+        if os.path.isfile(path):
+            raise UserError(f"--model_dir must be a folder, but {path} is a file.")
+
+
 def _plan(
     values: flags.FlagValues, wanted: options.JobOptions, folder: Path
 ) -> tuple[jobs.Job, Settings, int | None]:
@@ -98,6 +106,8 @@ def _plan(
     prefix = checkpoint.latest(str(folder))
     record = checkpoint.read_record(prefix) if prefix else None
     stored = Settings.from_json(record.settings, folder) if record else None
+    if not (stored or wanted.model):
+        raise UserError(f"--model is required: {folder} has no run of `meshipu train` to resume.")
     allow_changes = values["allow_changes"].value
     if stored and wanted.model and not allow_changes:
         old, new = model_name(stored.model), model_name(wanted.model)

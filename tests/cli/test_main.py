@@ -101,6 +101,8 @@ def test_version(cli):
         ("train --model=gpt --params=heads=3", "multiple of heads (3), such as 129"),
         ("train --model=mnist --data=digits.npz", "digits.npz does not exist"),
         ("train --model=toy --warm_start_only=x", "needs --warm_start_from"),
+        ("train --model_dir=nowhere", "nowhere has no run"),
+        (f"train --model=toy --model_dir={sys.executable}/run", "is a file"),
         ("eval", "--model_dir is required"),
         ("eval --model_dir=nowhere", "nowhere"),
         ("export --model_dir=.", "checkpoint"),

@@ -55,3 +55,9 @@ def test_data_that_does_not_fit_is_named(tmp_path, x, y, complaint):
     with pytest.raises(UserError, match=complaint) as error:
         mnist.load(tmp_path / "mine.npz", mnist.PARAMS)
     assert "mine.npz" in str(error.value)
+
+
+def test_float_pixels_that_were_never_scaled_get_a_warning(tmp_path):
+    np.savez(tmp_path / "mine.npz", x=np.full((3, 8, 8), 255.0))
+    with pytest.warns(UserWarning, match=r"mine\.npz are floats up to 255"):
+        mnist.load(tmp_path / "mine.npz", mnist.PARAMS)
