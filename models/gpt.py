@@ -20,7 +20,7 @@ from meshipu.data import Text, read_text
 
 from ._common import adam, check_params, weight
 
-PARAMS = {
+PARAMS: dict[str, Any] = {
     "layers": 2,
     "width": 128,
     "heads": 4,

@@ -18,7 +18,7 @@ from meshipu.data import Data, Examples, read_arrays
 
 from ._common import adam, check_params, weight
 
-PARAMS = {
+PARAMS: dict[str, Any] = {
     "filters": 16,
     "hidden": 256,
     "classes": 10,

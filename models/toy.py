@@ -13,7 +13,7 @@ from meshipu.data import Data, Examples, read_arrays
 
 from ._common import adam, check_params, weight
 
-PARAMS = {
+PARAMS: dict[str, Any] = {
     "hidden": 64,
     "precision": "float32",
     "learning_rate": 0.02,

@@ -30,7 +30,7 @@ def run(values: flags.FlagValues, action: str, folder: str) -> int:
             f"Write: meshipu checkpoint {' '.join(OPERANDS)}"
         )
     load_tensorflow()
-    return actions[action](str(Path(folder).expanduser()), values["json"].value)
+    return actions[action](str(Path(folder).expanduser()), values.json)
 
 
 def _inspect(path: str, as_json: bool) -> int:

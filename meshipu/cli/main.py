@@ -93,7 +93,7 @@ def _dispatch(words: list[str]) -> int:
         )
     if len(operands) < len(expected):
         raise UserError(f"Write: meshipu {name} {' '.join(expected)}")
-    verbose = values["verbose"].value
+    verbose = values.verbose
     if verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
     prepare_process()

@@ -141,7 +141,7 @@ def job(values: flags.FlagValues) -> JobOptions:
     read = values.flag_values_dict().get
     has_layout = given(values, "mesh_shape", "layout")
     return JobOptions(
-        model=None if read("model") is None else recipes.locate(read("model")),
+        model=None if read("model") is None else recipes.locate(values.model),
         data=path(values, "data"),
         params=pairs("params", read("params") or []),
         batch_size=read("batch_size"),

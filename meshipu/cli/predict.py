@@ -35,7 +35,7 @@ def run(values: flags.FlagValues) -> int:
             f"--{sampling[0]} is for sampling text, and --{selecting[0]} is for predicting "
             "examples. Drop one."
         )
-    if not math.isfinite(values["temperature"].value):
+    if not math.isfinite(values.temperature):
         raise UserError("--temperature must be a finite number.")
     model = trained.load(values)
     if model.job.recipe.generate and not selecting:
@@ -57,14 +57,14 @@ def _sample(model: trained.Trained, values: flags.FlagValues) -> None:
     if not options.given(values, "batch_size"):
         job = dataclasses.replace(job, batch_size=1)
     assert job.recipe.generate, "The caller has checked."
-    prompt = values["prompt"].value
+    prompt = values.prompt
     with job.estimator(model.folder).predictor(model.checkpoint) as predictor:
         pieces = job.recipe.generate(
             predictor,
             dict(job.params),
             prompt=prompt,
-            tokens=values["tokens"].value,
-            temperature=values["temperature"].value,
+            tokens=values.tokens,
+            temperature=values.temperature,
             seed=job.seed,
         )
         # The prompt waits for the first piece, so that messages and errors come before it.

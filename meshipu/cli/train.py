@@ -52,11 +52,11 @@ def run(values: flags.FlagValues) -> int:
         warm_start_from=warm_start,
         config=meshipu.run_config(
             str(job.layout.mesh),
-            save_checkpoints_steps=values["save_every"].value,
-            keep_checkpoint_max=values["keep_checkpoints"].value,
+            save_checkpoints_steps=values.save_every,
+            keep_checkpoint_max=values.keep_checkpoints,
             log_step_count_steps=None,  # The progress bar says it.
             # Each host call ends on a multiple of this, which metrics.jsonl relies on.
-            save_summary_steps=values["log_every"].value,
+            save_summary_steps=values.log_every,
         ),
     )
     if step is not None and step >= settings.train_steps:
@@ -77,7 +77,7 @@ def run(values: flags.FlagValues) -> int:
             job.batch_size,
             job.seed,
         )
-        _train(estimator, job, folder, settings.train_steps, values["log_every"].value)
+        _train(estimator, job, folder, settings.train_steps, values.log_every)
     results = evaluate(estimator, [held_out], job.batch_size)
     log.info("On %s held-out examples: %s.", f"{len(held_out):,}", _summarize(results))
     console.print_json(results)
@@ -108,7 +108,7 @@ def _plan(
     stored = Settings.from_json(record.settings, folder) if record else None
     if not (stored or wanted.model):
         raise UserError(f"--model is required: {folder} has no run of `meshipu train` to resume.")
-    allow_changes = values["allow_changes"].value
+    allow_changes = values.allow_changes
     if stored and wanted.model and not allow_changes:
         old, new = model_name(stored.model), model_name(wanted.model)
         if old != new:
@@ -119,7 +119,7 @@ def _plan(
         wanted = dataclasses.replace(wanted, seed=record.seed)
     job = jobs.create(wanted, stored)
     default_steps = stored.train_steps if stored else job.recipe.train_steps
-    settings = job.settings(values["train_steps"].value or default_steps)
+    settings = job.settings(values.train_steps or default_steps)
     if stored and (changes := settings.changes_from(stored)):
         listed = "".join(f"\n  - {change}" for change in changes)
         if not allow_changes:
@@ -140,12 +140,12 @@ def _warm_start(values: flags.FlagValues) -> Any:
         raise UserError(f"--{details[0]} needs --warm_start_from.")
     if not details:
         return source and str(source)
-    pattern = values["warm_start_only"].value or ".*"
+    pattern = values.warm_start_only or ".*"
     try:
         re.compile(pattern)
     except re.error as error:
         raise UserError(f"--warm_start_only={pattern} is no regular expression: {error}.") from None
-    renames = options.pairs("warm_start_renames", values["warm_start_renames"].value)
+    renames = options.pairs("warm_start_renames", values.warm_start_renames)
 
     load_tensorflow()
     import tensorflow as tf

@@ -72,7 +72,7 @@ def examples(trained: Trained, values: flags.FlagValues) -> list[Examples]:
     if stored and is_new and not has_flag:
         log.warning("The contents of %s have changed since training.", source)
     is_whole = isinstance(job.data, Examples)
-    split = values["split"].value or ("all" if is_whole and is_new and has_flag else "held_out")
+    split = values.split or ("all" if is_whole and is_new and has_flag else "held_out")
     if split == "all":
         selected = list(job.parts)
     else:
