@@ -25,9 +25,9 @@ setup(
         "absl-py>=2.1,<3",
         "mesh-tensorflow==0.1.21",
         "numpy>=2.1,<3",
-        "tensorflow>=2.20,<2.23",
+        "tensorflow>=2.21,<2.23",
         "tensorflow-estimator==2.15.0",
-        "tf-keras>=2.20,<2.23",
+        "tf-keras>=2.21,<2.23",
         "tqdm>=4.66,<5",
     ],
     extras_require={

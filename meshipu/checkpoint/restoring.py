@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint import reading
 from meshipu.checkpoint.errors import CheckpointError
-from meshipu.compat.estimator import redirect
+from meshipu.compat.graphs import redirect
 from meshipu.errors import suggest
 
 logger = logging.getLogger("meshipu")

@@ -54,15 +54,6 @@ def hide_missing_params_warning() -> None:
     logging.getLogger("tensorflow").addFilter(is_wanted)
 
 
-def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
-    """Makes every operation that reads `old` read `new`."""
-    new.set_shape(old.shape)
-    for consumer in old.consumers():
-        for index, tensor in enumerate(list(consumer.inputs)):
-            if tensor is old:
-                consumer._update_input(index, new)
-
-
 def imported_tensor(import_operation: Any) -> tf.Tensor:
     """The TensorFlow tensor that `mtf.import_tf_tensor` was given."""
     return import_operation._tf_tensor

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
 
@@ -123,6 +122,15 @@ def seed_if_unseeded(op: Any, first: int, second: int) -> None:
         op._set_attr("seed2", tf.AttrValue(i=second))
 
 
-def eager_seed() -> int | None:
-    seed: int | None = context.global_seed()
-    return seed
+def redirect(old: Any, new: Any) -> None:
+    """Makes every op that reads `old` read `new`."""
+    new.set_shape(old.shape)
+    for consumer in old.consumers():
+        for index, tensor in enumerate(list(consumer.inputs)):
+            if tensor is old:
+                consumer._update_input(index, new)
+
+
+def is_newer(op: Any, graph: Any, version: int) -> bool:
+    """Whether `op` was added to `graph` after that had the given version."""
+    return op.graph is graph and op._id > version

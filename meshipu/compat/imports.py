@@ -17,7 +17,7 @@ from tensorflow.python.util import tf_export
 
 from meshipu.compat import quiet
 
-OLDEST_TENSORFLOW = (2, 20)
+OLDEST_TENSORFLOW = (2, 21)
 NEWEST_TENSORFLOW = (2, 22)
 
 

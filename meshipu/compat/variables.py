@@ -10,7 +10,7 @@ from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object
 from tensorflow.python.util import object_identity
 
-from meshipu.compat.graphs import Context
+from meshipu.compat.graphs import Context, create_op
 
 SaveableObject: Any = saveable_object.SaveableObject
 SaveSpec: Any = saveable_object.SaveSpec
@@ -23,9 +23,12 @@ class VariableProtocol(trackable.Trackable):
     trackable that acts as a resource variable, it is asked for a saveable of its own.
     """
 
+    name: str
     handle: Any
     trainable: bool
     snapshot: Any
+    # What an imported meta graph reads. Once there are slices it fails, rather than show one.
+    handle_read: Any
     # `init_from_checkpoint` overwrites these two.
     _initializer_op: Any = None
     _initial_value: Any = None
@@ -48,6 +51,10 @@ class VariableProtocol(trackable.Trackable):
     def op(self) -> Any:
         return self.handle.op
 
+    @property
+    def _shared_name(self) -> str:
+        return str(self.name).removesuffix(":0")
+
     def ref(self) -> Any:
         return object_identity.Reference(self)
 
@@ -58,7 +65,7 @@ class VariableProtocol(trackable.Trackable):
         return variable_pb2.VariableDef(
             variable_name=self.handle.name.removeprefix(prefix),
             initializer_name=self._initializer_op.name.removeprefix(prefix),
-            snapshot_name=self.snapshot.name.removeprefix(prefix),
+            snapshot_name=self.handle_read.name.removeprefix(prefix),
             is_resource=True,
             trainable=self.trainable,
         )
@@ -112,3 +119,14 @@ def assign_all(handles: Mapping[str, Any], value: Any) -> list[Any]:
         node.name = graph.unique_name("write")
         writes.append(tf.Operation.from_node_def(node, graph, [handle, value], op_def=definition))
     return writes
+
+
+def read_all(handles: Sequence[Any], dtypes: Sequence[Any], device: str) -> list[Any]:
+    """Reads many variables with one op, whose error names those that are not initialized."""
+    if tf.executing_eagerly():
+        return [tf.raw_ops.ReadVariableOp(resource=x, dtype=t) for x, t in zip(handles, dtypes)]
+    attrs = {
+        "N": tf.AttrValue(i=len(handles)),
+        "dtypes": tf.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in dtypes]}),
+    }
+    return list(create_op("_ReadVariablesOp", handles, dtypes, attrs, "read", device).outputs)

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.kernels import has_onednn
+from meshipu.compat.variables import read_all
 from meshipu.engine.kernels import constant
 from meshipu.engine.stages import Stages, scope_name
 from meshipu.plan.layout import Mesh
@@ -89,7 +90,7 @@ class Run:
         self._executor, self._schedule, self._storages = executor, schedule, storages
         self._outer, self._given = outer, dict(given or {})
         self._results: dict[Step, Sequence[Slices]] = {}
-        self._training_key: tuple[Tensor, Callable[[], Any]] | None = None
+        self._count_training_run: Callable[[], Any] = tf.no_op
 
     def slices(self, values: Sequence[Value]) -> list[Slices]:
         """Emits all that `values` need, and returns their slices."""
@@ -115,14 +116,20 @@ class Run:
             own = [next(remaining) for _ in write.inputs]
             for (variable, mode), slices in zip(write.attrs["targets"], own):
                 updates.append((self._storages[variable], mode, slices))
+        # One op on each device reads everything, so waiting for one of its results is enough.
         reads = self._emit([Port(self._schedule.reads, 0)]) if updates else []
         ready = _barrier([*inputs, *reads], "ready")
         with tf.control_dependencies([ready] if ready else []):
             done = [
                 self._executor.write(number, updates) for number in range(self._executor.mesh.size)
             ]
-            counted = [self._training_key[1]()] if self._training_key else []
+            counted = [self._count_training_run()] if self._draws_for(writes) else []
         return ready, _barrier([[ready], *done, counted], "written")
+
+    def _draws_for(self, writes: Sequence[Instruction]) -> bool:
+        """Whether the writes depend on training's random numbers."""
+        steps = steps_for(self._schedule.provide([x for write in writes for x in write.inputs]))
+        return any(step.instruction.attrs.get("purpose") == "training" for step in steps)
 
     def _emit(self, ports: Sequence[Port | Value]) -> list[Slices]:
         for step in steps_for(ports):
@@ -169,7 +176,7 @@ class Run:
         purpose, step = instruction.attrs["purpose"], instruction.attrs["step"]
         key, count = self._executor.counter(purpose).key(self._outer(step))
         if purpose == "training":
-            self._training_key = key, count
+            self._count_training_run = count
         else:
             with tf.control_dependencies([count()]):
                 key = tf.identity(key)
@@ -177,8 +184,12 @@ class Run:
 
     def _emit_read(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         storages = [self._storages[variable] for variable in instruction.attrs["variables"]]
-        function = self._executor.stages.read(storages)
-        return self._executor.call(function, [storage.handles for storage in storages])
+        dtypes = [storage.dtype for storage in storages]
+        values = [
+            read_all([storage.handles[number] for storage in storages], dtypes, device)
+            for number, device in enumerate(self._executor.devices)
+        ]
+        return list(zip(*values))
 
     def _emit_write(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         with tf.control_dependencies([self.commit([instruction], inputs)[1]]):

@@ -77,7 +77,7 @@ def _raw_op(name: str) -> tuple[Callable[..., Tensor], tuple[str, ...]]:
     return function, tuple(inspect.signature(function).parameters)
 
 
-def _map(instruction: Instruction, *operands: Tensor) -> Tensor:
+def elementwise(instruction: Instruction, *operands: Tensor, compiled: bool = False) -> Tensor:
     result, attrs = instruction.output, dict(instruction.attrs)
     xs = [_aligned(x, value.dims, result.dims) for x, value in zip(operands, instruction.inputs)]
     if _too_ragged(instruction.inputs, result):
@@ -85,6 +85,12 @@ def _map(instruction: Instruction, *operands: Tensor) -> Tensor:
     match attrs.pop("op"):
         case "Cast":
             y = tf.cast(xs[0], result.dtype)
+        # XLA's maximum, which is also its ReLU, would lose a NaN.
+        case "Maximum" | "Minimum" as op if compiled:
+            wins = xs[0] > xs[1] if op == "Maximum" else xs[0] < xs[1]
+            y = tf.where_v2(wins | tf.not_equal(xs[0], xs[0]), *xs)
+        case "Relu" if compiled:
+            y = tf.where_v2(xs[0] <= 0, tf.zeros([], result.dtype), xs[0])
         case "SortKey":
             y = _sort_key(xs[0], tf.as_dtype(result.dtype))
         case "FoldKey":
@@ -181,7 +187,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "cumsum": _cumsum,
     "gather": _gather,
     "iota": lambda instruction: tf.range(instruction.output.size),
-    "map": _map,
+    "map": elementwise,
     "reduce": _reduce,
     "reshape": lambda instruction, x: _shaped(x, instruction.output.shape),
     "scatter": _scatter,

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.variables import variable_around
-from meshipu.engine.kernels import KERNELS, constant, contract
+from meshipu.engine.kernels import KERNELS, constant, contract, elementwise
 from meshipu.plan.program import Instruction, Value
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Style, Tensor, spec
 from meshipu.runtime.storage import Storage
@@ -24,7 +24,10 @@ class Stages:
 
     def __init__(self, onednn: bool) -> None:
         self._functions: dict[Hashable, DeviceFunction] = {}
-        self._kernels = {**KERNELS, "contract": functools.partial(contract, onednn=onednn)}
+        self._kernels = {
+            "stage": {**KERNELS, "contract": functools.partial(contract, onednn=onednn)},
+            "fused": {**KERNELS, "map": functools.partial(elementwise, compiled=True)},
+        }
 
     def compute(self, stage: Instruction) -> DeviceFunction:
         """The function of a `stage` or `fused` instruction."""
@@ -39,17 +42,6 @@ class Stages:
                 effects=style == "inlined",
             )
         return self._functions[key]
-
-    def read(self, storages: Sequence[Storage]) -> DeviceFunction:
-        """A function from one device's handles to their values."""
-
-        def read(*handles: Tensor) -> list[Tensor]:
-            return [
-                tf.raw_ops.ReadVariableOp(resource=handle, dtype=storage.dtype)
-                for handle, storage in zip(handles, storages)
-            ]
-
-        return DeviceFunction(read, [HANDLE] * len(storages), "read")
 
     def write(self, targets: tuple[tuple[Storage, Any], ...]) -> DeviceFunction:
         """A function of a handle for each storage, then a value for each target.
@@ -86,7 +78,7 @@ class Stages:
                 if instruction.kind == "fused":
                     results = self.compute(instruction)("", operands)
                 else:
-                    results = self._kernels[instruction.kind](instruction, *operands)
+                    results = self._kernels[group.kind][instruction.kind](instruction, *operands)
             for value, tensor in zip(instruction.outputs, tf.nest.flatten(results), strict=True):
                 tensor.set_shape(value.shape)
                 tensors[value] = tensor

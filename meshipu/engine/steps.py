@@ -1,6 +1,7 @@
 """Training steps as TensorFlow sees them: repeated in a loop, or grouped by the user."""
 
 import collections
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ from meshipu.errors import UserError
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.host_ops import Replay, ancestors
 
-Step = Callable[[Callable[[Tensor], Tensor]], tuple[Any, list[Tensor]]]
+StepBuilder = Callable[[Callable[[Tensor], Tensor]], tuple[Any, list[Tensor]]]
 
 _INCREMENTS = frozenset({"Assign", "AssignAdd", "AssignAddVariableOp", "AssignVariableOp"})
 
 
-def repeat_steps(step: Step, count: Any, specs: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+def repeat_steps(step: StepBuilder, count: Any, specs: Sequence[Any]) -> tuple[Any, list[Tensor]]:
     """Takes `count` steps in one run. A step draws its input only once the one before is done.
 
     Args:
@@ -24,8 +25,8 @@ def repeat_steps(step: Step, count: Any, specs: Sequence[Any]) -> tuple[Any, lis
         count: A number or a scalar tensor.
         specs: The types of the step's tensors.
     """
-    if isinstance(count, int) and count < 1:
-        raise UserError(f"A run takes at least 1 step, not {count}.")
+    if not tf.is_tensor(count) and not (isinstance(count, numbers.Integral) and int(count) >= 1):
+        raise UserError(f"A run takes a whole number of steps, at least 1, not {count!r}.")
     count = tf.cast(count, tf.int64)
 
     def body(done: Tensor, *_: Tensor) -> list[Tensor]:

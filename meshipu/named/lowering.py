@@ -45,7 +45,7 @@ class Lowering(mtf.Lowering):
         autostack: Accepted for stock programs. Stacking variables would gain nothing here.
         log_file: A file in which to list the variables and their sizes.
         seed: Fixes all random numbers and initial values. It defaults to TensorFlow's graph seed.
-            Without either, one is picked and logged.
+            Without either, one is picked and logged. Eager variables already have their values.
         strict: Whether a rule for a dimension that the graph lacks is an error, not a warning.
 
     Raises:
@@ -62,8 +62,11 @@ class Lowering(mtf.Lowering):
         seed: int | None = None,
         strict: bool = False,
     ) -> None:
+        if not isinstance(mesh_to_impl, Mapping):
+            raise UserError("Give the meshes as a dict: Lowering(graph, {mesh: impl}).")
         self.graph, self.seed = graph, _choose_seed(seed)
         self._home = graphs.Context()
+        self._saw_global_step = tf.train.get_global_step() is not None
         ours = {impl: MeshImpl.like(impl) for impl in mesh_to_impl.values()}
         self.mesh_to_impl = {mesh: ours[impl] for mesh, impl in mesh_to_impl.items()}
         operations = self._operations_by_impl()
@@ -75,11 +78,12 @@ class Lowering(mtf.Lowering):
         self._programs = {
             impl: MeshProgram(graph, own, impl, self.seed) for impl, own in operations.items()
         }
-        self._counters: list[tuple[str, int]] = []
         self._exports: dict[Any, Tensor] = {}
         self._lowered: dict[Any, Any] = {}
         self._grouped_steps = GroupedSteps()
         self.tensors = _LaidOutTensors(self)
+        # A program groups its updates after this returns, and may use no hook. But it has to ask
+        # for the variables' initializers before it runs, so any one variable can tell us when.
         for variable in graph.all_variables[:1]:
             variable.get_master().before_first_run.append(self._grouped_steps.order)
         for name, tensor in self.summaries.items():
@@ -92,6 +96,8 @@ class Lowering(mtf.Lowering):
 
     def export_to_tf_tensor(self, x: Any) -> Tensor:
         """Returns the whole of an mtf tensor, however it is split."""
+        if not isinstance(x, mtf.Tensor):
+            raise UserError(f"{x!r} is not an mtf tensor. A variable's tensor is its `value`.")
         if x not in self._exports:
             program = self._program(x)
             value = program.value(x)
@@ -123,10 +129,19 @@ class Lowering(mtf.Lowering):
         Returns:
             The op to run, and the fetches of the last step.
         """
+        if tf.executing_eagerly():
+            raise UserError("An eager lowering has made its updates already. Build in a tf.Graph.")
+        update_ops, fetches = tf.nest.flatten(update_ops), tf.nest.flatten(fetches)
         programs = {self._program(x) for x in (*update_ops, *fetches)}
         if len(programs) != 1:
             raise UserError("A training step needs updates or fetches, all on one MeshImpl.")
-        (program,), global_step = programs, tf.train.get_or_create_global_step()
+        (program,) = programs
+        if program.whole.keys and not self._saw_global_step:
+            raise UserError(
+                "The model's random numbers depend on the global step, so it has to exist before "
+                "the Lowering is made. Call tf.train.get_or_create_global_step() first."
+            )
+        global_step = tf.train.get_or_create_global_step()
 
         def step(run: Any) -> tuple[Any, list[Tensor]]:
             _, written, values = program.step(run, update_ops, fetches)
@@ -235,7 +250,11 @@ class _LaidOutTensors(Mapping[Any, Any]):
 
 def _choose_seed(seed: int | None) -> int:
     if seed is None:
-        seed = graphs.eager_seed() if tf.executing_eagerly() else tf.get_default_graph().seed
+        # Each eager lowering takes the next number of TensorFlow's stream, as a random op would.
+        eager = tf.executing_eagerly()
+        seed = (
+            int(tf.random.uniform([], 0, 2**31, tf.int64)) if eager else tf.get_default_graph().seed
+        )
     if seed is None:
         seed = secrets.randbelow(2**31)
         _LOG.info("No seed was given; using %d.", seed)

@@ -12,7 +12,7 @@ from meshipu.plan.program import Instruction, Value
 from meshipu.plan.rules import partition
 from meshipu.plan.sharding import place
 from meshipu.runtime.functions import Tensor
-from meshipu.runtime.storage import Placement, Storage
+from meshipu.runtime.storage import Distribution, Storage
 from meshipu.runtime.variables import SlicedVariable
 
 
@@ -41,10 +41,13 @@ class MeshProgram:
                 f"Variable {variable.name!r} was not made as a mesh variable. Import mtf from "
                 "meshipu before building the model, and let custom getters return the variable."
             )
-        dims = tuple(place(self.impl.plan, dims_of(variable)).values())
+        # Two graphs may share a variable under other names, as long as they split it alike.
+        dims = tuple(
+            dim._replace(name="") for dim in place(self.impl.plan, dims_of(variable)).values()
+        )
         devices = tuple(self.impl.devices)
         return master.place(
-            Placement(dims, self.impl.plan.mesh, devices, variable.slice_dtype), seed
+            Distribution(dims, self.impl.plan.mesh, devices, variable.slice_dtype), seed
         )
 
     def new_run(self, outer: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:

@@ -1,6 +1,7 @@
 """Users' own TensorFlow functions: opened up where they are element-wise, else called on slices."""
 
 import contextlib
+import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -20,7 +21,7 @@ _ELEMENTWISE = frozenset(
     Abs Acos Acosh AddV2 Asin Asinh Atan Atan2 Atanh Cast Ceil Cos Cosh DivNoNan Elu EluGrad Equal
     Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsFinite IsInf IsNan LeakyRelu
     LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul
-    MulNoNan Neg NotEqual Pow RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint
+    MulNoNan Neg NotEqual Pow RealDiv Reciprocal ReciprocalGrad Relu ReluGrad Rint
     Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus Softsign
     Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlogy
     """.split()
@@ -93,7 +94,8 @@ class Formulas:
 
 def _identity(function: Any) -> Hashable:
     """Equal for closures of one lambda over equal constants, such as `mtf.cast` makes."""
-    if getattr(function, "__name__", "") == "<lambda>" and not function.__defaults__:
+    is_lambda = isinstance(function, types.FunctionType) and function.__name__ == "<lambda>"
+    if is_lambda and not (function.__defaults__ or function.__kwdefaults__):
         cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
         if all(isinstance(cell, tf.DType | int | float) for cell in cells):
             return function.__code__, repr(cells), id(function.__globals__)
@@ -171,6 +173,15 @@ class SliceFunction:
         xs, dys = operands[: self.arity], operands[self.arity :]
         with _no_variables(instruction.origin):
             found = _gradients(self.function, xs, dys) if dys else self.function(*xs)
+        draws = (
+            op for op in tf.get_default_graph().get_operations() if "seed2" in op.node_def.attr
+        )
+        if dys and (draw := next(draws, None)):
+            raise UserError(
+                f"The gradient {instruction.origin!r} runs its function again, where {draw.type} "
+                "would draw other numbers. Draw them with mtf.random_uniform or mtf.dropout, "
+                "and pass them in."
+            )
         results = [
             tf.convert_to_tensor(x) for x in (found if isinstance(found, list | tuple) else [found])
         ]

@@ -31,8 +31,9 @@ class Translation(Algebra):
     Attributes:
         values: The value of each mtf tensor. It lacks dimensions along which it is constant.
         stored: The value of each variable at the start of a step, in the type of its slices.
-        current: The same, after the assignments that `mtf.depend` has ordered so far.
+        current: The same, after the assignments in `followed`, which `mtf.depend` has ordered.
         writes: For each assignment outside of loops, the token of its `write` instruction.
+        keys: The random key of training runs and that of the others, if they are used.
         counters: The iteration counts of the loops around the operation at hand.
     """
 
@@ -42,6 +43,7 @@ class Translation(Algebra):
         self.values: dict[Any, Value] = {}
         self.stored: dict[Any, Value] = {}
         self.current: dict[Any, Value] = {}
+        self.followed: set[Any] = set()
         self.writes: dict[Any, Value] = {}
         self.counters: list[Value] = []
         self.summaries: dict[str, Any] = {}
@@ -50,7 +52,7 @@ class Translation(Algebra):
             op for op in all_operations(graph.operations) if isinstance(op, mtf.RandomOperation)
         ]
         self._ordinals = {op: ordinal for ordinal, op in enumerate(draws)}
-        self._keys: dict[str, Value] = {}
+        self.keys: dict[str, Value] = {}
         self._imports: dict[Any, Value] = {}
 
     def add(self, operations: Iterable[Any]) -> None:
@@ -98,13 +100,13 @@ class Translation(Algebra):
     def random_key(self, op: Any, seed: int | None) -> Value:
         """A key from the run, the operation's ordinal or own seed, and the loops around it."""
         purpose = "training" if op in self._training else "other"
-        if purpose not in self._keys:
+        if purpose not in self.keys:
             step = tf.train.get_global_step()
             step = tf.cast(0 if step is None else tf.convert_to_tensor(step), tf.int64)
-            self._keys[purpose] = self.source("key", (), "uint64", purpose=purpose, step=step)
+            self.keys[purpose] = self.source("key", (), "uint64", purpose=purpose, step=step)
         # Ordinals and seeds take turns among the integers, so that they never collide.
         identity = 2 * self._ordinals[op] if seed is None else (2 * seed + 1) % 2**63
-        key = self._keys[purpose]
+        key = self.keys[purpose]
         for number in (self.literal(identity, "int64"), *self.counters):
             key = self.map("FoldKey", key, number)
         return key

@@ -3,9 +3,9 @@
 import collections
 import graphlib
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
-from meshipu.plan.program import Instruction, Value, free_values, needed
+from meshipu.plan.program import INTEGER_DIVISIONS, Instruction, Value, free_values, needed
 
 # Compiling takes tens of milliseconds, so it pays only for tensors of at least this many entries.
 LARGE = 2**15
@@ -13,14 +13,18 @@ LARGE = 2**15
 _RECOMPUTE_LIMIT = 1.5
 
 _FUSIBLE = frozenset({"arrange", "iota", "map", "reduce"})
-_TYPES = frozenset(
-    {"bfloat16", "bool", "float16", "float32", "float64", "int32", "int64", "uint32", "uint64"}
-)
+_RESULT_TYPES = frozenset({"bool", "float32", "float64", "int32", "int64", "uint32", "uint64"})
+_OPERAND_TYPES = _RESULT_TYPES | {"bfloat16", "float16"}
 
 
-def fuse(program: Sequence[Instruction], wanted: Collection[Value]) -> list[Instruction]:
-    """Returns an equivalent program in which `fused` instructions stand for whole groups."""
-    groups = _groups(program)
+def fuse(
+    program: Sequence[Instruction], wanted: Collection[Value], needs: Mapping[Value, Hashable]
+) -> list[Instruction]:
+    """Returns an equivalent program in which `fused` instructions stand for whole groups.
+
+    Values whose `needs` differ stay apart, so that none comes to need more than it did.
+    """
+    groups = _groups(program, needs)
     stored = _stored(program, groups, wanted)
     makers = {x: instruction for instruction in groups for x in instruction.outputs}
     order = {instruction: position for position, instruction in enumerate(program)}
@@ -41,7 +45,7 @@ def fuse(program: Sequence[Instruction], wanted: Collection[Value]) -> list[Inst
         body = tuple(sorted(members, key=order.__getitem__))
         unit = body[0]
         if len(body) > 1:
-            inputs = tuple(free_values(body))
+            inputs = (*free_values(body), *_addends(body))
             unit = Instruction("fused", inputs, tuple(outputs), {"body": body}, body[-1].origin)
         order[unit] = order[body[-1]]
         units.append(unit)
@@ -49,8 +53,27 @@ def fuse(program: Sequence[Instruction], wanted: Collection[Value]) -> list[Inst
 
 
 def _fusible(instruction: Instruction) -> bool:
-    values = (*instruction.inputs, *instruction.outputs)
-    return instruction.kind in _FUSIBLE and all(x.dtype in _TYPES for x in values)
+    """What is fused depends on the size of a slice, so it must not show in the result.
+
+    That rules out what XLA computes otherwise than TensorFlow's kernels: it skips rounding to 16
+    bits, loses NaN in a maximum, and has its own answers for integer division by zero and for
+    floats that no integer can hold.
+    """
+    if instruction.kind not in _FUSIBLE or instruction.attrs.get("how", "sum") != "sum":
+        return False
+    op, inputs, result = instruction.attrs.get("op"), instruction.inputs, instruction.output
+    if "int" in result.dtype and (
+        op in INTEGER_DIVISIONS or (op == "Cast" and "float" in inputs[0].dtype)
+    ):
+        return False
+    return result.dtype in _RESULT_TYPES and all(x.dtype in _OPERAND_TYPES for x in inputs)
+
+
+def _addends(body: Sequence[Instruction]) -> list[Value]:
+    """Literals to pass as arguments. XLA would otherwise turn (x + a) - a into x."""
+    sums = (member for member in body if member.attrs.get("op") in ("AddV2", "Sub"))
+    literals = (x for member in sums for x in member.inputs if x.literal is not None)
+    return [x for x in dict.fromkeys(literals) if "float" in x.dtype]
 
 
 def _compares_floats(instruction: Instruction) -> bool:
@@ -61,7 +84,9 @@ def _compares_floats(instruction: Instruction) -> bool:
     return instruction.attrs.get("op") == "Equal" and floats
 
 
-def _groups(program: Sequence[Instruction]) -> dict[Instruction, Instruction]:
+def _groups(
+    program: Sequence[Instruction], needs: Mapping[Value, Hashable]
+) -> dict[Instruction, Instruction]:
     """Maps each instruction that is worth fusing to the leader of its group.
 
     A value's depth counts the unfusible instructions on the longest path to it. A path between
@@ -87,7 +112,8 @@ def _groups(program: Sequence[Instruction]) -> dict[Instruction, Instruction]:
         if neighbours or any(x.size >= LARGE for x in (*instruction.inputs, instruction.output)):
             makers[instruction.output] = leaders[instruction] = instruction
             for neighbour in neighbours:
-                leaders[leader(neighbour)] = instruction
+                if needs[neighbour.output] == needs[instruction.output]:
+                    leaders[leader(neighbour)] = instruction
     return {instruction: leader(instruction) for instruction in list(leaders)}
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 _ITEM_SIZES = {"bool": 1, "token": 0, "complex64": 8, "complex128": 16}
 
 COLLECTIVES = frozenset({"all_reduce", "all_gather", "all_to_all", "exchange"})
+# Element-wise ops that, on integers, fail for some right-hand sides.
+INTEGER_DIVISIONS = frozenset({"FloorDiv", "FloorMod", "Pow"})
 
 
 class Dim(NamedTuple):

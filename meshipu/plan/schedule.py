@@ -6,7 +6,6 @@ logits then asks for no labels. A value that fusion has dissolved is computed ag
 nearest values that exist, in a step of its own.
 """
 
-import collections
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,7 +29,6 @@ class Step:
 
     instruction: Instruction
     feeds: tuple["Port | Value", ...]
-    needs: Needs
     position: int
 
 
@@ -64,51 +62,42 @@ class Schedule:
     def __init__(self, program: Sequence[Instruction], compile_blocks: bool) -> None:
         self._program = program
         self._compile_blocks = compile_blocks
-        self._ports: dict[Value, list[Port]] = collections.defaultdict(list)
+        self._ports: dict[Value, Port] = {}
+        self._needs: dict[Value, Needs] = {}
         self._count = 0
         # One step reads all variables, so that every write can be ordered after every read.
         reads = [instruction for instruction in program if instruction.kind == "read"]
         attrs = {"variables": tuple(read.attrs["variable"] for read in reads)}
         outputs = tuple(read.output for read in reads)
-        self.reads = self._add(Instruction("read", (), outputs, attrs, "read"), {}, frozenset())
+        self.reads = self._add(Instruction("read", (), outputs, attrs, "read"))
 
     def provide(self, wanted: Sequence[Value]) -> list[Port | Value]:
         """Returns where each value comes from. Literals and loop captures stand for themselves."""
-        needs = _propagate(needed(self._program, wanted), {})
-        allowed = frozenset().union(*(needs.get(x, ()) for x in wanted))
-        ports = {
-            value: usable[0]
-            for value, options in self._ports.items()
-            if (usable := [port for port in options if port.step.needs <= allowed])
-        }
-        work = needed(self._program, wanted, known=ports)
+        work = needed(self._program, wanted, known=self._ports)
         planned = set(work)
         # What the rest of the program uses is worth handing out, if it is in memory anyway.
         useful = {x for other in self._program if other not in planned for x in other.inputs}
+        for instruction in work:
+            own = (
+                [instruction]
+                if instruction.kind in _EFFECTS
+                else instruction.attrs.get("needs", ())
+            )
+            total = frozenset(own).union(*(self._needs.get(x, ()) for x in instruction.inputs))
+            self._needs.update(dict.fromkeys(instruction.outputs, total))
         if self._compile_blocks:
-            work = fuse(work, wanted)
-        needs = _propagate(work, {value: port.step.needs for value, port in ports.items()})
-        for instruction in _package(_waves(work, needs), {*wanted, *useful}):
-            step = self._add(instruction, ports, needs[instruction.outputs[0]])
-            ports.update((x, Port(step, i)) for i, x in enumerate(instruction.outputs))
-        return [ports.get(x, x) for x in wanted]
+            work = fuse(work, wanted, self._needs)
+        for instruction in _package(_waves(work, self._needs), {*wanted, *useful}):
+            self._add(instruction)
+        return [self._ports.get(x, x) for x in wanted]
 
-    def _add(self, instruction: Instruction, ports: dict[Value, Port], needs: Needs) -> Step:
+    def _add(self, instruction: Instruction) -> Step:
         self._count += 1
         step = Step(
-            instruction, tuple(ports.get(x, x) for x in instruction.inputs), needs, self._count
+            instruction, tuple(self._ports.get(x, x) for x in instruction.inputs), self._count
         )
-        for i, value in enumerate(instruction.outputs):
-            self._ports[value].append(Port(step, i))
+        self._ports.update((x, Port(step, i)) for i, x in enumerate(instruction.outputs))
         return step
-
-
-def _propagate(work: Iterable[Instruction], needs: dict[Value, Needs]) -> dict[Value, Needs]:
-    for instruction in work:
-        own = [instruction] if instruction.kind in _EFFECTS else instruction.attrs.get("needs", ())
-        total = frozenset(own).union(*(needs.get(x, ()) for x in instruction.inputs))
-        needs.update(dict.fromkeys(instruction.outputs, total))
-    return needs
 
 
 def _is_local(instruction: Instruction) -> bool:
@@ -134,6 +123,7 @@ def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[l
                 kin = (*instruction.attrs.items(), instruction.output.dtype)
         levels.update(dict.fromkeys(instruction.outputs, level + level % 2))
         waves.setdefault((level, needs[instruction.outputs[0]], kin), []).append(instruction)
+    # Within a level, an instruction needs all that its inputs do, so fewer needs go first.
     for key in sorted(waves, key=lambda key: (key[0], len(key[1]))):
         wave = waves[key]
         yield from _chunks(wave, STAGE_BYTES if key[2] is None else BUCKET_BYTES)

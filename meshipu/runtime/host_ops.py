@@ -49,16 +49,26 @@ class Replay:
 
     def __init__(self) -> None:
         self._copies: dict[Any, Any] = {}
+        self._start = tf.get_default_graph(), tf.get_default_graph().version
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        if not tf.is_symbolic_tensor(tensor):
+        if not tf.is_symbolic_tensor(tensor) or graphs.is_newer(tensor.op, *self._start):
             return tensor
-        for op in ancestors([tensor]):
+        ops = ancestors([tensor])
+        if loop := next((op for op in ops if op.type in ("Exit", "RefExit")), None):
+            raise UserError(
+                f"The model's input depends on the TensorFlow 1 loop at {loop.name!r}, which cannot "
+                "be repeated in a loop of steps. Run one step a call, or move it into the dataset."
+            )
+        for op in ops:
             if op not in self._copies:
                 self._copies[op] = self._copy(op) if self._varies(op) else op
         return self._copies[tensor.op].outputs[tensor.value_index]
 
     def _varies(self, op: Any) -> bool:
+        # A branch that is not taken gives no value, for which a loop would wait forever.
+        if op.type in ("Switch", "RefSwitch"):
+            return True
         sources = [*(x.op for x in op.inputs), *op.control_inputs]
         if any(self._copies.get(source, source) is not source for source in sources):
             return True
@@ -67,11 +77,6 @@ class Replay:
         return graphs.is_stateful(op) or any(map(graphs.is_reference, op.inputs))
 
     def _copy(self, op: Any) -> Any:
-        if op.type in ("Enter", "RefEnter"):
-            raise UserError(
-                f"The model's input depends on the TensorFlow 1 loop at {op.name!r}, which cannot "
-                "be repeated in a loop of steps. Run one step a call, or move it into the dataset."
-            )
         inputs = [self._copies[x.op].outputs[x.value_index] for x in op.inputs]
         attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
         waits = [

@@ -20,7 +20,7 @@ _SLICEABLE = frozenset(
 
 
 @dataclass(frozen=True)
-class Placement:
+class Distribution:
     """How a variable is split, where its slices go, and their type."""
 
     dims: Dims
@@ -34,22 +34,22 @@ class Storage:
 
     Args:
         name: The variable's name.
-        placement: Where the slices go.
+        distribution: Where the slices go.
         only_handle: The handle to use, if there is a single slice on a single device.
     """
 
-    def __init__(self, name: str, placement: Placement, only_handle: Tensor = None) -> None:
-        self.placement = placement
-        self.dims, self.dtype = placement.dims, placement.dtype
+    def __init__(self, name: str, distribution: Distribution, only_handle: Tensor = None) -> None:
+        self.distribution = distribution
+        self.dims, self.dtype = distribution.dims, distribution.dtype
         self.shape = [dim.local for dim in self.dims]
-        places = list(zip(slicing.parts_of(self.dims, placement.mesh), placement.devices))
+        places = list(zip(slicing.parts_of(self.dims, distribution.mesh), distribution.devices))
         # The mesh devices that write a handle: the first of those that share it.
         owners = {place: number for number, place in reversed(list(enumerate(places)))}
         self.owners = dict.fromkeys(sorted(owners.values()))
         handles = [only_handle]
         if only_handle is None:
             names = [f"{name}_slice_{number}" for number in self.owners]
-            devices = [placement.devices[number] for number in self.owners]
+            devices = [distribution.devices[number] for number in self.owners]
             handles = new_handles(names, devices, self.shape, self.dtype)
         self.copies: dict[Part, dict[str, Tensor]] = {}
         for number, handle in zip(self.owners, handles):
@@ -94,7 +94,7 @@ class StorageSaveable(SaveableObject):
         self._storage = storage
         dims = storage.dims
         self._parts = [part for part in storage.copies if all(slicing.spans(dims, part)[1])]
-        device = tf.DeviceSpec.from_string(storage.placement.devices[0])
+        device = tf.DeviceSpec.from_string(storage.distribution.devices[0])
         host = device.replace(device_type="CPU", device_index=0).to_string()
 
         def part_spec(part: Part) -> Any:

@@ -15,7 +15,7 @@ from meshipu.plan.program import Dim
 from meshipu.runtime import initializers, random, slicing
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.host_ops import ancestors
-from meshipu.runtime.storage import Placement, Storage, StorageSaveable
+from meshipu.runtime.storage import Distribution, Storage, StorageSaveable
 
 
 class SlicedVariable(VariableProtocol):
@@ -36,7 +36,8 @@ class SlicedVariable(VariableProtocol):
     ) -> None:
         self.shape, self.trainable = tf.TensorShape(shape), trainable
         self._initializer = getattr(initial_value, "func", None)
-        self._placed = False
+        self._placed = self._written_early = False
+        self._early_initial_values: list[Tensor] = []
         # Called whenever the program prepares a session, which is after it has built its ops.
         self.before_first_run: list[Callable[[], None]] = []
         with tf.init_scope():
@@ -52,36 +53,59 @@ class SlicedVariable(VariableProtocol):
                 )
             (self.handle,) = new_handles([name], [""], self.shape, self.dtype)
             self.name = f"{name}:0" if self._eager else self.handle.name
-            dims = tuple(Dim(str(i), size) for i, size in enumerate(self.shape.as_list()))
-            placement = Placement(dims, Mesh(), (self.handle.device,), self.dtype)
-            self._use(Storage(name, placement, self.handle), self._initial_value)
+            dims = tuple(Dim("", size) for size in self.shape.as_list())
+            distribution = Distribution(dims, Mesh(), (self.handle.device,), self.dtype)
+            self._use(Storage(name, distribution, self.handle), self._initial_value)
             if not self._eager:
+                self.handle_read = self.storage.read_part((0,) * len(dims))
                 keys = {tf.GraphKeys.GLOBAL_VARIABLES} if collections is None else {*collections}
                 keys |= {tf.GraphKeys.TRAINABLE_VARIABLES} if trainable else set()
                 tf.add_to_collections(keys, self)
 
-    def place(self, placement: Placement, seed: int) -> Storage:
+    def place(self, distribution: Distribution, seed: int) -> Storage:
         """Moves the variable into slices. Known initializers are then drawn slice by slice."""
         name = self.name.removesuffix(":0")
-        if self._placed and placement == self.storage.placement:
+        if self._placed and distribution == self.storage.distribution:
             return self.storage
         if self._placed and not self._eager:
             raise LayoutError(
                 f"Variable {name!r} is already laid out otherwise, on mesh "
-                f"'{self.storage.placement.mesh}'. Build each layout in a tf.Graph of its own."
+                f"'{self.storage.distribution.mesh}'. Build each layout in a tf.Graph of its own."
             )
         with tf.init_scope(), tf.name_scope(None), tf.device(None):
-            single = placement.mesh.size == 1 and placement.dtype == self.dtype
-            in_place = single and not self._placed and ":CPU:0" in placement.devices[0]
-            storage = Storage(name, placement, self.handle if in_place else None)
+            single = distribution.mesh.size == 1 and distribution.dtype == self.dtype
+            in_place = single and not self._placed and ":CPU:0" in distribution.devices[0]
+            storage = Storage(name, distribution, self.handle if in_place else None)
             if self._eager:
                 self._use(storage, self.read_value())
                 if not in_place:
                     tf.raw_ops.DestroyResourceOp(resource=self.handle)
             else:
                 self._use(storage, self._slice_source(name, storage, seed))
+                for early in self._early_initial_values:
+                    graphs.redirect(early, self._whole_initial_value())
+                if not in_place:
+                    self._take_over_early_ops(name)
         self._placed = True
         return storage
+
+    def _take_over_early_ops(self, name: str) -> None:
+        """Points the reads that were built before the lowering at the slices, and refuses writes."""
+        for op in self.handle.consumers():
+            if op.type == "ReadVariableOp" and op.outputs[0].consumers():
+                with tf.control_dependencies(op.control_inputs):
+                    graphs.redirect(
+                        op.outputs[0], self.read_value() if op.control_inputs else self.snapshot
+                    )
+            elif op.type == "VarIsInitializedOp":
+                graphs.redirect(op.outputs[0], self.is_initialized())
+            elif op.type == "AssignVariableOp":
+                self._written_early |= any(map(graphs.control_outputs, graphs.control_outputs(op)))
+        if self._written_early:
+            raise UserError(
+                f"A saver, initializer or assignment for variable {name!r} was built before the "
+                "variable was split, so it would miss the slices. Build it after the Lowering."
+            )
 
     def _slice_source(self, name: str, storage: Storage, seed: int) -> Any:
         """A function that draws one slice, or else the whole initial value."""
@@ -127,7 +151,19 @@ class SlicedVariable(VariableProtocol):
 
     @property
     def initial_value(self) -> Tensor:
-        return self._initial_value
+        if self._placed:
+            return self._whole_initial_value()
+        self._early_initial_values.append(tf.identity(self._initial_value))
+        return tf.identity(self._early_initial_values[-1])
+
+    def _whole_initial_value(self) -> Tensor:
+        if self._initializer_op is not self._load_op:  # `init_from_checkpoint` has replaced it.
+            return self._initial_value
+        return slicing.join(self._fed, self.storage.dims)
+
+    def initialized_value(self) -> Tensor:
+        """For other variables' initializers, which may run before this one's."""
+        return self.initial_value
 
     @property
     def device(self) -> str:
@@ -141,11 +177,11 @@ class SlicedVariable(VariableProtocol):
         return self.shape
 
     def is_initialized(self, name: str | None = None) -> Tensor:
-        return self.storage.is_initialized()
+        return tf.identity(self.storage.is_initialized())
 
     def read_value(self) -> Tensor:
         """The whole value, joined from the slices."""
-        return self.storage.read(self.dtype)
+        return tf.identity(self.storage.read(self.dtype))
 
     value = read_value
 
@@ -162,6 +198,7 @@ class SlicedVariable(VariableProtocol):
         self, value: Any, use_locking: Any = None, name: str | None = None, read_value: bool = True
     ) -> Any:
         """Writes a whole value to every slice."""
+        self._written_early |= not self._placed
         written = self.storage.write(
             tf.ensure_shape(tf.convert_to_tensor(value, self.dtype), self.shape)
         )

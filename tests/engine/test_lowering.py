@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
 
 import meshipu
 from meshipu import mtf
 from meshipu.compat.kernels import has_onednn
+from meshipu.plan import fusion
 from tests.engine.network import BATCH, HIDDEN, session
 
 X = np.random.default_rng(1).normal(size=(12, 18)).astype(np.float32)
@@ -205,3 +207,88 @@ def test_only_training_graphs_name_onednn_kernels(mesh, trains):
     actual = evaluate(lower(mesh, "batch:m", "m:2"), product)
     np.testing.assert_allclose(actual, np.einsum("bki,bkj->bij", a, b), atol=1e-5)
     assert ("_Mkl" in str(tf.get_default_graph().as_graph_def())) == (trains and has_onednn())
+
+
+def test_an_assignment_that_is_depended_on_twice_applies_once(mesh, monkeypatch):
+    monkeypatch.setattr(fusion, "LARGE", 1)
+    w, fed = variable(mesh), tf.placeholder(tf.float32, [])
+    step = imported(mesh) * 2 + 1
+    add = mtf.assign_add(w, step)
+    first, second = (mtf.depend(step, [add]) for _ in range(2))
+    after = mtf.read_variable(w.operation)
+    mtf.assign(variable(mesh, "v"), step * fed + first)
+    lowering = lower(mesh)
+    with session(CONFIG) as opened:
+        seen = opened.run([lowering.export_to_tf_tensor(x) for x in (after, first, second)])[0]
+        np.testing.assert_allclose(
+            [seen, opened.run(tf.global_variables()[0])], [3 * X + 1] * 2, atol=1e-5
+        )
+
+
+def test_the_gradient_of_a_function_that_draws_is_refused(mesh):
+    x = imported(mesh)
+    (dx,) = mtf.gradients([mtf.cwise(lambda x: tf.nn.dropout(x, rate=0.5), [x])], [x])
+    with pytest.raises(meshipu.UserError, match="RandomUniform would draw other numbers"):
+        lower(mesh).export_to_tf_tensor(dx)
+
+
+def test_random_training_needs_the_global_step_first(mesh):
+    update = mtf.assign(variable(mesh), mtf.random_uniform(mesh, [BATCH, HIDDEN]))
+    with pytest.raises(meshipu.UserError, match="get_or_create_global_step"):
+        lower(mesh).train_step([update])
+
+
+def test_eager_lowerings_follow_tensorflows_seed():
+    def draw():
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        x = mtf.random_uniform(mesh, [BATCH])
+        return list(
+            meshipu.Lowering(mesh.graph, {mesh: meshipu.MeshImpl("", "")}).export_to_tf_tensor(x)
+        )
+
+    sequences = []
+    for seed in (1, 1, None):
+        tf2.random.set_seed(seed)
+        sequences.append([draw(), draw()])
+    assert sequences[0] == sequences[1]
+    assert sequences[0][0] != sequences[0][1]
+
+
+def test_lambdas_that_differ_only_in_their_defaults_stay_apart(mesh):
+    x = imported(mesh)
+    scaled = [mtf.cwise(lambda t, *, k=k: t * k, [x]) for k in (2.0, 3.0)]
+    np.testing.assert_array_equal(evaluate(lower(mesh), scaled[1]), 3 * X)
+
+
+def test_an_uninitialized_variable_is_named(mesh):
+    total = mtf.reduce_sum(variable(mesh, "forgotten"))
+    tensor = lower(mesh).export_to_tf_tensor(total)
+    with tf.Session(config=CONFIG) as opened:
+        for _ in range(10):
+            with pytest.raises(tf.errors.FailedPreconditionError, match="forgotten"):
+                opened.run(tensor)
+
+
+def test_an_unrelated_assignment_leaves_the_training_draws_alone(mesh):
+    tf.train.get_or_create_global_step()
+    noise = mtf.random_uniform(mesh, [BATCH, HIDDEN])
+    update, unrelated = (
+        mtf.assign(variable(mesh), noise),
+        mtf.assign(variable(mesh, "v"), imported(mesh)),
+    )
+    lowering = lower(mesh)
+    drawn, ops = (
+        lowering.export_to_tf_tensor(noise),
+        map(lowering.lowered_operation, (unrelated, update)),
+    )
+    with session(CONFIG) as opened:
+        before = opened.run(drawn)
+        same = [(opened.run(op), (opened.run(drawn) == before).all())[1] for op in ops]
+    assert same == [True, False]
+
+
+@pytest.mark.parametrize("steps", [0, np.int64(0), 2.5])
+def test_a_loop_takes_a_whole_number_of_steps(mesh, steps):
+    update = mtf.assign(variable(mesh), imported(mesh))
+    with pytest.raises(meshipu.UserError, match="whole number of steps"):
+        lower(mesh).train_step(update, steps=steps)

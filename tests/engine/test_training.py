@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
+import meshipu
+from meshipu import mtf
 from meshipu.plan import fusion
 from tests.engine.network import IMAGES, WEIGHTS, network, reference, session, traced
 
@@ -161,3 +163,28 @@ def test_an_export_ignores_the_scope_that_first_asks_for_it(behaviour):
             np.testing.assert_allclose(loss, expected, rtol=1e-5)
             opened.run(train, {**net.feed(0), wanted: True})
             assert_weights(opened.run(net.weights), weights)
+
+
+@pytest.mark.timeout(60)
+def test_each_step_of_a_loop_draws_one_batch_through_branches_and_own_operations(behaviour):
+    class Copy(mtf.Operation):
+        def __init__(self, x):
+            super().__init__([x], name="copy")
+            self._outputs = [mtf.Tensor(self, x.shape, x.dtype)]
+
+        def lower(self, lowering):
+            lowering.set_tensor_lowering(self.outputs[0], lowering.tensors[self.inputs[0]])
+
+    with tf.Graph().as_default():
+        number = tf.data.make_one_shot_iterator(tf.data.Dataset.range(100)).get_next()
+        doubles = tf.placeholder_with_default(True, [])
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        x = mtf.import_tf_tensor(mesh, tf.cond(doubles, lambda: number * 2, lambda: number))
+        total = mtf.get_variable(mesh, "total", [], tf.int64, initializer=tf.zeros_initializer())
+        update = mtf.assign_add(total, Copy(x).outputs[0])
+        lowering = meshipu.Lowering(mesh.graph, {mesh: meshipu.MeshImpl("", "")})
+        train, _ = lowering.train_step([update], steps=4)
+        with session(None) as opened:
+            opened.run(train)
+            opened.run(train, {doubles: False})
+            assert opened.run(total.operation.get_master()) == 2 * (0 + 1 + 2 + 3) + 4 + 5 + 6 + 7

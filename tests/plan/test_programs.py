@@ -1,5 +1,6 @@
 """What the planner decides, seen without TensorFlow. The numbers are checked in tests/named."""
 
+import collections
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from meshipu.plan.schedule import Schedule, steps_for
 
 A, B, C = Dim("a", 12), Dim("b", 6), Dim("c", 4)
 ROWS, COLUMNS = Dim("rows", 256), Dim("columns", 512)
+NO_NEEDS = collections.defaultdict(frozenset)
 
 
 def read(program, *dims, dtype="float32"):
@@ -116,7 +118,7 @@ def test_a_cheap_intermediate_is_recomputed_instead_of_stored():
     hidden = p.einsum([p.map("Mul", inner, x), read(p, COLUMNS, C)], (COLUMNS,), (ROWS, C))
     back = p.einsum([hidden, read(p, COLUMNS, C)], (C,), (ROWS, COLUMNS))
     result = p.map("Mul", back, inner)
-    blocks = [i for i in fuse(p.instructions, [result]) if i.kind == "fused"]
+    blocks = [i for i in fuse(p.instructions, [result], NO_NEEDS) if i.kind == "fused"]
     assert [[i.attrs["op"] for i in block.attrs["body"]] for block in blocks] == [
         ["Tanh", "Mul"]
     ] * 2
@@ -126,7 +128,7 @@ def test_a_cheap_intermediate_is_recomputed_instead_of_stored():
 def test_small_tensors_are_not_compiled():
     p = Algebra()
     result = p.map("Exp", p.map("Tanh", read(p, A, B)))
-    assert kinds(fuse(p.instructions, [result])) == ["read", "map", "map"]
+    assert kinds(fuse(p.instructions, [result], NO_NEEDS)) == ["read", "map", "map"]
 
 
 def test_buckets_and_stages_respect_their_sizes(monkeypatch):

@@ -128,3 +128,47 @@ def test_the_variable_reads_and_writes_whole_values():
             )
             with pytest.raises(meshipu.UserError, match=r"Cannot load shape \(10, 24\)"):
                 w.load(VALUE.T, opened)
+
+
+def test_reads_that_were_built_before_the_lowering_see_the_slices():
+    with tf.Graph().as_default():
+        w = declare()
+        (master,) = tf.global_variables()
+        early, ready = tf.convert_to_tensor(master), master.is_initialized()
+        copy = tf.get_variable("copy", initializer=master.initialized_value())
+        lowering = lower(w, "m:5", "rows:m")
+        with session(CONFIG) as opened:
+            value, *others = opened.run(
+                [lowering.export_to_tf_tensor(w), early, copy, master.initial_value]
+            )
+            assert opened.run(ready)
+    np.testing.assert_array_equal(others, [value] * 3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda master: tf.train.Saver(),
+        lambda master: tf.global_variables_initializer(),
+        lambda master: master.assign(VALUE, read_value=False),
+    ],
+)
+def test_writes_that_were_built_before_the_lowering_are_refused(build):
+    with tf.Graph().as_default():
+        w = declare()
+        build(w.operation.get_master())
+        with pytest.raises(meshipu.UserError, match="Build it after the Lowering"):
+            lower(w, "m:2", "rows:m")
+
+
+def test_an_imported_meta_graph_restores_and_never_shows_a_slice_as_the_whole(tmp_path):
+    with tf.Graph().as_default():
+        w = declare(tf.constant_initializer(VALUE))
+        name = lower(w, "m:5", "rows:m").export_to_tf_tensor(w).name
+        with session(CONFIG) as opened:
+            path = tf.train.Saver().save(opened, str(tmp_path / "model"))
+    with tf.Graph().as_default(), tf.Session(config=CONFIG) as opened:
+        tf.train.import_meta_graph(f"{path}.meta").restore(opened, path)
+        np.testing.assert_array_equal(opened.run(name), VALUE)
+        with pytest.raises(tf.errors.FailedPreconditionError):
+            opened.run(tf.global_variables())

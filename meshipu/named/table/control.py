@@ -62,6 +62,9 @@ def depend(t: Translation, op: Any) -> Sequence[Value]:
 
 
 def _follow(t: Translation, assignment: Any) -> None:
+    if assignment in t.followed:
+        return
+    t.followed.add(assignment)
     mode = _MODES.get(assignment.assign_fn)
     if mode is None and t.counters:
         raise UserError(f"Assignment {assignment.name!r} is in a loop, so it takes no assign_fn.")

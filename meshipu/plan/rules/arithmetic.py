@@ -5,11 +5,15 @@ import math
 from typing import Any
 
 from meshipu.plan.partition import Partition
-from meshipu.plan.program import Dim, Dims, Instruction, Value, among, union, without
-
-# Integer ops that fail on some right-hand sides, which padding might hold.
-_PARTIAL_OPS = frozenset(
-    {"Div", "FloorDiv", "FloorMod", "Mod", "Pow", "TruncateDiv", "TruncateMod"}
+from meshipu.plan.program import (
+    INTEGER_DIVISIONS,
+    Dim,
+    Dims,
+    Instruction,
+    Value,
+    among,
+    union,
+    without,
 )
 
 
@@ -18,12 +22,12 @@ def elementwise(p: Partition, instruction: Instruction) -> Value:
     op, result = instruction.attrs["op"], instruction.output
     placement = p.place(result)
     inputs = _linear_operands(p, instruction) or [p.fetch(x, placement) for x in instruction.inputs]
-    if op in _PARTIAL_OPS and "int" in result.dtype:
+    if op in INTEGER_DIVISIONS and "int" in result.dtype:
         inputs[1] = p.mask(inputs[1], inputs[1].dims, 1)
     declared = tuple(placement.values())
     orders = [x.dims for x in inputs if len(x.dims) == len(declared)]
     dims = max(orders, key=lambda o: (orders.count(o), o == declared), default=declared)
-    partial = max(x.partial for x in inputs)
+    partial = next((x.partial for x in inputs if x.partial), ())
     return p.emit("map", inputs, dims, result.dtype, partial, **instruction.attrs)
 
 
