@@ -71,13 +71,18 @@ def _sort_key(x: Tensor, dtype: Any) -> Tensor:
     return tf.where_v2(tf.math.is_nan(x), tf.constant(dtype.max, dtype), signed)
 
 
+def _extremum(how: str, a: Tensor, b: Tensor) -> Tensor:
+    """Keeps a NaN, which XLA's own maximum, and so its ReLU, would lose."""
+    return tf.where_v2((a > b if how == "max" else a < b) | tf.not_equal(a, a), a, b)
+
+
 @functools.cache
 def _raw_op(name: str) -> tuple[Callable[..., Tensor], tuple[str, ...]]:
     function = getattr(tf.raw_ops, name)
     return function, tuple(inspect.signature(function).parameters)
 
 
-def elementwise(instruction: Instruction, *operands: Tensor, compiled: bool = False) -> Tensor:
+def _map(instruction: Instruction, *operands: Tensor, compiled: bool = False) -> Tensor:
     result, attrs = instruction.output, dict(instruction.attrs)
     xs = [_aligned(x, value.dims, result.dims) for x, value in zip(operands, instruction.inputs)]
     if _too_ragged(instruction.inputs, result):
@@ -85,10 +90,8 @@ def elementwise(instruction: Instruction, *operands: Tensor, compiled: bool = Fa
     match attrs.pop("op"):
         case "Cast":
             y = tf.cast(xs[0], result.dtype)
-        # XLA's maximum, which is also its ReLU, would lose a NaN.
         case "Maximum" | "Minimum" as op if compiled:
-            wins = xs[0] > xs[1] if op == "Maximum" else xs[0] < xs[1]
-            y = tf.where_v2(wins | tf.not_equal(xs[0], xs[0]), *xs)
+            y = _extremum(op[:3].lower(), *xs)
         case "Relu" if compiled:
             y = tf.where_v2(xs[0] <= 0, tf.zeros([], result.dtype), xs[0])
         case "SortKey":
@@ -103,10 +106,17 @@ def elementwise(instruction: Instruction, *operands: Tensor, compiled: bool = Fa
     return _shaped(y, result.shape)
 
 
-def _reduce(instruction: Instruction, x: Tensor) -> Tensor:
-    kept = instruction.output.dims
-    axes = [i for i, dim in enumerate(instruction.inputs[0].dims) if dim not in kept]
-    return _REDUCTIONS[instruction.attrs["how"]](x, axes)
+def _reduce(instruction: Instruction, x: Tensor, compiled: bool = False) -> Tensor:
+    how, dims, kept = instruction.attrs["how"], instruction.inputs[0].dims, instruction.output.dims
+    if compiled and how != "sum":
+        places = [[slice(None)] if dim in kept else range(dim.local) for dim in dims]
+        entries = [x[place] for place in itertools.product(*places)]
+        return functools.reduce(functools.partial(_extremum, how), entries)
+    # TensorFlow is several times slower at reducing dimensions that lie apart in one go.
+    runs = itertools.groupby(range(len(dims)), key=lambda position: dims[position] in kept)
+    for axes in reversed([list(run) for is_kept, run in runs if not is_kept]):
+        x = _REDUCTIONS[how](x, axes)
+    return x
 
 
 def contract(instruction: Instruction, *operands: Tensor, onednn: bool = False) -> Tensor:
@@ -187,11 +197,15 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "cumsum": _cumsum,
     "gather": _gather,
     "iota": lambda instruction: tf.range(instruction.output.size),
-    "map": elementwise,
+    "map": _map,
     "reduce": _reduce,
     "reshape": lambda instruction, x: _shaped(x, instruction.output.shape),
     "scatter": _scatter,
     "split": _split,
     "top_k": _top_k,
     "window": _window,
+}
+
+COMPILED_KERNELS = KERNELS | {
+    kind: functools.partial(KERNELS[kind], compiled=True) for kind in ("map", "reduce")
 }

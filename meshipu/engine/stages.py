@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.variables import variable_around
-from meshipu.engine.kernels import KERNELS, constant, contract, elementwise
+from meshipu.engine.kernels import COMPILED_KERNELS, KERNELS, constant, contract
 from meshipu.plan.program import Instruction, Value
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Style, Tensor, spec
 from meshipu.runtime.storage import Storage
@@ -24,10 +24,7 @@ class Stages:
 
     def __init__(self, onednn: bool) -> None:
         self._functions: dict[Hashable, DeviceFunction] = {}
-        self._kernels = {
-            "stage": {**KERNELS, "contract": functools.partial(contract, onednn=onednn)},
-            "fused": {**KERNELS, "map": functools.partial(elementwise, compiled=True)},
-        }
+        self._kernels = KERNELS | {"contract": functools.partial(contract, onednn=onednn)}
 
     def compute(self, stage: Instruction) -> DeviceFunction:
         """The function of a `stage` or `fused` instruction."""
@@ -68,6 +65,7 @@ class Stages:
         return self._functions[targets]
 
     def _evaluate(self, group: Instruction, arguments: Sequence[Tensor]) -> list[Tensor]:
+        kernels = COMPILED_KERNELS if group.kind == "fused" else self._kernels
         tensors = dict(zip(group.inputs, arguments))
         for instruction in group.attrs["body"]:
             with tf.name_scope(scope_name(instruction)):
@@ -78,7 +76,7 @@ class Stages:
                 if instruction.kind == "fused":
                     results = self.compute(instruction)("", operands)
                 else:
-                    results = self._kernels[group.kind][instruction.kind](instruction, *operands)
+                    results = kernels[instruction.kind](instruction, *operands)
             for value, tensor in zip(instruction.outputs, tf.nest.flatten(results), strict=True):
                 tensor.set_shape(value.shape)
                 tensors[value] = tensor

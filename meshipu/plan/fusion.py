@@ -9,8 +9,10 @@ from meshipu.plan.program import INTEGER_DIVISIONS, Instruction, Value, free_val
 
 # Compiling takes tens of milliseconds, so it pays only for tensors of at least this many entries.
 LARGE = 2**15
-# A value is computed again where it is needed, unless that reads this many times its own bytes.
+# A value is computed again where it is needed, unless that reads this many times its entries.
 _RECOMPUTE_LIMIT = 1.5
+# A maximum over at most this many entries, as in pooling, is compiled as a chain of selects.
+_UNROLLED = 16
 
 _FUSIBLE = frozenset({"arrange", "iota", "map", "reduce"})
 _RESULT_TYPES = frozenset({"bool", "float32", "float64", "int32", "int64", "uint32", "uint64"})
@@ -44,7 +46,7 @@ def fuse(
                 pending += [x for x in inner if x not in stored or groups[makers[x]] is group]
         body = tuple(sorted(members, key=order.__getitem__))
         unit = body[0]
-        if len(body) > 1:
+        if len(body) > 1 or _broadcasts(unit):
             inputs = (*free_values(body), *_addends(body))
             unit = Instruction("fused", inputs, tuple(outputs), {"body": body}, body[-1].origin)
         order[unit] = order[body[-1]]
@@ -56,10 +58,15 @@ def _fusible(instruction: Instruction) -> bool:
     """What is fused depends on the size of a slice, so it must not show in the result.
 
     That rules out what XLA computes otherwise than TensorFlow's kernels: it skips rounding to 16
-    bits, loses NaN in a maximum, and has its own answers for integer division by zero and for
+    bits, loses NaN in a long maximum, and has its own answers for integer division by zero and for
     floats that no integer can hold.
     """
-    if instruction.kind not in _FUSIBLE or instruction.attrs.get("how", "sum") != "sum":
+    if instruction.kind not in _FUSIBLE:
+        return False
+    if (
+        _is_extremum(instruction)
+        and instruction.inputs[0].size > _UNROLLED * instruction.output.size
+    ):
         return False
     op, inputs, result = instruction.attrs.get("op"), instruction.inputs, instruction.output
     if "int" in result.dtype and (
@@ -76,12 +83,22 @@ def _addends(body: Sequence[Instruction]) -> list[Value]:
     return [x for x in dict.fromkeys(literals) if "float" in x.dtype]
 
 
-def _compares_floats(instruction: Instruction) -> bool:
-    """The gradient of a maximum does. It must see the very numbers that were reduced, from memory:
-    computed again in another kernel, they might round otherwise.
+def _is_extremum(instruction: Instruction) -> bool:
+    return instruction.attrs.get("how") in ("max", "min")
+
+
+def _reads_from_memory(instruction: Instruction) -> bool:
+    """A maximum and the comparison in its gradient must see the very same numbers. Computed again
+    in another kernel, they might round otherwise.
     """
     floats = all("float" in x.dtype and x.literal is None for x in instruction.inputs)
-    return instruction.attrs.get("op") == "Equal" and floats
+    return floats and (_is_extremum(instruction) or instruction.attrs.get("op") == "Equal")
+
+
+def _broadcasts(instruction: Instruction) -> bool:
+    """TensorFlow's own kernels are slow at this, so even one such instruction is compiled."""
+    sizes = {x.size for x in (*instruction.inputs, instruction.output)}
+    return len(sizes - {1}) > 1 and instruction.attrs.get("how") != "sum"
 
 
 def _groups(
@@ -107,7 +124,7 @@ def _groups(
         if not _fusible(instruction):
             depths.update(dict.fromkeys(instruction.outputs, depth + 1))
             continue
-        depths[instruction.output] = depth = depth + _compares_floats(instruction)
+        depths[instruction.output] = depth = depth + _reads_from_memory(instruction)
         neighbours = [makers[x] for x in instruction.inputs if x in makers and depths[x] == depth]
         if neighbours or any(x.size >= LARGE for x in (*instruction.inputs, instruction.output)):
             makers[instruction.output] = leaders[instruction] = instruction
@@ -126,13 +143,13 @@ def _stored(
     users = collections.defaultdict(set)
     for instruction in program:
         for x in instruction.inputs:
-            users[x].add(None if _compares_floats(instruction) else groups.get(instruction))
+            users[x].add(None if _reads_from_memory(instruction) else groups.get(instruction))
     stored, wanted = set(), set(wanted)
     reads: dict[Value, frozenset[Value]] = {}
     for instruction, group in groups.items():
         value = instruction.output
         leaves = frozenset().union(*(reads.get(x, (x,)) for x in instruction.inputs))
-        costly = sum(x.bytes for x in leaves) > _RECOMPUTE_LIMIT * value.bytes
+        costly = sum(x.size for x in leaves) > _RECOMPUTE_LIMIT * value.size
         if value in wanted or None in users[value] or (costly and users[value] != {group}):
             stored.add(value)
         else:

@@ -57,8 +57,8 @@ class Replay:
         ops = ancestors([tensor])
         if loop := next((op for op in ops if op.type in ("Exit", "RefExit")), None):
             raise UserError(
-                f"The model's input depends on the TensorFlow 1 loop at {loop.name!r}, which cannot "
-                "be repeated in a loop of steps. Run one step a call, or move it into the dataset."
+                f"The model's input depends on the TensorFlow 1 loop at {loop.name!r}, which a "
+                "loop of steps cannot repeat. Run one step a call, or move it into the dataset."
             )
         for op in ops:
             if op not in self._copies:

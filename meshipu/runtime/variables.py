@@ -90,7 +90,7 @@ class SlicedVariable(VariableProtocol):
         return storage
 
     def _take_over_early_ops(self, name: str) -> None:
-        """Points the reads that were built before the lowering at the slices, and refuses writes."""
+        """Points reads that were built before the lowering at the slices, and refuses writes."""
         for op in self.handle.consumers():
             if op.type == "ReadVariableOp" and op.outputs[0].consumers():
                 with tf.control_dependencies(op.control_inputs):

@@ -56,6 +56,7 @@ def test_elementwise_functions_agree_on_nan_and_infinity(monkeypatch):
             mtf.minimum(x, 1.0),
             mtf.minimum(1.0, x),
         ],
+        lambda x: [mtf.layers.max_pool2d(mtf.reshape(x, [("h", 8), ("w", 8), COLUMNS]))],
         lambda x: [x - mtf.to_float(mtf.to_bfloat16(x))],
         lambda x: [(x + 1e8) - 1e8],
         lambda x: [mtf.to_int32(x) + 1],
