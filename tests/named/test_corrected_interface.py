@@ -51,7 +51,7 @@ def test_a_constant_needs_one_value_or_all():
         mtf.constant(m.mesh, [1, 2, 3], [("a", 4)])
 
 
-@corrects("ops.convert_to_dimension")
+@corrects("ops.convert_to_dimension", "ops.Shape.__init__")
 def test_a_numpy_integer_or_a_tensorflow_dimension_is_a_size():
     shape = mtf.Shape([mtf.Dimension("a", np.int64(3)), ("b", tf.Dimension(2))])
     assert [(type(d.size), d.size) for d in shape] == [(int, 3), (int, 2)]

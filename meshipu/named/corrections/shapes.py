@@ -11,6 +11,8 @@ from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.named.corrections.common import stock
 
+_stock_shape_init = mtf.Shape.__init__
+
 
 def convert_to_dimension(d: Any) -> Any:
     """Returns a Dimension for a (name, size) pair, whose size may be NumPy's or TensorFlow's."""
@@ -23,6 +25,10 @@ def convert_to_dimension(d: Any) -> Any:
 
 def _is_whole_number(size: Any) -> bool:
     return isinstance(size.value if isinstance(size, tf.Dimension) else size, int | np.integer)
+
+
+def shape_init(shape: Any, dims: Any) -> None:
+    _stock_shape_init(shape, [mtf.convert_to_dimension(d) for d in dims])
 
 
 def _refuse_two_sizes(shapes: Sequence[Any]) -> None:

@@ -102,6 +102,11 @@ CORRECTIONS = (
         shapes.convert_to_dimension,
         "Refuses a NumPy integer or a tf.Dimension as a size.",
     ),
+    Correction(
+        "ops.Shape.__init__",
+        shapes.shape_init,
+        "Hashes its dimensions before converting them, which a tf.Dimension does not allow.",
+    ),
     Correction("ops._infer_binary_broadcast_shape", shapes.binary_broadcast_shape, _TWO_SIZES),
     Correction("ops.einsum", shapes.einsum, _TWO_SIZES),
     Correction(
