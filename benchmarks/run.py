@@ -97,7 +97,10 @@ def time_steps(workload: str, devices: int, rounds: int) -> None:
         rows.append(
             [entry.name, f"{milliseconds:.1f}", f"{statistics.median(ratios):.2f}", f"{peak:.0f}"]
         )
-    print_table([f"{workload}, {devices} device(s)", "Step, ms", "Speed-up", "Peak MB"], rows)
+    print_table(
+        [f"{workload}, {devices} device{'s' * (devices > 1)}", "Step, ms", "Speed-up", "Peak MB"],
+        rows,
+    )
 
 
 def time_start(side: int, through_first_step: bool) -> None:

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import tensorflow.compat.v1 as tf
+
 from meshipu.checkpoint.errors import CheckpointError
 
 BASENAME = "model.ckpt"
@@ -43,6 +45,10 @@ class Checkpoint:
         """Exists while the checkpoint is being written or deleted."""
         return Path(f"{self.prefix}{_MARKER}")
 
+    @property
+    def has_our_name(self) -> bool:
+        return self.prefix.name == f"{BASENAME}-{self.step}"
+
     def files(self) -> list[Path]:
         matches = map(_PART.fullmatch, _names(self.prefix.parent))
         return [self.prefix.parent / m[0] for m in matches if m and m["name"] == self.prefix.name]
@@ -80,6 +86,26 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
             found.add(match["name"])
     finished = [Checkpoint(folder / name) for name in sorted(found) if name + _MARKER not in names]
     return sorted(finished, key=lambda each: -1 if each.step is None else each.step)
+
+
+def list_run(folder: Path) -> list[Checkpoint]:
+    """Returns the checkpoints of the folder's own run, without copies or pretrained weights.
+
+    A stock run may use another name. The state file tells which, and without it the steps do.
+    """
+    checkpoints, listed = list_checkpoints(folder), read_state(folder)
+    own = [each for each in checkpoints if each.has_our_name or each.prefix.name in listed]
+    return own or [each for each in checkpoints if each.step is not None]
+
+
+def read_state(folder: Path) -> list[str]:
+    """Returns the names in TensorFlow's state file, the newest last; none if it is unreadable."""
+    try:
+        state = tf.train.get_checkpoint_state(str(folder))
+    except ValueError:
+        return []
+    paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
+    return [os.path.basename(path) for path in paths]
 
 
 def list_unfinished(folder: Path) -> list[Checkpoint]:

@@ -4,14 +4,14 @@ import functools
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.errors import CheckpointError, summarize
-from meshipu.checkpoint.files import Checkpoint, PathLike, list_checkpoints, local_path
+from meshipu.checkpoint.files import Checkpoint, PathLike, list_checkpoints, list_run, local_path
 from meshipu.checkpoint.record import Record
 
 logger = logging.getLogger("meshipu")
@@ -67,7 +67,7 @@ def find(path: PathLike) -> str:
     """
     checkpoints = _checkpoints_at(path)
     if local_path(path).is_dir():
-        return str(_newest_intact(checkpoints))
+        return str(_newest_intact(list_run(local_path(path)) or checkpoints))
     [checkpoint] = checkpoints
     if problem := check(checkpoint).problem:
         others = reversed(list_checkpoints(checkpoint.prefix.parent))
@@ -83,19 +83,19 @@ def latest(folder: PathLike) -> str | None:
     Raises:
         CheckpointError: There are checkpoints, and all are damaged.
     """
-    checkpoints = list_checkpoints(local_path(folder))
+    checkpoints = list_run(local_path(folder))
     return str(_newest_intact(checkpoints)) if checkpoints else None
 
 
 def read_record(path: PathLike) -> Record | None:
-    """Returns the record of `find(path)`, or None if meshipu did not write that checkpoint."""
-    return _record_of(Checkpoint(Path(find(path))))
+    """Returns the record of `find(path)`, or None if meshipu has had no part in that run."""
+    return _record_or_heir(Checkpoint(Path(find(path))))
 
 
 def inspect(path: PathLike) -> Contents:
     """Describes the checkpoint `find(path)`."""
     checkpoint = Checkpoint(Path(find(path)))
-    record = _record_of(checkpoint)
+    record = _record_or_heir(checkpoint)
     dimensions = record.dimensions if record else {}
     reader = tf.train.NewCheckpointReader(str(checkpoint))
     dtypes = reader.get_variable_to_dtype_map()
@@ -173,6 +173,25 @@ def _record_of(checkpoint: Checkpoint) -> Record | None:
     if not checkpoint.record.exists():
         return None
     return Record.from_json(checkpoint.record.read_bytes(), str(checkpoint.record))
+
+
+def _record_or_heir(checkpoint: Checkpoint) -> Record | None:
+    """Without a record of its own, a checkpoint takes the seed and settings of the one before."""
+    if checkpoint.record.exists() or not checkpoint.has_our_name:
+        return _record_of(checkpoint)
+    step = checkpoint.step or 0
+    for older in reversed(list_run(checkpoint.prefix.parent)):
+        if (older.step or 0) < step and not check(older).problem and (record := _record_of(older)):
+            _warn_of_heir(checkpoint, older)
+            return replace(
+                record, step=step, data_position=record.data_position + step - record.step
+            )
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_of_heir(checkpoint: Checkpoint, older: Checkpoint) -> None:
+    logger.warning("'%s' is missing. Using the settings in '%s'.", checkpoint.record, older.record)
 
 
 def _read_through(checkpoint: Checkpoint) -> Verdict:

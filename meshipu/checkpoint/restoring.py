@@ -29,10 +29,11 @@ class CheckedSaver(tf.train.Saver):
 
     Args:
         training: Whether to warn of stored variables that later checkpoints will lack.
+        **options: A stock saver's.
     """
 
-    def __init__(self, training: bool = False) -> None:
-        super().__init__(sharded=True, defer_build=True, save_relative_paths=True)
+    def __init__(self, training: bool = False, **options: Any) -> None:
+        super().__init__(sharded=True, defer_build=True, save_relative_paths=True, **options)
         self._training = training
 
     def restore(self, sess: tf.Session, save_path: str) -> None:

@@ -16,8 +16,6 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-import tensorflow.compat.v1 as tf
-
 from meshipu.checkpoint import reading
 from meshipu.checkpoint.errors import CheckpointError, NonFiniteError, writing
 from meshipu.checkpoint.files import (
@@ -26,8 +24,10 @@ from meshipu.checkpoint.files import (
     Checkpoint,
     PathLike,
     list_checkpoints,
+    list_run,
     list_unfinished,
     local_path,
+    read_state,
 )
 from meshipu.checkpoint.lock import lock_folder
 from meshipu.checkpoint.record import Record
@@ -139,12 +139,13 @@ class Store:
                 raise diverged(f"{_some(turned)} became NaN or infinite", checkpoint.step, self)
 
     def _drop_old(self) -> None:
-        surplus = self._recent[: -self._keep] if self._keep else []
+        # One at a time, so that resuming with a smaller `keep`, perhaps a default, loses nothing.
+        surplus = self._recent[: -self._keep][:1] if self._keep else []
         self._recent = self._recent[len(surplus) :]
         for old in surplus:
             if old.index.exists() and old.index.stat().st_mtime > self._next_kept_for_good:
                 self._next_kept_for_good = old.index.stat().st_mtime + self._keep_every
-            else:
+            elif old.has_our_name:
                 old.marker.touch()
         self._write_state(self._recent)
         self._sweep()
@@ -162,11 +163,13 @@ class Store:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _is_superseded(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint != list_checkpoints(self.folder)[-1]
+        return [checkpoint] != list_run(self.folder)[-1:]
 
     def _repair(self) -> list[Checkpoint]:
         """Makes the state file name the newest intact checkpoint. Returns those that it lists."""
-        listed = self._read_state()
+        listed, state = read_state(self.folder), self.folder / STATE_FILE
+        if not listed and state.is_file() and state.stat().st_size:
+            self._move_aside(STATE_FILE, [state])
         if self.newest is None:
             if listed:
                 raise CheckpointError(
@@ -177,7 +180,7 @@ class Store:
             (self.folder / STATE_FILE).unlink(missing_ok=True)
             return []
         newest = Checkpoint(Path(self.newest))
-        checkpoints = list_checkpoints(self.folder)
+        checkpoints = list_run(self.folder)
         position = checkpoints.index(newest)
         for damaged in checkpoints[position + 1 :]:
             self._set_aside(damaged)
@@ -194,23 +197,17 @@ class Store:
         return recent
 
     def _set_aside(self, checkpoint: Checkpoint) -> None:
-        if not (files := checkpoint.files()):
-            return
-        base = self.folder / DAMAGED_FOLDER / checkpoint.prefix.name
+        if files := checkpoint.files():
+            self._move_aside(checkpoint.prefix.name, files)
+
+    def _move_aside(self, name: str, files: Sequence[Path]) -> None:
+        base = self.folder / DAMAGED_FOLDER / name
         places = itertools.chain([base], (Path(f"{base}.{n}") for n in itertools.count(2)))
         place = next(place for place in places if not place.exists())
         place.mkdir(parents=True)
         for file in files:
             file.rename(place / file.name)
-        logger.warning("Moved the damaged checkpoint '%s' into '%s'.", checkpoint, place)
-
-    def _read_state(self) -> list[str]:
-        try:
-            state = tf.train.get_checkpoint_state(str(self.folder))
-        except ValueError:
-            return []
-        paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
-        return [os.path.basename(path) for path in paths]
+        logger.warning("Moved the damaged '%s' into '%s'.", self.folder / name, place)
 
     def _write_state(self, recent: Sequence[Checkpoint]) -> None:
         names = [json.dumps(each.prefix.name, ensure_ascii=False) for each in recent]

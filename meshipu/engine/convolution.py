@@ -30,8 +30,9 @@ class _Geometry:
         self.image, self.response = ([batch, *shape[-rank - 1 :]] for shape in (image, response))
         sizes, counts = self.image[1:-1], self.response[1:-1]
         seen = [(n - 1) * stride + taps for n, stride, taps in zip(counts, strides, self.kernel)]
+        # Rows that no stride reaches are cropped: with them, oneDNN gets a filter's gradient wrong.
         same = all(
-            count == -(-size // stride) and lead == max(span - size, 0) // 2
+            count == -(-size // stride) and span >= size and lead == (span - size) // 2
             for count, size, stride, lead, span in zip(counts, sizes, strides, leads, seen)
         )
         self.options: dict[str, Any] = {

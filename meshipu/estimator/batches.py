@@ -60,6 +60,12 @@ def refusals() -> Iterator[None]:
         raise
 
 
+def is_bad_batch(error: tf.errors.OpError) -> bool:
+    """Whether the input failed or was refused, as opposed to running out."""
+    in_input = _REFUSAL in error.message or "IteratorGetNext" in error.message
+    return in_input and not isinstance(error, tf.errors.OutOfRangeError)
+
+
 def every_example(
     build: Callable[[Any], Rows], inputs: Any, size: int, *, any_size: bool
 ) -> Mapping[str, tf.Tensor]:

@@ -121,6 +121,13 @@ def add_training(built: BuiltModel) -> BuiltModel:
         )
     if idle := [variable.name for variable in variables if variable not in reached]:
         logger.warning("The loss does not depend on %s; training leaves them be.", ", ".join(idle))
+    masters = {variable.get_master().name for variable in built.graph.all_variables}
+    if outside := [v.op.name for v in tf.trainable_variables() if v.name not in masters]:
+        logger.warning(
+            "Gradients stop at mtf.import_tf_tensor, so these TensorFlow variables are not "
+            "trained: %s. Make them with mtf.get_variable.",
+            ", ".join(outside),
+        )
     updates = optimizer.apply_grads(list(reached.values()), list(reached))
     return replace(
         built,

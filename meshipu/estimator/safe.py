@@ -19,7 +19,7 @@ from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, warm_start
 from meshipu.compat.estimator import OpenEstimator
 from meshipu.errors import UserError
-from meshipu.estimator.batches import refusals
+from meshipu.estimator.batches import is_bad_batch, refusals
 from meshipu.estimator.events import EventFile
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.inputs import open_input
@@ -119,7 +119,8 @@ class SafeEstimator(OpenEstimator):
         steps, max_steps = check_count("steps", steps), check_count("max_steps", max_steps)
         if steps and max_steps:
             raise UserError("Give steps (how many more) or max_steps (where to stop), not both.")
-        hooks, config = list(hooks or ()), self.config
+        given_hooks, saving_listeners = list(hooks or ()), list(saving_listeners or ())
+        config = self.config
         with contextlib.closing(Guard(config)) as guard:
             resumed = guard.store.resumed
             start = (resumed and resumed.step) or 0
@@ -129,7 +130,7 @@ class SafeEstimator(OpenEstimator):
                 run = Run.current()
                 run.guard = guard
                 # A hook expects to see every step, and one that fetched the input would eat it.
-                run.steps_per_run = self._steps_per_run or (1 if hooks else None)
+                run.steps_per_run = self._steps_per_run or (1 if given_hooks else None)
                 with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
                     tf.train.create_global_step()
                 seeks = "step" in _parameters(input_fn)
@@ -137,7 +138,7 @@ class SafeEstimator(OpenEstimator):
                 tf.set_random_seed(self.seed + (0 if seeks else start - data_position(resumed)))
                 batch, first_hooks = open_input(self._input(input_fn, TRAIN, start))
                 spec = self.model_fn(*batch, TRAIN, config)
-                hooks = [*spec.training_chief_hooks, *hooks, *spec.training_hooks]
+                hooks = [*spec.training_chief_hooks, *given_hooks, *spec.training_hooks]
                 config, listeners, hooks = take_over_saving(config, hooks)
                 guard.store.retain(config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours)
                 saving = CheckpointHook(
@@ -146,7 +147,7 @@ class SafeEstimator(OpenEstimator):
                     spec.loss,
                     checkpoint.Record(seed=self.seed, settings=self._settings),
                     None if seeks else batch,
-                    dict.fromkeys([*listeners, *(saving_listeners or ())]),
+                    dict.fromkeys([*listeners, *saving_listeners]),
                 )
                 last_step = start + steps if steps else max_steps
                 with contextlib.closing(EventFile(guard.store.folder)) as events:
@@ -158,8 +159,11 @@ class SafeEstimator(OpenEstimator):
                         config.session_config,
                         checkpoint_filename_with_path=guard.store.newest,
                     ) as session:
-                        while not session.should_stop():
-                            session.run(spec.train_op)
+                        _take_steps(session, spec.train_op, saving)
+        if saving.skipped_everything:  # The last run ended with its input, so a new pass is due.
+            self.train(
+                input_fn, given_hooks, steps, max_steps, saving_listeners, on_progress=on_progress
+            )
         return self
 
     def evaluate(
@@ -263,6 +267,17 @@ class SafeEstimator(OpenEstimator):
         return spec._replace(
             scaffold=tf.train.Scaffold(saver=saver, copy_from_scaffold=spec.scaffold)
         )
+
+
+def _take_steps(session: Any, train_op: Any, saving: CheckpointHook) -> None:
+    try:
+        while not session.should_stop():
+            session.run(train_op)
+    except tf.errors.OpError as error:
+        # A step whose batch fails has written nothing. Any other error may have cut one short.
+        if is_bad_batch(error):
+            saving.rescue(session.raw_session())
+        raise
 
 
 def _call(function: Callable[..., Any], **offered: Any) -> Any:

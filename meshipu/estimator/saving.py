@@ -48,6 +48,7 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         super().__init__(config.model_dir, save_steps=1, listeners=list(listeners))
         self._config, self._writer, self._loss = config, saver, loss
         self._record, self._inputs = record, inputs
+        self.skipped_everything = False
 
     def begin(self) -> None:
         run = Run.current()
@@ -100,7 +101,11 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         if self._step_unfinished:  # The input ran out, so the next run starts it afresh.
             self._position = 0
             if self._step == self._first_step:
-                logger.warning("The input gave no batch, so training made no step.")
+                self.skipped_everything = bool(
+                    data_position(self._resumed) and self._inputs is not None
+                )
+                reason = " after those already taken" if self.skipped_everything else ""
+                logger.warning("The input gave no batch%s.", reason)
         if self._saved != (self._step, self._position):
             self._checkpoint(session)
         if self._guard.signal:
@@ -109,6 +114,11 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
             return
         for listener in listeners_of(self):
             listener.end(session, self._step)
+
+    def rescue(self, session: tf.Session) -> None:
+        """Saves the steps that were finished before a batch could not be had."""
+        self._advance(session)
+        self._checkpoint(session)
 
     def _advance(self, session: tf.Session) -> None:
         step = int(session.run(self._global_step))

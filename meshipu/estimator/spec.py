@@ -1,6 +1,7 @@
 """Turns a named model function into an Estimator's model function."""
 
 import dataclasses
+import logging
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,6 +36,8 @@ from meshipu.named import mtf
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.plan.layout import Layout, Pairs
+
+logger = logging.getLogger("meshipu")
 
 
 def model_fn(
@@ -137,7 +140,12 @@ class _SpecBuilder:
             layout=self._options.layout.rules_text,
             features=feature_records.describe(self._batch[0]),
         )
-        saver = CheckedSaver(training=True)
+        # A saver hook of the user's own would save, and drop old checkpoints, through this.
+        saver = CheckedSaver(
+            training=True,
+            max_to_keep=self._config.keep_checkpoint_max,
+            keep_checkpoint_every_n_hours=self._config.keep_checkpoint_every_n_hours,
+        )
         tf.add_to_collection(tf.GraphKeys.SAVERS, saver)
         if not self._run.managed:
             to_skip = self._batch if self._options.skip_input else None
@@ -179,6 +187,10 @@ class _SpecBuilder:
         static = batches.static_size(self._batch)
         seen = static or inputs.dataset_batch_size(self._batch)
         if self._mode == TRAIN and given and seen and given != seen:
+            # A pipeline may add rows after `.batch(n)`, so only a static size rules out more.
+            if not static and given > seen:
+                logger.warning("batch_size is %d, though the input is batched by %d.", given, seen)
+                return given
             raise UserError(
                 f"batch_size is {given}, but the input function gives batches of {seen}. "
                 "Make them equal, or leave batch_size out."

@@ -264,3 +264,37 @@ def test_a_checkpoint_is_found_by_any_of_its_names(tmp_path):
         checkpoint.find(tmp_path / "model.ckpt-3")
     shutil.rmtree(tmp_path)
     assert checkpoint.latest(tmp_path) is None
+
+
+def test_checkpoints_of_other_names_are_neither_resumed_from_nor_deleted(tmp_path):
+    writer(7)(str(tmp_path / "pretrained.ckpt"))
+    assert checkpoint.latest(tmp_path) is None
+    save(tmp_path, 1, 2, keep=1)
+    for name in ("model_best.ckpt-2", "backup.ckpt-20261225"):
+        writer(2)(str(tmp_path / name))
+    assert (
+        checkpoint.find(tmp_path) == checkpoint.latest(tmp_path) == str(tmp_path / "model.ckpt-2")
+    )
+    save(tmp_path, 3, 4, keep=1)
+    assert steps_in(tmp_path) == [None, 2, 4, 20261225]
+
+
+def test_resuming_with_a_smaller_keep_deletes_no_more_than_it_adds(tmp_path):
+    save(tmp_path, 1, 2, 3, 4, keep=50)
+    save(tmp_path, 5, keep=1)
+    assert steps_in(tmp_path) == [2, 3, 4, 5]
+
+
+def test_a_file_that_only_has_the_state_files_name_is_set_aside(tmp_path):
+    (tmp_path / "checkpoint").write_bytes(b"somebody's weights")
+    save(tmp_path, 1)
+    assert (tmp_path / "damaged/checkpoint/checkpoint").read_bytes() == b"somebody's weights"
+
+
+def test_a_lost_record_is_made_up_for_by_the_one_before(tmp_path, caplog):
+    with closing(Store(tmp_path)) as store:
+        for step in (4, 10):
+            store.save(Record(step, seed=7, data_position=step - 1), writer(step))
+    (tmp_path / "model.ckpt-10.meshipu.json").unlink()
+    assert checkpoint.read_record(tmp_path) == Record(10, seed=7, data_position=9)
+    assert "model.ckpt-10.meshipu.json' is missing" in caplog.text

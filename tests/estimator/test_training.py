@@ -284,3 +284,33 @@ def test_the_record_describes_the_run(tmp_path):
         features={"dtype": "float32", "shape": [5]},
         dimensions={"w1": ["inputs", "hidden"], "w2": ["hidden", "classes"]},
     )
+
+
+def test_finished_steps_are_saved_when_the_input_fails(tmp_path):
+    def failing():
+        def check(number, batch):
+            with tf.control_dependencies([tf.debugging.assert_less(number, np.int64(7))]):
+                return tf.identity(batch[0]), batch[1]
+
+        return toy.train_input().enumerate().map(check)
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        toy.estimator(tmp_path, steps_per_run=5).train(failing, steps=20)
+    toy.assert_trained(tmp_path, 7)
+
+
+def test_each_call_trains_when_the_last_ended_with_its_input(tmp_path):
+    def one_shot():
+        return tf.data.make_one_shot_iterator(toy.one_pass()).get_next()
+
+    estimator = toy.estimator(tmp_path)
+    estimator.train(one_shot, steps=5).train(one_shot, steps=5)
+    toy.assert_trained(tmp_path, 10)
+
+
+def test_variables_outside_the_mesh_are_named_as_untrained(tmp_path, caplog):
+    def model(mesh, features, labels, params):
+        return toy.model(mesh, features * tf.get_variable("scale", []), labels, params)
+
+    toy.estimator(tmp_path, model=model).train(toy.train_input, steps=1)
+    assert "are not trained: scale." in caplog.text

@@ -7,8 +7,9 @@ from tests.named import compound_kinds  # noqa: F401  (Registers its kinds.)
 from tests.named.operation_kinds import KINDS
 from tests.named.random_graphs import Case, error_of
 
-QUICK = range(2 * len(KINDS))
-FULL = range(len(QUICK), 2000)
+# The last is a strided pointwise convolution, whose filter gradient oneDNN gets wrong.
+QUICK = [*range(2 * len(KINDS)), 691]
+FULL = [seed for seed in range(2000) if seed not in QUICK]
 
 
 def departures(seed, every_step=False):
