@@ -10,7 +10,7 @@ from typing import Any
 from absl import flags
 
 from meshipu.cli import recipes
-from meshipu.errors import UserError
+from meshipu.errors import LayoutError, UserError
 from meshipu.plan.layout import Layout
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -136,10 +136,18 @@ def path(values: flags.FlagValues, name: str) -> Path | None:
     return Path(text).expanduser()
 
 
-def job(values: flags.FlagValues) -> JobOptions:
-    """Reads whichever of the job's flags this command has."""
+def job(values: flags.FlagValues, wrong_rules: list[str] | None = None) -> JobOptions:
+    """Reads whichever of the job's flags this command has.
+
+    Given `wrong_rules`, it lists there what is wrong with the layout's rules, instead of raising.
+    """
     read = values.flag_values_dict().get
-    has_layout = given(values, "mesh_shape", "layout")
+    layout, problems = Layout.read(read("mesh_shape"), read("layout"))
+    _, problems_of_the_shape = Layout.read(read("mesh_shape"), None)
+    if wrong_rules is not None and not problems_of_the_shape:
+        wrong_rules += problems
+    elif problems:
+        raise LayoutError(*problems)
     return JobOptions(
         model=None if read("model") is None else recipes.locate(values.model),
         data=path(values, "data"),
@@ -147,7 +155,7 @@ def job(values: flags.FlagValues) -> JobOptions:
         batch_size=read("batch_size"),
         seed=read("seed"),
         loss_scale=_loss_scale(read("loss_scale")),
-        layout=Layout.parse(read("mesh_shape"), read("layout")) if has_layout else None,
+        layout=layout if given(values, "mesh_shape", "layout") else None,
     )
 
 

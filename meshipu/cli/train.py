@@ -19,7 +19,7 @@ from meshipu.cli.eval import evaluate
 from meshipu.cli.metrics_log import MetricsLog
 from meshipu.cli.settings import Settings, model_name
 from meshipu.compat.process import load_tensorflow
-from meshipu.errors import UserError
+from meshipu.errors import LayoutError, UserError
 from meshipu.plan.layout import Layout
 
 
@@ -37,11 +37,14 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> int:
-    wanted = options.job(values)
+    wrong_rules: list[str] = []
+    wanted = options.job(values, wrong_rules)
     folder = options.path(values, "model_dir") or _default_folder(wanted.model)
     _check_folder(folder)
     warm_start = _warm_start(values)
     job, settings, step = _plan(values, wanted, folder)
+    if wrong_rules:
+        raise LayoutError(*wrong_rules, *_misfits(job))
     train, held_out = job.splits
     if step is not None and warm_start:
         log.info("The run has its own checkpoint, so --warm_start_from no longer applies.")
@@ -131,6 +134,23 @@ def _plan(
         log.warning("The run goes on with other settings:%s", listed)
     step = (record.step if record else checkpoint.inspect(prefix).step) if prefix else None
     return job, settings, step
+
+
+def _misfits(job: jobs.Job) -> list[str]:
+    """What the model shows to be wrong with the rules that could be read."""
+    import tensorflow as tf
+
+    from meshipu.estimator.model import TRAIN, call_model
+    from meshipu.named.graph import layout_problems
+
+    with tf.Graph().as_default():
+        batch = job.train.batch(job.seed, 0, job.batch_size)
+        features, labels = tf.nest.map_structure(
+            lambda x: x if x is None else tf.constant(x), batch
+        )
+        params = {**job.params, "batch_size": job.batch_size}
+        graph = call_model(job.model, features, labels, TRAIN, params).graph
+    return layout_problems(job.layout, graph.operations, strict=True, warn=False)
 
 
 def _warm_start(values: flags.FlagValues) -> Any:

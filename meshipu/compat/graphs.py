@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
+from tensorflow.python.training import training_util
 
 # An opaque function stays whole and as written. Inlining it would make start-up grow with the
 # mesh. The graph optimizer leaves dataset functions alone; let in, it would merge additions into
@@ -134,3 +135,8 @@ def redirect(old: Any, new: Any) -> None:
 def is_newer(op: Any, graph: Any, version: int) -> bool:
     """Whether `op` was added to `graph` after that had the given version."""
     return op.graph is graph and op._id > version
+
+
+def global_step_reads() -> list[Any]:
+    """The read that Estimator's hooks fetch beside a step, expecting the value before it."""
+    return list(tf.get_collection(training_util.GLOBAL_STEP_READ_KEY))

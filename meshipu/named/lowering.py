@@ -143,9 +143,11 @@ class Lowering(mtf.Lowering):
             )
         global_step = tf.train.get_or_create_global_step()
 
+        reads = graphs.global_step_reads() if steps is None and self._home.is_current else []
+
         def step(run: Any) -> tuple[Any, list[Tensor]]:
             _, written, values = program.step(run, update_ops, fetches)
-            with tf.control_dependencies([written]):
+            with tf.control_dependencies([written, *reads]):
                 return tf.group(tf.assign_add(global_step, 1), name="train_step"), values
 
         if steps is None:

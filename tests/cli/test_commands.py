@@ -121,3 +121,9 @@ def test_a_rule_for_a_missing_dimension_stops_training(refusal):
     message = refusal("train", "--model=toy", "--mesh_shape=a:2", "--layout=hiden:a")
     assert "Did you mean 'hidden'" in message
     assert not list(Path().glob("runs/toy/model.ckpt*"))
+
+
+def test_problems_of_the_rules_and_of_the_model_come_together(refusal):
+    message = refusal("train", "--model=toy", "--mesh_shape=a:2", "--layout=batch:z,hiden:a")
+    assert "unknown mesh axis 'z'" in message
+    assert "Did you mean 'hidden'?" in message
