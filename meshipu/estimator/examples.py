@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from meshipu.compat.estimator import imported_tensor, shifted_dimension
-from meshipu.estimator.inputs import ancestors, tensors_in
+from meshipu.estimator.inputs import tensors_in
 from meshipu.named import mtf
 from meshipu.named.operations import Cumsum, WithGradient
+from meshipu.runtime.host_ops import ancestors
 
 
 class Examples:

@@ -1,12 +1,12 @@
 """The tf.data pipeline behind a model's inputs: starts it, reads its batch size, resumes it."""
 
 import logging
-from collections.abc import Iterable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
+from meshipu.runtime.host_ops import ancestors
 
 logger = logging.getLogger("meshipu")
 
@@ -51,18 +51,6 @@ def open_input(result: Any) -> tuple[tuple[Any, Any], list[tf.train.SessionRunHo
 def tensors_in(structure: Any) -> list[tf.Tensor]:
     flat = tf.nest.flatten(structure, expand_composites=True)
     return [x for x in flat if isinstance(x, tf.Tensor)]
-
-
-def ancestors(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
-    """Returns every operation that `tensors` are computed from."""
-    found = {x.op: None for x in tensors}
-    pending = list(found)
-    while pending:
-        for x in pending.pop().inputs:
-            if x.op not in found:
-                found[x.op] = None
-                pending.append(x.op)
-    return list(found)
 
 
 def are_fed(inputs: Any) -> bool:
