@@ -143,8 +143,7 @@ def job(values: flags.FlagValues, wrong_rules: list[str] | None = None) -> JobOp
     """
     read = values.flag_values_dict().get
     layout, problems = Layout.read(read("mesh_shape"), read("layout"))
-    _, problems_of_the_shape = Layout.read(read("mesh_shape"), None)
-    if wrong_rules is not None and not problems_of_the_shape:
+    if wrong_rules is not None:
         wrong_rules += problems
     elif problems:
         raise LayoutError(*problems)

@@ -1,7 +1,6 @@
 """What an estimator, a model function and their hooks tell each other about one graph."""
 
 import numbers
-import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,10 +67,6 @@ def recorded(model_dir: str, checkpoint_path: str | None = None) -> checkpoint.R
     """Returns the record of a checkpoint, the folder's newest by default, or else a blank one."""
     path = checkpoint_path or checkpoint.latest(model_dir)
     return (checkpoint.read_record(path) if path else None) or checkpoint.Record()
-
-
-def pick_seed() -> int:
-    return secrets.randbits(31)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int | None:

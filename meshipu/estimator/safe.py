@@ -24,9 +24,10 @@ from meshipu.estimator.events import EventFile
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.inputs import open_input
 from meshipu.estimator.pacing import Pacer, Progress
-from meshipu.estimator.run import Run, check_count, pick_seed, recorded
+from meshipu.estimator.run import Run, check_count, recorded
 from meshipu.estimator.saving import CheckpointHook, data_position, take_over_saving
 from meshipu.estimator.untrained import trained_scaffold
+from meshipu.runtime.random import pick_seed
 
 logger = logging.getLogger("meshipu")
 

@@ -29,13 +29,14 @@ from meshipu.estimator.model import (
     model_arguments,
     widen,
 )
-from meshipu.estimator.run import Run, check_count, pick_seed, recorded
+from meshipu.estimator.run import Run, check_count, recorded
 from meshipu.estimator.saving import CheckpointHook
 from meshipu.estimator.untrained import trained_scaffold
 from meshipu.named import mtf
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.plan.layout import Layout, Pairs
+from meshipu.runtime.random import pick_seed
 
 logger = logging.getLogger("meshipu")
 

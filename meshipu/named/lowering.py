@@ -1,7 +1,6 @@
 """Lowers a Mesh TensorFlow graph to TensorFlow ops on our engine."""
 
 import logging
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from meshipu.plan.program import COLLECTIVES, Value
 from meshipu.plan.schedule import steps_for
 from meshipu.runtime.devices import require_devices
 from meshipu.runtime.functions import Tensor
+from meshipu.runtime.random import pick_seed
 
 _LOG = logging.getLogger("meshipu")
 
@@ -258,7 +258,7 @@ def _choose_seed(seed: int | None) -> int:
             int(tf.random.uniform([], 0, 2**31, tf.int64)) if eager else tf.get_default_graph().seed
         )
     if seed is None:
-        seed = secrets.randbelow(2**31)
+        seed = pick_seed()
         _LOG.info("No seed was given; using %d.", seed)
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise UserError(f"The seed must be a whole number, not {seed!r}.")

@@ -44,9 +44,6 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
         if isinstance(layout, mtf.LayoutRules):
             layout = sorted(layout._pairs)
         self.plan, self.problems = Layout.read(shape, layout)
-        _, problems_of_the_shape = Layout.read(shape, None)
-        if problems_of_the_shape:
-            raise LayoutError(*self.problems)
         if transport not in typing.get_args(Transport):
             raise LayoutError(f"Unknown transport {transport!r}. Use 'auto' or 'ring'.")
         mesh, self.transport = self.plan.mesh, transport

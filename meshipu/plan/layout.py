@@ -75,15 +75,22 @@ class Layout:
 
     @classmethod
     def read(cls, mesh_shape: Pairs | Mesh, rules: Pairs) -> tuple["Layout", list[str]]:
-        """Returns the part that makes sense, and a description of each part that does not."""
+        """Returns the rules that make sense, and a description of each that does not.
+
+        Raises:
+            LayoutError: If the mesh shape is wrong. It lists the problems of the rules too.
+        """
         problems: list[str] = []
         if isinstance(mesh_shape, Mesh):
             mesh_shape = mesh_shape.axes
         axes = list(_pairs(mesh_shape, "mesh shape", _MESH_FORM, problems))
         mesh = _read_mesh(axes, problems)
+        shape_is_wrong = bool(problems)
         pairs = _pairs(rules, "layout", _RULES_FORM, problems)
         readable = _read_rules(pairs, [name for name, _ in axes], problems)
-        return cls(mesh, tuple(rule for rule in readable if rule[1] in mesh.sizes)), problems
+        if shape_is_wrong:
+            raise LayoutError(*problems)
+        return cls(mesh, tuple(readable)), problems
 
     @cached_property
     def _axis_by_dimension(self) -> Mapping[str, str]:

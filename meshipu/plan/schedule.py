@@ -73,6 +73,11 @@ class Schedule:
 
     def provide(self, wanted: Sequence[Value]) -> list[Port | Value]:
         """Returns where each value comes from. Literals and loop captures stand for themselves."""
+        if any(x.literal is None and x not in self._ports for x in wanted):
+            self._plan(wanted)
+        return [self._ports.get(x, x) for x in wanted]
+
+    def _plan(self, wanted: Sequence[Value]) -> None:
         work = needed(self._program, wanted, known=self._ports)
         planned = set(work)
         # What the rest of the program uses is worth handing out, if it is in memory anyway.
@@ -89,7 +94,6 @@ class Schedule:
             work = fuse(work, wanted, self._needs)
         for instruction in _package(_waves(work, self._needs), {*wanted, *useful}):
             self._add(instruction)
-        return [self._ports.get(x, x) for x in wanted]
 
     def _add(self, instruction: Instruction) -> Step:
         self._count += 1

@@ -6,6 +6,7 @@ computes only its own.
 
 import hashlib
 import math
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ from meshipu.runtime.functions import DeviceFunction, Tensor
 _PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 52}
 # The share of a normal distribution that lies within two standard deviations.
 _TWO_SIGMA = math.erf(math.sqrt(2))
+
+
+def pick_seed() -> int:
+    return secrets.randbits(31)
 
 
 def key_from(*words: object) -> int:
