@@ -62,7 +62,9 @@ def stock_model_fn(features, labels, mode, config):
 def main(arguments):
     losses = []
     for folder, steps in zip(arguments[::2], arguments[1::2]):
-        estimator = tf.estimator.Estimator(stock_model_fn, folder)
+        # From some initial weights, nine steps amplify rounding beyond what the test allows.
+        config = tf.estimator.RunConfig(tf_random_seed=0)
+        estimator = tf.estimator.Estimator(stock_model_fn, folder, config)
         before = estimator.evaluate(input_fn, steps=1)["loss"]
         after = estimator.train(input_fn, steps=int(steps)).evaluate(input_fn, steps=1)["loss"]
         losses.append([float(before), float(after)])
