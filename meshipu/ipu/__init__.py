@@ -1,0 +1,1 @@
+"""Graphcore's IPU programming model, on logical devices."""
