@@ -1,0 +1,1 @@
+"""What the IPU estimators share. Nothing here is public."""
