@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from meshipu.errors import LayoutError, LayoutWarning, UserError
 
 if TYPE_CHECKING:
+    from meshipu import ipu
+    from meshipu.activation import activate
     from meshipu.checkpoint import CheckpointError, NonFiniteError
     from meshipu.cli.recipes import recipe
     from meshipu.estimator.check import check_layouts
@@ -44,8 +46,10 @@ __all__ = [
     "SafeEstimator",
     "SaverListener",
     "UserError",
+    "activate",
     "check_layouts",
     "checked_indices",
+    "ipu",
     "model_fn",
     "mtf",
     "recipe",
@@ -66,6 +70,7 @@ _HOMES = {
     "RestoreHook": "meshipu.estimator.hooks",
     "SafeEstimator": "meshipu.estimator.safe",
     "SaverListener": "meshipu.estimator.hooks",
+    "activate": "meshipu.activation",
     "check_layouts": "meshipu.estimator.check",
     "checked_indices": "meshipu.named.corrections.indices",
     "model_fn": "meshipu.estimator.spec",
@@ -77,6 +82,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ipu":
+        return importlib.import_module("meshipu.ipu")
     if name not in _HOMES:
         raise AttributeError(f"module 'meshipu' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Wrappers that change how an optimizer gets its gradients."""
