@@ -28,7 +28,7 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name in self._targets or self._resolve(name):
             return importlib.machinery.ModuleSpec(name, self)
-        if any(alias.startswith(f"{name}.") for alias in self._targets) and not _exists(name, path):
+        if any(x.startswith(f"{name}.") for x in self._targets) and not _exists(name, path):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
@@ -47,15 +47,15 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 vars(sys.modules[parent]).pop(leaf, None)
 
     def _alias_over(self, name: str) -> str | None:
-        return next((alias for alias in self._targets if f"{name}.".startswith(f"{alias}.")), None)
+        return next((x for x in self._targets if f"{name}.".startswith(f"{x}.")), None)
 
     def _resolve(self, name: str) -> ModuleType | None:
         """The module at the same place below the target, if `name` is an alias and there is one."""
-        alias = self._alias_over(name)
-        if alias is None:
+        root = self._alias_over(name)
+        if root is None:
             return None
-        module = importlib.import_module(self._targets[alias])
-        for part in name.removeprefix(alias).split(".")[1:]:
+        module = importlib.import_module(self._targets[root])
+        for part in name.removeprefix(root).split(".")[1:]:
             child = f"{module.__name__}.{part}"
             if not (hasattr(module, "__path__") and importlib.util.find_spec(child)):
                 return None
@@ -66,3 +66,8 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 def _exists(name: str, path: Any) -> bool:
     others = (finder for finder in sys.meta_path if not isinstance(finder, _Aliases))
     return any(finder.find_spec(name, path) for finder in others)
+
+
+def alias(name: str, target: str) -> Callable[[], None]:
+    """`alias_modules` for one name."""
+    return alias_modules({name: target})

@@ -1,0 +1,108 @@
+"""Everything that `activate` changes, and why."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from meshipu.compat import sessions, tf1, tpu
+from meshipu.compat.aliases import alias
+from meshipu.compat.patching import Undo, divert_construction, replace
+from meshipu.estimator import stock as stock_hooks
+from meshipu.estimator.tpu import TPUEstimator, logical_estimator
+from meshipu.named import mtf, stock
+
+
+class Reroute(NamedTuple):
+    """A name that programs use, why it has to change, and how to change it."""
+
+    name: str
+    reason: str
+    apply: Callable[[], Undo]
+
+
+def _class(stock_class: type, divert: Callable[..., Any], reason: str) -> Reroute:
+    return Reroute(stock_class.__name__, reason, partial(divert_construction, stock_class, divert))
+
+
+def _module(name: str, target: str, reason: str) -> Reroute:
+    return Reroute(name, reason, partial(alias, name, target))
+
+
+def _attribute(owner: Any, name: str, value: Any, reason: str) -> Reroute:
+    return Reroute(f"{owner.__name__}.{name}", reason, partial(replace, owner, name, value))
+
+
+def _offer_devices(graph: Any, config: Any) -> None:
+    if os.path.exists(os.path.join(os.path.dirname(__file__), "../ipu/core/binding.py")):
+        from meshipu.ipu.core.binding import offer_devices
+
+        offer_devices(graph, config)
+
+
+_GRAPHCORE = "Only Graphcore's build of TensorFlow has it."
+
+REROUTES = (
+    Reroute(
+        "Session",
+        "A session has one CPU device unless its config asks for more, and programs do not ask.",
+        partial(sessions.reroute_sessions, _offer_devices),
+    ),
+    _class(
+        stock.PlacementMeshImpl,
+        stock.placement_mesh,
+        "Puts all slices on one device if the device names are empty.",
+    ),
+    _class(stock.SimdMeshImpl, stock.simd_mesh, "Needs a TPU."),
+    _class(mtf.Lowering, stock.lowering, "Runs the graph on stock's engine."),
+    _class(
+        mtf.MtfRestoreHook,
+        stock_hooks.hook,
+        "Has nothing to copy. Ours checks the devices, and saves before a signal ends training.",
+    ),
+    _class(
+        mtf.MtfCheckpointSaverListener,
+        stock_hooks.hook,
+        "Has nothing to copy. Ours refuses to save weights that have diverged.",
+    ),
+    _attribute(
+        mtf.Graph,
+        "rewrite_stack_variables",
+        lambda graph, *args, **kwargs: None,
+        "Stacks variables to shorten stock's start-up. Our engine gains nothing, and refuses them.",
+    ),
+    _class(
+        TPUEstimator,
+        logical_estimator,
+        "Without a TPU, gives the model function no context and ignores iterations_per_loop.",
+    ),
+    _class(tpu.Resolver, tpu.unnamed_resolver, "Given no name, fails or asks a cloud host."),
+    Reroute(
+        "cross_replica_sum",
+        "CrossShardOptimizer calls it, and only a TPU has its kernel.",
+        tpu.sum_over_one_replica,
+    ),
+    _module(
+        "tensorflow.python.estimator",
+        "tensorflow_estimator.python.estimator",
+        "TensorFlow no longer forwards it to the Estimator package.",
+    ),
+    _module("tensorflow.python.ipu", "meshipu.ipu", _GRAPHCORE),
+    _module(
+        "tensorflow.compiler.plugin.poplar.ops.gen_ipu_ops",
+        "meshipu.ipu.gen_ipu_ops",
+        _GRAPHCORE,
+    ),
+    _module(
+        "ipu_tensorflow_addons.layers.rnn_ops",
+        "meshipu.ipu.ops.rnn_ops",
+        "Later IPU releases keep the recurrent layers here.",
+    ),
+    _module("ipu_sparse_ops", "meshipu.ipu.sparse", "It needs kernels that were built for IPUs."),
+    Reroute("tensorflow.contrib", "Its error does not say where things went.", tf1.explain_contrib),
+)
+
+TF1_REROUTES = (
+    Reroute("graph mode", "TensorFlow 1 programs build graphs.", tf1.use_graph_mode),
+    Reroute("import tensorflow", "Its old names are now in compat.v1.", tf1.use_old_names),
+)

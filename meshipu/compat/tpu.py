@@ -1,0 +1,99 @@
+"""The TPU classes that programs use, and how to tell whether a program means a real TPU."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.tpu import tpu_function
+from tensorflow.python.tpu.ops import tpu_ops
+
+from meshipu.compat.imports import mend_imports
+from meshipu.compat.patching import Undo, replace, together
+
+mend_imports()
+
+_LOG = logging.getLogger("meshipu")
+
+Resolver = tf.distribute.cluster_resolver.TPUClusterResolver
+
+
+class LogicalAssignment(tf.tpu.experimental.DeviceAssignment):
+    """One replica on each of `cores` cores that do not exist: a row of chips on one host."""
+
+    def __init__(self, cores: int) -> None:
+        on_chip = 1 if cores % 2 else 2
+        places = [[core // on_chip, 0, 0, core % on_chip] for core in range(cores)]
+        topology = tf.tpu.experimental.Topology(
+            mesh_shape=[cores // on_chip, 1, 1, on_chip], device_coordinates=[places]
+        )
+        super().__init__(topology, [[place] for place in places])
+
+
+class NoCluster(tf.distribute.cluster_resolver.SimpleClusterResolver):
+    """What resolving no name gives: this process. It is false, like the None of other programs."""
+
+    def __init__(self) -> None:
+        super().__init__(tf.train.ClusterSpec({}))
+
+    def __bool__(self) -> bool:
+        return False
+
+    def get_master(self) -> str:
+        return ""
+
+
+def unnamed_resolver(cls: type, /, tpu: Any = None, *args: Any, **kwargs: Any) -> NoCluster | None:
+    """Given no name, stock looks for one in the environment and then asks the cloud about it."""
+    names = tpu if isinstance(tpu, list | tuple) else [tpu]
+    if cls is not Resolver or any(names):
+        return None
+    if os.environ.get("TPU_NAME"):
+        _LOG.warning("TPU_NAME is not used. To run on that TPU, give its name to the program.")
+    return NoCluster()
+
+
+def is_named_by(config: Any) -> bool:
+    """Whether a TPU run config leads to a TPU: by a resolver, by an address, or on this host."""
+    addresses = {config.master, config.evaluation_master} - {None, "", "local"}
+    return bool(config.cluster or addresses or tf.config.list_physical_devices("TPU"))
+
+
+def is_in_use(device_assignment: Any = None) -> bool:
+    """Whether the ops that are being built are for a real TPU."""
+    real = device_assignment is not None and not isinstance(device_assignment, LogicalAssignment)
+    return real or tpu_function.get_tpu_context().number_of_shards is not None
+
+
+def sum_over_one_replica() -> Undo:
+    stock = tpu_ops.cross_replica_sum
+
+    def cross_replica_sum(x: Any, group_assignment: Any = None, name: str | None = None) -> Any:
+        return stock(x, group_assignment, name) if is_in_use() else tf.identity(x, name)
+
+    return together(
+        *(replace(x, "cross_replica_sum", cross_replica_sum) for x in (tpu_ops, tf.tpu))
+    )
+
+
+class OpenTPUEstimator(tf.estimator.tpu.TPUEstimator):
+    """A TPUEstimator whose subclasses may override `train`, `evaluate` and the rest."""
+
+    def _assert_members_are_not_overridden(self) -> None:
+        pass
+
+
+def with_signature_of(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
+    """Estimator reads a function's parameters to choose what to pass, and looks through this."""
+    return tf.compat.v2.__internal__.decorator.make_decorator(function, wrapper)
+
+
+def host_call_ops(hooks: Iterable[Any]) -> list[Any]:
+    """What the hook that `TPUEstimatorSpec` makes of its `host_call` would fetch."""
+    return [hook._tensors for hook in hooks if type(hook).__name__ == "_OutfeedHostCallHook"]
+
+
+def last_steps(hooks: Iterable[Any]) -> list[int]:
+    """Where each `StopAtStepHook` will stop, once its session exists."""
+    return [hook._last_step for hook in hooks if isinstance(hook, tf.train.StopAtStepHook)]

@@ -1,0 +1,192 @@
+"""TPUEstimator without a TPU: one replica gets each whole batch, and the mesh splits the work."""
+
+import copy
+import inspect
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat import tpu
+from meshipu.compat.estimator import saver_hook_settings
+from meshipu.runtime.host_ops import ancestors
+
+TPUEstimator = tf.estimator.tpu.TPUEstimator
+
+_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+_STOCK_ARGUMENTS = inspect.signature(TPUEstimator.__init__)
+
+
+@dataclass(frozen=True)
+class Context:
+    """`params["context"]`: one host, which has `TPUConfig.num_shards` cores, or else one."""
+
+    num_replicas: int
+    num_hosts = 1
+    current_host = 0
+
+    @property
+    def num_of_replicas_per_host(self) -> int:
+        return self.num_replicas
+
+    @property
+    def device_assignment(self) -> Any:
+        return tpu.LogicalAssignment(self.num_replicas)
+
+    def current_input_fn_deployment(self) -> tuple[str, int, int, int]:
+        """The input's device, this call's index, the number of calls, and the replicas fed."""
+        return _HOST, 0, 1, self.num_replicas
+
+    def device_for_replica(self, replica_id: int) -> tuple[str, int]:
+        return _HOST, replica_id
+
+    def tpu_host_placement_function(self, host_id: int) -> str:
+        return _HOST
+
+
+class LogicalTPUEstimator(tpu.OpenTPUEstimator):
+    """Takes stock's CPU path, and adds what a model function finds on a TPU.
+
+    With `use_tpu` and a config that names a TPU, it changes nothing.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        bound = _STOCK_ARGUMENTS.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        given = {name: value for name, value in bound.arguments.items() if name != "self"}
+        config = given["config"]
+        self._context: Context | None = None
+        self._loop: _Loop | None = None
+        # Stock explains what is wrong with any other config.
+        if isinstance(config, tf.estimator.tpu.RunConfig) and not (
+            given["use_tpu"] and tpu.is_named_by(config)
+        ):
+            self._context = Context(config.tpu_config.num_shards or 1)
+            self._asked = dict(given)
+            whole_batches = config.tpu_config._replace(
+                eval_training_input_configuration=tf.estimator.tpu.InputPipelineConfig.PER_HOST_V1
+            )
+            given |= dict.fromkeys(("use_tpu", "eval_on_tpu", "export_to_tpu"), False)
+            given |= {
+                "model_fn": self._on_the_mesh(given["model_fn"]),
+                "config": config.replace(tpu_config=whole_batches),
+                "export_to_cpu": True,
+            }
+        super().__init__(**given)
+
+    def train(
+        self,
+        input_fn: Callable[..., Any],
+        hooks: Iterable[Any] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Any = None,
+    ) -> Any:
+        hooks = list(hooks or ())
+        if self._context:
+            iterations = self.config.tpu_config.iterations_per_loop
+            # Without `use_tpu`, a program that left the default expects its hooks at every step.
+            if self._asked["use_tpu"] or iterations != tf.estimator.tpu.TPUConfig()[0]:
+                self._loop = _Loop(iterations, self.config, hooks, steps, max_steps)
+        try:
+            return super().train(self._fed(input_fn), hooks, steps, max_steps, saving_listeners)
+        finally:
+            self._loop = None
+
+    def evaluate(self, input_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(self._fed(input_fn), *args, **kwargs)
+
+    def predict(self, input_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        return super().predict(self._fed(input_fn), *args, **kwargs)
+
+    def _fed(self, input_fn: Callable[..., Any]) -> Any:
+        def with_context(params: Any, **arguments: Any) -> Any:
+            return input_fn(params=_extended(params, context=self._context), **arguments)
+
+        ours = self._context and callable(input_fn)
+        return tpu.with_signature_of(input_fn, with_context) if ours else input_fn
+
+    def _on_the_mesh(self, model_fn: Callable[..., Any]) -> Any:
+        def with_context(params: Any, **arguments: Any) -> Any:
+            params = _extended(params, context=self._context, use_tpu=self._asked["use_tpu"])
+            spec = model_fn(params=params, **arguments)
+            if isinstance(spec, tf.estimator.tpu.TPUEstimatorSpec):
+                spec = spec.as_estimator_spec()
+            if self._loop and getattr(spec, "mode", None) == tf.estimator.ModeKeys.TRAIN:
+                return self._loop.joined(spec)
+            return spec
+
+        return tpu.with_signature_of(model_fn, with_context) if callable(model_fn) else model_fn
+
+
+def logical_estimator(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if issubclass(cls, LogicalTPUEstimator):
+        return None
+    if cls is TPUEstimator:
+        return object.__new__(LogicalTPUEstimator)
+    return object.__new__(type(cls.__name__, (cls, LogicalTPUEstimator), {}))
+
+
+def _extended(params: Any, **entries: Any) -> Any:
+    """`params` is a dict, or an object such as TensorFlow 1's `HParams`."""
+    params = copy.copy(params)
+    for name, value in entries.items():
+        if hasattr(params, "set_hparam"):
+            setattr(params, name, value)
+        else:
+            params[name] = value
+    return params
+
+
+class _Loop(tf.train.SessionRunHook):
+    """Takes all but the last step of each loop, so that other hooks run once a loop, as on a TPU.
+
+    A loop ends early where training stops, and where a checkpoint is due.
+    """
+
+    def __init__(
+        self,
+        iterations: int | str,
+        config: Any,
+        hooks: Sequence[Any],
+        steps: int | None,
+        max_steps: int | None,
+    ) -> None:
+        timed = str(iterations).endswith(("s", "m", "h"))
+        unit = {"s": 1, "m": 60, "h": 3600}.get(str(iterations)[-1], 1)
+        amount = int(str(iterations).rstrip("smh")) * unit
+        self._count, self._seconds = (math.inf, amount) if timed else (amount, math.inf)
+        self._config, self._hooks = config, list(hooks)
+        self._steps, self._max_steps = steps, max_steps
+
+    def joined(self, spec: Any) -> Any:
+        """Returns `spec` with this hook, unless its step needs what other hooks feed."""
+        self._fetches = [spec.train_op, *tpu.host_call_ops(spec.training_hooks)]
+        if any(op.type.startswith("Placeholder") for op in ancestors([spec.train_op])):
+            return spec
+        self._hooks += [*spec.training_chief_hooks, *spec.training_hooks]
+        return spec._replace(training_hooks=(self, *spec.training_hooks))
+
+    def begin(self) -> None:
+        self._step = tf.train.get_global_step()
+        savers = [x for x in self._hooks if isinstance(x, tf.train.CheckpointSaverHook)]
+        periods = [saver_hook_settings(x).get("save_checkpoints_steps") for x in savers]
+        self._periods = [x for x in periods or [self._config.save_checkpoints_steps] if x]
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        self._start = session.run(self._step)
+
+    def before_run(self, run_context: tf.train.SessionRunContext) -> None:
+        session, deadline = run_context.session, time.monotonic() + self._seconds
+        step = session.run(self._step)
+        ends = [step + self._count, *tpu.last_steps(self._hooks), self._max_steps or math.inf]
+        ends += [self._start + self._steps] if self._steps else []
+        ends += [step + period - (step - self._start) % period for period in self._periods]
+        for taken in itertools.count(1):
+            if step + taken >= min(ends) or time.monotonic() >= deadline:
+                break
+            session.run(self._fetches)
