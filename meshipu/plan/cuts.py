@@ -1,10 +1,76 @@
-"""Cuts a sequence of pieces into consecutive groups whose costs are as even as can be."""
+"""Finds where a graph can be cut, and groups the pieces so that their costs are even."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
 
 from meshipu.errors import UserError
+
+Node = TypeVar("Node", bound=Hashable)
+
+
+def pieces_between(
+    sources: Mapping[Node, Sequence[Node]],
+    first: Node,
+    last: Node,
+    may_cut: Callable[[Node, Node], bool],
+    whole_nodes: bool = False,
+) -> list[list[Node]]:
+    """Splits a graph at every edge whose removal would part `first` from `last`.
+
+    Args:
+        sources: Each node, with the nodes that feed it. Every node leads to `last`.
+        first: A node of the first piece.
+        last: A node of the last piece.
+        may_cut: Whether the edge from one node to another may be cut.
+        whole_nodes: Whether a cut takes all the edges that leave a node, not just one.
+    """
+    readers: dict[Node, list[Node]] = {node: [] for node in sources}
+    for node, feeders in sources.items():
+        for feeder in feeders:
+            readers[feeder].append(node)
+    # Every cut lies on each path from `first` to `last`, so one path will do.
+    path = _path(readers, first, last)
+    # Walk the path, flooding all that hangs on to it without going forward from the current node.
+    # If the flood has not reached a later node of the path by then, this one is a narrow place.
+    position = {node: index for index, node in enumerate(path)}
+    pieces: list[list[Node]] = [[]]
+    seen, reach = set(path), 0
+
+    def flood(starts: Sequence[Node]) -> int:
+        farthest, pending = 0, list(starts)
+        while pending:
+            node = pending.pop()
+            farthest = max(farthest, position.get(node, 0))
+            if node not in seen:
+                seen.add(node)
+                pieces[-1].append(node)
+                pending += [*sources[node], *readers[node]]
+        return farthest
+
+    for index, node in enumerate(path):
+        pieces[-1].append(node)
+        reach = max(reach, flood(sources[node]))
+        narrow = reach <= index and (whole_nodes or len(readers[node]) == 1)
+        if node != last and narrow and all(may_cut(node, reader) for reader in readers[node]):
+            pieces.append([])
+        reach = max(reach, flood(readers[node]))
+    return pieces
+
+
+def _path(readers: Mapping[Node, Sequence[Node]], first: Node, last: Node) -> list[Node]:
+    """A shortest path, by breadth-first search: a graph with loops has cycles."""
+    previous, queue = {first: first}, [first]
+    for node in queue:
+        for reader in readers[node]:
+            if reader not in previous:
+                previous[reader] = node
+                queue.append(reader)
+    path = [last]
+    while path[-1] != first:
+        path.append(previous[path[-1]])
+    return path[::-1]
 
 
 def balanced_cuts(costs: Sequence[float], groups: int) -> tuple[range, ...]:

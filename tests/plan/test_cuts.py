@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshipu.errors import UserError
-from meshipu.plan.cuts import balanced_cuts
+from meshipu.plan.cuts import balanced_cuts, pieces_between
 
 
 def brute_force(costs, groups):
@@ -33,3 +33,31 @@ def test_groups_beside_a_dominant_piece_are_still_even():
 def test_impossible_requests_are_refused(costs, groups):
     with pytest.raises(UserError):
         balanced_cuts(costs, groups)
+
+
+def pieces_by_removal(edges, last, whole_nodes):
+    """Removes each edge, or each node's edges, in turn, and sees what still hangs on to the end."""
+    nodes = set(range(last + 1))
+    removals = (
+        [{e for e in edges if e[0] == n} for n in nodes] if whole_nodes else [{e} for e in edges]
+    )
+    tails = {frozenset(nodes), frozenset()}
+    for removed in removals:
+        tail = {last}
+        for _ in nodes:
+            tail |= {n for edge in edges - removed if tail & set(edge) for n in edge}
+        if 0 not in tail:
+            tails.add(frozenset(tail))
+    return [a - b for a, b in itertools.pairwise(sorted(tails, key=len, reverse=True))]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.integers(1, 9), st.booleans(), st.data())
+def test_a_graph_is_split_at_every_narrow_place_and_nowhere_else(last, whole_nodes, data):
+    edges = set()
+    for node in range(last):
+        readers = st.sets(st.integers(node + 1, min(node + 3, last)), min_size=1, max_size=2)
+        edges |= {(node, reader) for reader in data.draw(readers)}
+    sources = {node: [a for a, b in sorted(edges) if b == node] for node in range(last + 1)}
+    pieces = pieces_between(sources, 0, last, lambda *edge: True, whole_nodes)
+    assert list(map(set, pieces)) == pieces_by_removal(edges, last, whole_nodes)
