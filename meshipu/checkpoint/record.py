@@ -18,7 +18,7 @@ class Record:
     Attributes:
         step: The global step.
         seed: The seed of the run.
-        data_position: The batches taken since the input last ran out.
+        data_position: The steps taken since the input last ran out.
         model: The name of the model function, for people to read.
         settings: Whatever the trainer was given to keep.
         mesh_shape: The mesh that wrote the checkpoint. Any other can read it.

@@ -88,12 +88,7 @@ class Skip:
         """Call this after the pipelines have been initialized."""
         if not (self._restarts or self._one_shots):
             return
-        logger.log(
-            logging.WARNING if self._batches > _LONG_SKIP else logging.INFO,
-            "Skipping the %d batches that training has already taken. An input function that "
-            "takes `step` can seek there by itself.",
-            self._batches,
-        )
+        announce_skip(self._batches)
         session.run(self._restarts)
         for _ in range(self._batches if self._one_shots else 0):
             session.run(self._one_shots)
@@ -114,18 +109,30 @@ class ReadFirst(tf.train.SessionRunHook):
         return tf.train.SessionRunArgs(None, dict(zip(self._tensors, values)))
 
 
-def _restart_after(batches: int, reader: tf.Operation, initializer: tf.Operation) -> tf.Operation:
-    """Restarts an iterator `batches` in, to run to the end of the pass in which that falls.
+def rest_of_pass(dataset: tf.data.Dataset, batches: int | tf.Tensor) -> tf.data.Dataset:
+    """Starts `batches` in, and runs to the end of the pass in which that falls.
 
     So a run that stopped on the last batch of a finite input goes on with a new pass.
     """
+    rest = dataset.enumerate().repeat().skip(batches).enumerate()
+    rest = rest.take_while(lambda taken, item: tf.equal(taken, 0) | (item[0] > 0))
+    return rest.map(lambda taken, item: item[1])
+
+
+def announce_skip(batches: int) -> None:
+    logger.log(
+        logging.WARNING if batches > _LONG_SKIP else logging.INFO,
+        "Skipping the %d batches that training has already taken. An input function that "
+        "takes `step` can seek there by itself.",
+        batches,
+    )
+
+
+def _restart_after(batches: int, reader: tf.Operation, initializer: tf.Operation) -> tf.Operation:
     variant, iterator = initializer.inputs
     structure = tuple(tf.TensorSpec.from_tensor(x) for x in reader.outputs)
     with tf.device(initializer.device):
-        dataset = tf.data.experimental.from_variant(variant, structure)
-        rest = dataset.enumerate().repeat().skip(batches).enumerate()
-        rest = rest.take_while(lambda taken, item: tf.equal(taken, 0) | (item[0] > 0))
-        rest = rest.map(lambda taken, item: item[1])
+        rest = rest_of_pass(tf.data.experimental.from_variant(variant, structure), batches)
         return tf.raw_ops.MakeIterator(
             dataset=tf.data.experimental.to_variant(rest), iterator=iterator
         )

@@ -61,9 +61,11 @@ class Pacer(tf.train.SessionRunHook):
         self._events.add(session_log={"status": "START"}, step=self._step + 1)
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
-        steps = 1 if self._run.steps is None else self._steps_to_take()
+        if self._run.steps is not None:
+            self._run.next_steps = self._steps_to_take()
+        steps = self._run.next_steps
         fetches = {"loss": self._spec.loss}
-        if self._is_due(self._config.save_summary_steps, self._step + steps):
+        if self._is_due(self._config.save_summary_steps, self._step, self._step + steps):
             fetches["summary"] = self._spec.scaffold.summary_op
         self._started = time.perf_counter()
         feeds = None if self._run.steps is None else {self._run.steps: steps}
@@ -86,7 +88,7 @@ class Pacer(tf.train.SessionRunHook):
             summary = tf.Summary.FromString(run_values.results["summary"])
             summary.value.add(tag="global_step/sec", simple_value=rate)
             self._events.add(summary=summary, step=self._step)
-        if self._is_due(self._config.log_step_count_steps, self._step):
+        if self._is_due(self._config.log_step_count_steps, before, self._step):
             logger.info("Step %d: loss %.6g, %.3g steps a second.", self._step, progress.loss, rate)
         if self._on_progress:
             self._on_progress(progress)
@@ -97,11 +99,13 @@ class Pacer(tf.train.SessionRunHook):
             config.log_step_count_steps,
             config.save_summary_steps,
             config.save_checkpoints_steps,
+            self._run.period,
         )
         gaps = [period - self._step % period for period in periods if period]
         if self._last_step is not None:
             gaps.append(self._last_step - self._step)
         return min([self._limit, *gaps])
 
-    def _is_due(self, period: int | None, step: int) -> bool:
-        return bool(period and (step % period == 0 or step == self._last_step))
+    def _is_due(self, period: int | None, before: int, after: int) -> bool:
+        is_last = self._last_step is not None and after >= self._last_step
+        return bool(period and (after // period > before // period or is_last))

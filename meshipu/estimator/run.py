@@ -22,6 +22,11 @@ class Run:
         managed: A SafeEstimator runs the graph, and sees to the checkpoints itself.
         steps_per_run: The most steps that one host call may take; None for no fixed limit.
         steps: Once the model function has asked for it, the length of its on-device loop.
+        next_steps: How many steps the coming host call is to take.
+        period: If set, a host call also ends on each multiple of this step.
+        position: If known, the steps' worth of input that training is to skip.
+        loop_reads_input: The on-device loop skips and reads the input for itself.
+        input_ended: That loop has found too little input for another step.
         keep_mesh: The inputs are placeholders, but this is not an export.
         checkpoint_path: The checkpoint that will be restored, if it is known.
         guard: The training run's hold on its folder and on signals.
@@ -31,6 +36,11 @@ class Run:
     managed: bool = False
     steps_per_run: int | None = 1
     steps: tf.Tensor | None = None
+    next_steps: int = 1
+    period: int | None = None
+    position: int | None = None
+    loop_reads_input: bool = False
+    input_ended: bool = False
     keep_mesh: bool = False
     checkpoint_path: str | None = None
     guard: Guard | None = None

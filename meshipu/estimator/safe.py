@@ -1,9 +1,6 @@
 """An Estimator, for any model function, that cannot lose or miswire its checkpoints."""
 
 import contextlib
-import functools
-import inspect
-import json
 import logging
 import os
 import shutil
@@ -19,6 +16,7 @@ from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, warm_start
 from meshipu.compat.estimator import OpenEstimator
 from meshipu.errors import UserError
+from meshipu.estimator.arguments import as_json, call_with, parameters_of, warm_start_settings
 from meshipu.estimator.batches import is_bad_batch, refusals
 from meshipu.estimator.events import EventFile
 from meshipu.estimator.guard import Guard
@@ -65,8 +63,8 @@ class SafeEstimator(OpenEstimator):
     ) -> None:
         self._inner_model_fn = model_fn
         self._steps_per_run = check_count("steps_per_run", steps_per_run)
-        self._settings = _as_json(settings)
-        self._warm_start = _warm_start_settings(warm_start_from)
+        self._settings = as_json(settings)
+        self._warm_start = warm_start_settings(warm_start_from)
         folder = None if model_dir is None else os.fsdecode(model_dir)
         super().__init__(self._checked_spec, folder, config, {} if params is None else params)
         local_path(self.model_dir)
@@ -80,6 +78,7 @@ class SafeEstimator(OpenEstimator):
             )
         self._given_seed = check_count("seed", config.tf_random_seed if seed is None else seed, 0)
         self._new_seed = pick_seed()
+        self._events: EventFile | None = None
 
     @property
     def seed(self) -> int:
@@ -134,9 +133,10 @@ class SafeEstimator(OpenEstimator):
                 run.steps_per_run = self._steps_per_run or (1 if given_hooks else None)
                 with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
                     tf.train.create_global_step()
-                seeks = "step" in _parameters(input_fn)
+                seeks = "step" in parameters_of(input_fn)
+                run.position = 0 if self._restarts_input(steps) else data_position(resumed)
                 # Each pass over an input that has run out gets a shuffle of its own.
-                tf.set_random_seed(self.seed + (0 if seeks else start - data_position(resumed)))
+                tf.set_random_seed(self.seed + (0 if seeks else start - run.position))
                 batch, first_hooks = open_input(self._input(input_fn, TRAIN, start))
                 spec = self.model_fn(*batch, TRAIN, config)
                 hooks = [*spec.training_chief_hooks, *given_hooks, *spec.training_hooks]
@@ -151,16 +151,17 @@ class SafeEstimator(OpenEstimator):
                     dict.fromkeys([*listeners, *saving_listeners]),
                 )
                 last_step = start + steps if steps else max_steps
-                with contextlib.closing(EventFile(guard.store.folder)) as events:
-                    pacer = Pacer(config, spec, last_step, events, on_progress)
-                    with tf.train.SingularMonitoredSession(
-                        [*first_hooks, pacer, *hooks, saving],
-                        spec.scaffold,
-                        config.master,
-                        config.session_config,
-                        checkpoint_filename_with_path=guard.store.newest,
-                    ) as session:
-                        _take_steps(session, spec.train_op, saving)
+                if not (self._events and self._events.is_newest()):
+                    self._events = EventFile(guard.store.folder)
+                pacer = Pacer(config, spec, last_step, self._events, on_progress)
+                with tf.train.SingularMonitoredSession(
+                    [*first_hooks, pacer, *hooks, saving],
+                    spec.scaffold,
+                    config.master,
+                    config.session_config,
+                    checkpoint_filename_with_path=guard.store.newest,
+                ) as session:
+                    _take_steps(session, spec.train_op, saving)
         if saving.skipped_everything:  # The last run ended with its input, so a new pass is due.
             self.train(
                 input_fn, given_hooks, steps, max_steps, saving_listeners, on_progress=on_progress
@@ -237,9 +238,20 @@ class SafeEstimator(OpenEstimator):
     def _checkpoint(self, given: PathLike | None) -> str | None:
         return checkpoint.find(given) if given else self.latest_checkpoint()
 
+    def _restarts_input(self, steps: int | None) -> bool:
+        """Whether `train(steps=steps)` reads from the start, whatever was taken before."""
+        return False
+
+    def _params_in(self, mode: str) -> Any:
+        return self.params
+
+    def _inference_scaffold(self, given: tf.train.Scaffold) -> tf.train.Scaffold:
+        return trained_scaffold(self.model_dir, given)
+
     def _input(self, input_fn: InputFn, mode: str, step: int) -> Any:
+        params = self._params_in(mode)
         with tf.device("/cpu:0"):
-            return _call(input_fn, step=step, mode=mode, params=self.params, config=self.config)
+            return call_with(input_fn, step=step, mode=mode, params=params, config=self.config)
 
     def _from_start(self, input_fn: InputFn, checkpoint_path: str | None) -> InputFn:
         def from_start(mode: str) -> Any:
@@ -254,7 +266,7 @@ class SafeEstimator(OpenEstimator):
         run.managed = True
         tf.set_random_seed(self._seed_of(run.checkpoint_path))
         offered = {"labels": labels, "mode": mode, "params": params, "config": config}
-        spec = _call(self._inner_model_fn, features=features, **offered)
+        spec = call_with(self._inner_model_fn, features=features, **offered)
         if hasattr(spec, "as_estimator_spec"):
             spec = spec.as_estimator_spec()
         if not isinstance(spec, tf.estimator.EstimatorSpec):
@@ -263,7 +275,7 @@ class SafeEstimator(OpenEstimator):
             warm_start(self._warm_start)
         cast_initializers(tf.get_default_graph())
         if mode != TRAIN:
-            return spec._replace(scaffold=trained_scaffold(self.model_dir, spec.scaffold))
+            return spec._replace(scaffold=self._inference_scaffold(spec.scaffold))
         saver = spec.scaffold.saver or CheckedSaver(training=True)
         return spec._replace(
             scaffold=tf.train.Scaffold(saver=saver, copy_from_scaffold=spec.scaffold)
@@ -279,35 +291,3 @@ def _take_steps(session: Any, train_op: Any, saving: CheckpointHook) -> None:
         if is_bad_batch(error):
             saving.rescue(session.raw_session())
         raise
-
-
-def _call(function: Callable[..., Any], **offered: Any) -> Any:
-    """Calls `function` with those of the offered arguments that it takes."""
-    return function(**{name: offered[name] for name in _parameters(function) if name in offered})
-
-
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    if not callable(function):
-        raise UserError(
-            f"Expected a function, and got {function!r}. Make the dataset inside a function, so "
-            "that it belongs to the Estimator's graph."
-        )
-    bound = function.keywords if isinstance(function, functools.partial) else ()
-    return [name for name in inspect.signature(function).parameters if name not in bound]
-
-
-def _as_json(settings: Any) -> Any:
-    try:
-        return json.loads(json.dumps(settings))
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"settings must be JSON data, such as a dict of numbers: {error}."
-        ) from None
-
-
-def _warm_start_settings(source: Any) -> Any:
-    if source is None or isinstance(source, tf.estimator.WarmStartSettings):
-        return source
-    if not isinstance(source, str | bytes | os.PathLike):
-        raise UserError(f"warm_start_from is {source!r}. Give a path or a WarmStartSettings.")
-    return tf.estimator.WarmStartSettings(os.fsdecode(source))

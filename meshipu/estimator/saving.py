@@ -51,13 +51,14 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
         self.skipped_everything = False
 
     def begin(self) -> None:
-        run = Run.current()
+        run = self._run = Run.current()
         self._own_guard = run.guard is None
         self._guard = run.guard = run.guard or Guard.for_hook(self._config)
         self._store = self._guard.store
         self._resumed = self._store.resumed
-        self._position = data_position(self._resumed)
-        self._skip: Skip | None = Skip(self._inputs, self._position)
+        self._position = data_position(self._resumed) if run.position is None else run.position
+        self._skipped = 0 if self._inputs is None else self._position
+        self._skip = None if run.loop_reads_input else Skip(self._inputs, self._skipped)
         self._record = dataclasses.replace(self._record, **run.details)
         self._global_step = tf.train.get_global_step()
         self._note_changes()
@@ -98,12 +99,11 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
 
     def end(self, session: tf.Session) -> None:
         self._advance(session)
-        if self._step_unfinished:  # The input ran out, so the next run starts it afresh.
+        # If the input ran out, the next run starts it afresh.
+        if self._step_unfinished or self._run.input_ended:
             self._position = 0
             if self._step == self._first_step:
-                self.skipped_everything = bool(
-                    data_position(self._resumed) and self._inputs is not None
-                )
+                self.skipped_everything = bool(self._skipped)
                 reason = " after those already taken" if self.skipped_everything else ""
                 logger.warning("The input gave no batch%s.", reason)
         if self._saved != (self._step, self._position):
@@ -117,6 +117,8 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
 
     def rescue(self, session: tf.Session) -> None:
         """Saves the steps that were finished before a batch could not be had."""
+        if self._run.loop_reads_input and self._step_unfinished:
+            return  # The weights may be some way into a loop that the step does not count.
         self._advance(session)
         self._checkpoint(session)
 
@@ -168,7 +170,7 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
 
 
 def data_position(resumed: checkpoint.Contents | None) -> int:
-    """Returns how many batches to skip. A stock checkpoint has taken one for each step."""
+    """Returns the steps' worth of input to skip. A stock checkpoint has taken all of its own."""
     if not resumed:
         return 0
     return resumed.record.data_position if resumed.record else resumed.step or 0
