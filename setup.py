@@ -31,16 +31,21 @@ setup(
         "tqdm>=4.66,<5",
     ],
     extras_require={
+        "auto": ["ortools>=9.10,<10"],
         "dev": [
             "build",
             "hypothesis>=6.100,<7",
             "import-linter>=2,<3",
+            "mock>=5,<6",
             "mypy>=2,<3",
+            "ortools>=9.10,<10",
             "pytest>=8,<10",
             "pytest-timeout>=2.3,<3",
             "pytest-xdist>=3.5,<4",
             "ruff>=0.17,<0.18",
-        ]
+            "scipy>=1.14,<2",
+            "tensorflow-probability>=0.25,<0.26",
+        ],
     },
     entry_points={"console_scripts": ["meshipu = meshipu.cli.main:main"]},
 )
