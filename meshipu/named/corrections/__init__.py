@@ -12,4 +12,4 @@ __all__ = ["apply"]
 def apply() -> None:
     """Installs every correction. Calling it again changes nothing."""
     for correction in CORRECTIONS:
-        correction.install(correction.replacement)
+        correction.apply()

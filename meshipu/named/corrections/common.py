@@ -1,5 +1,6 @@
 """What several corrections share."""
 
+import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -44,3 +45,8 @@ def as_tensor(value: Any, like: Any) -> Any:
 def joint_shape(first: Any, second: Any) -> Any:
     """Returns the shape that a binary operation gives to operands of these shapes."""
     return mtf.ops._infer_binary_broadcast_shape(first, second)
+
+
+def by_name(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call, by name. Those left out stay out, so that gin can bind them."""
+    return dict(inspect.signature(function).bind_partial(*args, **kwargs).arguments)

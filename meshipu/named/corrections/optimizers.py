@@ -1,11 +1,15 @@
 """Optimizer steps. Each works in float32 when the activations have 16 bits."""
 
+import copy
 import logging
+import re
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import UserError
 from meshipu.named.corrections.common import wide_dtype, widen
 
 _stock_sgd_step = mtf.optimize.SgdOptimizer.apply_grad
@@ -51,3 +55,27 @@ def adam_step(optimizer: Any, grad: Any, var: Any) -> list[Any]:
         mtf.assign(mean, new_mean),
         mtf.assign(mean_square, new_square),
     ]
+
+
+def with_schedules(base: Any, rate: str) -> Callable[..., list[Any]]:
+    """The step of a `base` optimizer whose attribute `rate` depends on the variable's name.
+
+    Of the patterns in `variable_search` that match, the last one picks the schedule.
+    """
+
+    def step(optimizer: Any, grad: Any, var: Any) -> list[Any]:
+        patterns, schedules = optimizer.variable_search, optimizer.alt_lr_schedules
+        if patterns is not None and schedules is not None:
+            if len(patterns) != len(schedules):
+                raise UserError(
+                    f"variable_search has {len(patterns)} patterns but alt_lr_schedules has "
+                    f"{len(schedules)} schedules. Give one for each, or None for the usual rate."
+                )
+            matches = [s for pattern, s in zip(patterns, schedules) if re.search(pattern, var.name)]
+            if matches:
+                (own,) = mtf.optimize.compute_lr_for_step(matches[-1:], getattr(optimizer, rate))
+                optimizer = copy.copy(optimizer)
+                setattr(optimizer, rate, own)
+        return list(base.apply_grad(optimizer, grad, var))
+
+    return step

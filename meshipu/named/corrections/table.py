@@ -1,14 +1,13 @@
-"""Every correction to Mesh TensorFlow, with what stock does wrong."""
+"""Every correction to Mesh TensorFlow, with what stock does wrong.
 
-import functools
-import sys
-from collections.abc import Callable
-from typing import Any
+Those to its model library wait in `named/library/table.py` until their modules are imported.
+"""
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.named.corrections import (
     arithmetic,
     convolutions,
+    decoding,
     gradients,
     indices,
     layers,
@@ -18,25 +17,7 @@ from meshipu.named.corrections import (
     shapes,
     softmax,
 )
-
-
-class Correction:
-    """A replacement for the function or method at `target`, a path below `mesh_tensorflow`."""
-
-    def __init__(self, target: str, replacement: Callable[..., Any], reason: str) -> None:
-        self.target, self.replacement, self.reason = target, replacement, reason
-        *path, self._name = target.split(".")
-        self._owner = functools.reduce(getattr, path, mtf)
-        self.original = getattr(self._owner, self._name)
-
-    def install(self, function: Callable[..., Any]) -> None:
-        """Binds `function` at the target, and wherever Mesh TensorFlow re-exports the target."""
-        current = getattr(self._owner, self._name)
-        setattr(self._owner, self._name, function)
-        for module_name in ("mesh_tensorflow", "mesh_tensorflow.ops_with_redefined_builtins"):
-            namespace = vars(sys.modules[module_name])
-            namespace.update({name: function for name, x in namespace.items() if x is current})
-
+from meshipu.named.corrections.entry import Correction
 
 _TIMES_ZERO = "Multiplies the entries that it leaves out by zero, so an infinity there gives NaN."
 _SCALARS = "With a number, ignores output_shape, and rounds the number to float16's range first."
@@ -46,6 +27,7 @@ _OFF_GRID = "With a stride, samples other positions than the convolution of the 
 _WIDE_FILTERS = "Fails, or returns blocks of the wrong size, unless filter and stride are 2."
 _TWO_SIZES = "Takes one name with two sizes for two dimensions, and forms their outer product."
 _UNNAMED = "Refuses a gradient without naming the operation."
+_LAST_PATTERN = "Ignores the schedules of all patterns but the last."
 
 CORRECTIONS = (
     Correction(
@@ -220,4 +202,21 @@ CORRECTIONS = (
         optimizers.adam_step,
         "Fails on weight decay unless the activations are float32.",
     ),
+    Correction(
+        "optimize.AdamWithMultiLRSchedule.apply_grad",
+        optimizers.with_schedules(mtf.optimize.AdamWeightDecayOptimizer, "learning_rate"),
+        _LAST_PATTERN,
+    ),
+    Correction(
+        "optimize.AdafactorWithMultiLRSchedule.apply_grad",
+        optimizers.with_schedules(mtf.optimize.AdafactorOptimizer, "_learning_rate"),
+        _LAST_PATTERN,
+    ),
+    Correction(
+        "beam_search.beam_search",
+        decoding.beam_search,
+        "Given a layout, keeps two candidates from each slice of the vocabulary, so the result "
+        "depends on the layout. Fails without states.",
+    ),
+    Correction("beam_search.greedy_decode", decoding.greedy_decode, "Fails without states."),
 )

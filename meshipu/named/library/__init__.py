@@ -1,0 +1,10 @@
+"""Corrects Mesh TensorFlow's model library, each module as a program imports it."""
+
+from meshipu.named.library.table import CORRECTIONS
+
+__all__ = ["apply"]
+
+
+def apply() -> None:
+    for correction in CORRECTIONS:
+        correction.apply()
