@@ -1,0 +1,98 @@
+"""Prune and grow as part of a step, for programs whose host does nothing between runs."""
+
+import math
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.errors import UserError
+from meshipu.ipu.sparse import _products, _stored
+from meshipu.ipu.sparse.layers import SparseFcLayer
+from meshipu.ipu.sparse.sparse import MatmulSpec
+from meshipu.runtime import random
+from meshipu.runtime.functions import Tensor
+
+
+def check_grow_method(method: str) -> None:
+    if method not in ("rigl", "random"):
+        raise UserError(f"grow_method is {method!r}; it must be 'rigl' or 'random'.")
+
+
+def prune_and_grow_op(
+    layer: SparseFcLayer,
+    count: Any,
+    grad_w: Tensor | None = None,
+    grow_method: str = "rigl",
+    seed: Any = None,
+) -> Any:
+    """An op that moves `count` of a layer's non-zeros, in its variables and recorded slots.
+
+    Build it after the optimizer's update, under a `tf.cond` on the layer's flag. Replicas keep
+    one pattern if they have the same weights and pass the same arguments.
+
+    Args:
+        layer: The layer. The host's copy of it stays as it was.
+        count: An integer or a tensor. Fewer move if the layer has fewer, or fewer free positions.
+        grad_w: For "rigl", the layer's dense gradient, summed over any replicas.
+        grow_method: "rigl" or "random".
+        seed: For "random", an integer or a tensor, such as the step. It decides the positions.
+    """
+    check_grow_method(grow_method)
+    if (grad_w if grow_method == "rigl" else seed) is None:
+        needed = "grad_w" if grow_method == "rigl" else "a seed"
+        raise UserError(f"{layer} needs {needed} to grow by {grow_method!r}.")
+    if layer.disable_updating:
+        raise UserError(f"{layer} was made with disable_updating=True, so its pattern is fixed.")
+    spec, metainfo = layer.weights.spec, layer.get_metainfo_var()
+    held, width = spec.max_non_zeros, spec.grid[1]
+    count = tf.clip_by_value(tf.cast(count, tf.int32), 0, min(held, math.prod(spec.grid) - held))
+    variables = [layer.get_values_var(), *layer.sparse_slots.values()]
+    contents = [tf.reshape(variable.read_value(), [held, -1]) for variable in variables]
+    rows, columns = tf.unstack(metainfo.read_value()[_stored.HEADER_ROWS :], axis=1)
+    positions = rows * width + columns
+
+    if grow_method == "rigl":
+        scores = _gradient_scores(layer, grad_w)
+    else:
+        key = random.fold(tf.constant(random.key_from(layer.name, spec.grid), tf.uint64), seed)
+        size = math.prod(spec.grid)
+        scores = random.draw("uniform", key, [tf.range(size)], [size], "float32")
+    scores = tf.tensor_scatter_nd_update(scores, positions[:, None], -tf.ones(held, scores.dtype))
+    grown = tf.math.top_k(scores, count).indices
+    magnitudes = tf.reduce_sum(tf.abs(tf.cast(contents[0], tf.float64)), 1)
+    kept = tf.argsort(_without_nan(magnitudes), stable=True)[count:]
+
+    positions = tf.concat([tf.gather(positions, kept), grown], 0)
+    order = tf.argsort(positions)
+    positions = tf.gather(positions, order)
+    pattern = tf.stack([positions // width, positions % width], 1)
+    # Grown weights and their slots take the row of zeros that is appended to the old ones.
+    sources = tf.gather(tf.pad(kept, [[0, count]], constant_values=held), order)
+    new = [tf.gather(tf.pad(old, [[0, 1], [0, 0]]), sources) for old in contents]
+    new.append(tf.concat([_stored.header(spec), pattern], 0))
+    return tf.group(
+        [
+            variable.assign(tf.reshape(value, variable.shape), read_value=False)
+            for variable, value in zip([*variables, metainfo], new)
+        ]
+    )
+
+
+def _gradient_scores(layer: SparseFcLayer, gradient: Any) -> Tensor:
+    spec: MatmulSpec = layer.weights.spec
+    gradient = tf.convert_to_tensor(gradient)
+    gradient = tf.cast(gradient, tf.float64 if gradient.dtype == tf.float64 else tf.float32)
+    message = f"{layer} has no dense gradient to grow by: its compute_dense_grad_w is false."
+    if gradient.shape.num_elements() == 0:
+        raise UserError(message)
+    with tf.control_dependencies(
+        [tf.raw_ops.Assert(condition=tf.size(gradient) > 0, data=[message])]
+    ):
+        gradient = tf.identity(gradient)
+    pooled = _products.pool(spec, gradient, "SUM") if spec.pooling_type == "NONE" else gradient
+    return _without_nan(tf.reshape(pooled, [math.prod(spec.grid)]))
+
+
+def _without_nan(x: Tensor) -> Tensor:
+    """NaN has no place in an order, and could leave a position in the pattern twice."""
+    return tf.where_v2(tf.math.is_nan(x), tf.zeros_like(x), x)
