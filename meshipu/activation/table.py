@@ -9,8 +9,8 @@ from meshipu.compat import sessions, tf1, tpu
 from meshipu.compat.aliases import alias
 from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import stock as stock_hooks
-from meshipu.estimator.tpu import TPUEstimator, logical_estimator
-from meshipu.named import mtf, stock
+from meshipu.estimator.tpu import TPUEstimator, logical_estimator, with_any_topology
+from meshipu.named import mtf, stock, stock_names
 
 
 class Reroute(NamedTuple):
@@ -33,6 +33,13 @@ def _attribute(owner: Any, name: str, value: Any, reason: str) -> Reroute:
     return Reroute(f"{owner.__name__}.{name}", reason, partial(replace, owner, name, value))
 
 
+def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any], reason: str) -> Reroute:
+    def apply() -> Undo:
+        return replace(owner, name, wrap(getattr(owner, name)))
+
+    return Reroute(f"{owner.__name__}.{name}", reason, apply)
+
+
 def _offer_devices(graph: Any, config: Any) -> None:
     if os.path.exists(os.path.join(os.path.dirname(__file__), "../ipu/core/binding.py")):
         from meshipu.ipu.core.binding import offer_devices
@@ -40,6 +47,7 @@ def _offer_devices(graph: Any, config: Any) -> None:
         offer_devices(graph, config)
 
 
+_OLD_NAME = "The first programs use it, and it has since been renamed."
 _GRAPHCORE = "Only Graphcore's build of TensorFlow has it."
 
 REROUTES = (
@@ -71,10 +79,31 @@ REROUTES = (
         lambda graph, *args, **kwargs: None,
         "Stacks variables to shorten stock's start-up. Our engine gains nothing, and refuses them.",
     ),
+    _attribute(mtf, "parse_mesh_shape", stock_names.parse_mesh_shape, _OLD_NAME),
+    _attribute(mtf, "parse_layout", mtf.convert_to_layout_rules, _OLD_NAME),
+    _attribute(mtf.Lowering, "outfeed", stock_names.outfeed, _OLD_NAME),
+    _attribute(
+        mtf, "list_product", stock_names.list_product, "Fails on what parse_mesh_shape returns."
+    ),
+    *(
+        _wrapped(
+            mtf.layers,
+            name,
+            stock_names.with_optional_is_training,
+            "Refuses or misreads a call that was written for release 0.1.18.",
+        )
+        for name in stock_names.GAINED_IS_TRAINING
+    ),
     _class(
         TPUEstimator,
         logical_estimator,
         "Without a TPU, gives the model function no context and ignores iterations_per_loop.",
+    ),
+    _wrapped(
+        mtf.simd_mesh_impl,
+        "auto_logical_to_physical_tpu",
+        with_any_topology,
+        "Refuses a mesh whose size is not that of the context's topology.",
     ),
     _class(tpu.Resolver, tpu.unnamed_resolver, "Given no name, fails or asks a cloud host."),
     Reroute(

@@ -13,16 +13,17 @@ from typing import Protocol, cast
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, flag_files, recipes
+from meshipu.cli import console, flag_files, recipes, run
 from meshipu.compat.process import prepare_process
 from meshipu.errors import UserError, suggest
 
-# Each is a module of this package that fits `Command`.
+# Each is a module of this package that fits `Command`, except `run`, whose flags are a program's.
 COMMANDS = {
     "train": "Train a model, or resume its training.",
     "eval": "Print a trained model's loss and metrics as JSON.",
     "predict": "Print a trained model's predictions, or sample text from it.",
     "export": "Write a SavedModel that plain TensorFlow serves.",
+    "run": "Run an existing Mesh TensorFlow, Estimator or IPU program unchanged.",
     "check": "Check that a model trains the same under other layouts as on one device.",
     "checkpoint": "List or verify what a model directory stores.",
 }
@@ -45,9 +46,8 @@ class Command(Protocol):
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `meshipu` with these arguments, or else the process's, and returns the exit status."""
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        outcome = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
-        return status
     except UserError as error:
         print(f"meshipu: error: {error}", file=sys.stderr)
         return _MISTAKE
@@ -58,9 +58,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has had enough. Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    # A program meets signals and errors as it would under `python`, so it runs out here.
+    return outcome.run() if isinstance(outcome, run.Program) else outcome
 
 
-def _dispatch(words: list[str]) -> int:
+def _dispatch(words: list[str]) -> int | run.Program:
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     if not words:
@@ -75,6 +77,11 @@ def _dispatch(words: list[str]) -> int:
         raise UserError(
             f"There is no command {name!r}.{advice} The commands are: {', '.join(COMMANDS)}."
         )
+    if name == "run":
+        if program := run.parse(rest):
+            return program.prepared()
+        print(f"usage: {run.USAGE}\n\n{run.__doc__}", end="")
+        return 0
     command = cast(Command, importlib.import_module(f"meshipu.cli.{name}"))
     expected = getattr(command, "OPERANDS", ())
     values = flags.FlagValues()

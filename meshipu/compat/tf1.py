@@ -99,7 +99,7 @@ def would_mend(error: BaseException) -> bool:
         unexpected = isinstance(error, TypeError) and _is_an_old_argument(str(error))
         return unexpected or (tf2.enabled() and bool(_SYMPTOMS.search(str(error))))
     path = ".".join(filter(None, missing.group(*"abcde")))
-    below = re.fullmatch(r"(?:tensorflow(?:\._api\.v2)?|tf_keras\.api\._v2)\.([\w.]+)", path)
+    below = re.fullmatch(r"(?:tensorflow(?:\._api\.v2)?|tf_keras\.api\._v2\.keras)\.([\w.]+)", path)
     owner: Any = v1
     for part in below[1].split(".") if below else ():
         owner = getattr(owner, part, None)

@@ -1,6 +1,8 @@
 """TPUEstimator without a TPU: one replica gets each whole batch, and the mesh splits the work."""
 
+import contextvars
 import copy
+import functools
 import inspect
 import itertools
 import math
@@ -19,6 +21,7 @@ TPUEstimator = tf.estimator.tpu.TPUEstimator
 
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 _STOCK_ARGUMENTS = inspect.signature(TPUEstimator.__init__)
+_in_model_fn = contextvars.ContextVar("in_model_fn", default=False)
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,11 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
     def _on_the_mesh(self, model_fn: Callable[..., Any]) -> Any:
         def with_context(params: Any, **arguments: Any) -> Any:
             params = _extended(params, context=self._context, use_tpu=self._asked["use_tpu"])
-            spec = model_fn(params=params, **arguments)
+            outside = _in_model_fn.set(True)
+            try:
+                spec = model_fn(params=params, **arguments)
+            finally:
+                _in_model_fn.reset(outside)
             if isinstance(spec, tf.estimator.tpu.TPUEstimatorSpec):
                 spec = spec.as_estimator_spec()
             if self._loop and getattr(spec, "mode", None) == tf.estimator.ModeKeys.TRAIN:
@@ -129,6 +136,18 @@ def logical_estimator(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if cls is TPUEstimator:
         return object.__new__(LogicalTPUEstimator)
     return object.__new__(type(cls.__name__, (cls, LogicalTPUEstimator), {}))
+
+
+def with_any_topology(arrange: Callable[..., Any]) -> Callable[..., Any]:
+    """Mends `auto_logical_to_physical_tpu`: a context cannot know the size of the mesh to come."""
+
+    @functools.wraps(arrange)
+    def in_order(logical_shape: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+        if _in_model_fn.get():
+            return list(range(math.prod(logical_shape)))
+        return arrange(logical_shape, *args, **kwargs)
+
+    return in_order
 
 
 def _extended(params: Any, **entries: Any) -> Any:

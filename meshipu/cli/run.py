@@ -1,0 +1,136 @@
+"""Runs an existing Mesh TensorFlow, Estimator or IPU program on meshipu's engine, unchanged.
+
+  SCRIPT     A Python file, or a folder or zip file with a __main__.py.
+  -m MODULE  A module, as for `python -m`.
+  --tf1      Graph mode, and TensorFlow 1's names on plain `import tensorflow`.
+
+Everything after the script or module goes to the program. Its exit status is the command's.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+import types
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from meshipu.activation import activate
+from meshipu.cli import console
+from meshipu.errors import UserError, suggest
+
+USAGE = "meshipu run [--tf1] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+
+_TF1_HINT = "meshipu: this looks like a TensorFlow 1 program. Try: meshipu run --tf1 ..."
+_OUR_FRAMES = (__name__, "runpy", "importlib._bootstrap", "importlib._bootstrap_external")
+
+
+class Program(NamedTuple):
+    """A script or module, with its arguments."""
+
+    name: str
+    arguments: Sequence[str]
+    is_module: bool
+    tf1: bool
+
+    def prepared(self) -> Self:
+        """Activates meshipu, and sets `sys.path` and `sys.argv` as `python` would."""
+        activate(tf1=self.tf1)
+        if not sys.flags.safe_path:
+            del sys.path[0]
+            if self.is_module:
+                sys.path.insert(0, os.getcwd())
+            elif self._is_source:
+                sys.path.insert(0, os.path.dirname(os.path.realpath(self.name)))
+        sys.argv = ["-m" if self.is_module else self.name, *self.arguments]
+        if self.is_module:
+            _require_module(self.name)
+        return self
+
+    def run(self) -> int:
+        """Runs it as `__main__`. An error gets Python's own report, without our frames."""
+        show_warning = warnings.showwarning
+        with console.messages(verbose=True):
+            warnings.showwarning = show_warning  # Most are the program's, not ours to reword.
+            try:
+                self._execute()
+            except Exception as error:
+                self._report(error)
+                return 1
+        return 0
+
+    @property
+    def _is_source(self) -> bool:
+        return pkgutil.get_importer(self.name) is None
+
+    def _execute(self) -> None:
+        if self.is_module:
+            runpy.run_module(self.name, run_name="__main__", alter_sys=True)
+        elif self._is_source:
+            # Unlike `runpy`, `python` keeps the module for exit handlers, and makes `__file__`
+            # absolute while `sys.argv[0]` stays as it was typed.
+            path = os.path.abspath(self.name)
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            main = sys.modules["__main__"] = types.ModuleType("__main__")
+            main.__file__, main.__loader__ = path, loader
+            exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+        else:
+            runpy.run_path(self.name, run_name="__main__")
+
+    def _report(self, error: Exception) -> None:
+        from meshipu.compat.tf1 import would_mend
+
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in _OUR_FRAMES:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        if not self.tf1 and would_mend(error):
+            print(_TF1_HINT, file=sys.stderr)
+
+
+def _require_module(name: str) -> None:
+    """Looks only for the top package, since finding what is in it would run the program's code."""
+    if name.endswith(".py") and os.path.isfile(name):
+        raise UserError(f"'{name}' is a file. Leave out -m, or the '.py'.")
+    package = name.partition(".")[0]
+    if package not in sys.modules and importlib.util.find_spec(package) is None:
+        raise UserError(f"There is no module {package!r} in this folder or among those installed.")
+
+
+def parse(words: Sequence[str]) -> Program | None:
+    """Reads the words after `run`, without loading TensorFlow. Returns None for a call for help."""
+    rest, tf1, is_module = list(words), False, False
+    while rest and rest[0].startswith("-") and not is_module:
+        option = rest.pop(0)
+        if option.lstrip("-") in ("h", "help", "helpshort", "helpfull"):
+            return None
+        if option == "--":
+            break
+        if option not in ("--tf1", "-m"):
+            raise UserError(
+                f"`meshipu run` has no flag {option}.{suggest(option, ['--tf1'])} The program's "
+                f"own flags come after its name: {USAGE}"
+            )
+        tf1, is_module = tf1 or option == "--tf1", option == "-m"
+    if not rest or not rest[0] or (is_module and rest[0].startswith(("-", "."))):
+        raise UserError(f"Write: {USAGE}")
+    name, *arguments = rest
+    if not is_module:
+        _require_script(name)
+    return Program(name, arguments, is_module, tf1)
+
+
+def _require_script(path: str) -> None:
+    if os.path.isdir(path):
+        if not os.path.isfile(os.path.join(path, "__main__.py")):
+            raise UserError(f"'{path}' is a folder with no __main__.py. Name a script in it.")
+    elif path in ("python", "python3") and not os.path.exists(path):
+        raise UserError(f"Leave out '{path}'. Write: {USAGE}")
+    elif not os.access(path, os.R_OK):
+        folder, name = os.path.split(path)
+        others = os.listdir(folder or ".") if os.path.isdir(folder or ".") else ()
+        nearest = suggest(name, (x for x in others if x.endswith(".py") and x != name))
+        raise UserError(f"Cannot read the script '{path}'.{nearest}")
