@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from meshipu import ipu
     from meshipu.activation import activate
     from meshipu.checkpoint import CheckpointError, NonFiniteError
-    from meshipu.cli.recipes import recipe
+    from meshipu.cli.recipes import TrainingLoop, recipe
     from meshipu.estimator.check import check_layouts
     from meshipu.estimator.estimator import Estimator, run_config
     from meshipu.estimator.hooks import RestoreHook, SaverListener
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from meshipu.estimator.predictor import Predictor
     from meshipu.estimator.safe import SafeEstimator
     from meshipu.estimator.spec import model_fn
+    from meshipu.marks import stage_boundary
     from meshipu.named import mtf
     from meshipu.named.corrections.indices import checked_indices
     from meshipu.named.loss_scale import LossScaleOptimizer
@@ -45,6 +46,7 @@ __all__ = [
     "RestoreHook",
     "SafeEstimator",
     "SaverListener",
+    "TrainingLoop",
     "UserError",
     "activate",
     "check_layouts",
@@ -55,6 +57,7 @@ __all__ = [
     "recipe",
     "run_config",
     "session_config",
+    "stage_boundary",
 ]
 
 _HOMES = {
@@ -71,6 +74,7 @@ _HOMES = {
     "SafeEstimator": "meshipu.estimator.safe",
     "SaverListener": "meshipu.estimator.hooks",
     "activate": "meshipu.activation",
+    "TrainingLoop": "meshipu.cli.recipes",
     "check_layouts": "meshipu.estimator.check",
     "checked_indices": "meshipu.named.corrections.indices",
     "model_fn": "meshipu.estimator.spec",
@@ -78,6 +82,7 @@ _HOMES = {
     "recipe": "meshipu.cli.recipes",
     "run_config": "meshipu.estimator.estimator",
     "session_config": "meshipu.runtime.devices",
+    "stage_boundary": "meshipu.marks",
 }
 
 

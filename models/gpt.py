@@ -1,7 +1,7 @@
 """GPT-2's architecture, on bytes: a pre-norm decoder with learned positions and a tied embedding.
 
 Split `batch`, `heads`, `d_ff` or `vocab`. The last three never meet in one tensor, so they can
-share a mesh axis.
+share a mesh axis. A pipeline stage may end after each attention or feed-forward block.
 """
 
 import codecs
@@ -71,8 +71,10 @@ def decoder(tokens: mtf.Tensor, params: Mapping[str, Any], training: bool) -> mt
     for layer in range(params["layers"]):
         with tf.variable_scope(f"layer_{layer}"):
             x += dropout(_attention(norm(x, "attention_norm"), heads, dropout, output_stddev))
+            x = meshipu.stage_boundary(x)
             hidden = mtf.gelu(_linear(norm(x, "mlp_norm"), "expand", [embed], [d_ff]))
             x += dropout(_linear(hidden, "contract", [d_ff], [embed], output_stddev))
+            x = meshipu.stage_boundary(x)
     logits = mtf.einsum([norm(x, "final_norm"), embedding], [batch, length, vocab])
     return mtf.cast(logits, tf.float32)
 

@@ -1,15 +1,13 @@
 """The Estimator for named models, and the config that gives any Estimator real devices."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
 from meshipu.checkpoint.files import PathLike
-from meshipu.errors import UserError
-from meshipu.estimator import features as feature_records
 from meshipu.estimator.model import Model
 from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.safe import SafeEstimator
@@ -52,7 +50,8 @@ class Estimator(SafeEstimator):
         strict: Whether a rule for a dimension that the model lacks is an error, or a warning.
         config: A RunConfig. Unless it has a `session_config`, it is given the mesh's devices.
 
-    `seed`, `steps_per_run`, `settings` and `warm_start_from` are as for `SafeEstimator`.
+    `seed`, `steps_per_run`, `settings` and `warm_start_from` are as for `SafeEstimator`, and
+    `micro_batches`, `schedule` and `recompute` as for `Lowering`.
     """
 
     def __init__(
@@ -67,11 +66,23 @@ class Estimator(SafeEstimator):
         batch_size: int | None = None,
         steps_per_run: int | None = None,
         strict: bool = False,
+        micro_batches: int | None = None,
+        schedule: str | None = None,
+        recompute: bool = False,
         settings: Any = None,
         warm_start_from: Any = None,
         config: Any = None,
     ) -> None:
-        named_model_fn = model_fn(model, mesh_shape, layout, batch_size=batch_size, strict=strict)
+        named_model_fn = model_fn(
+            model,
+            mesh_shape,
+            layout,
+            batch_size=batch_size,
+            strict=strict,
+            micro_batches=micro_batches,
+            schedule=schedule,
+            recompute=recompute,
+        )
         if config is None:
             config = run_config(mesh_shape)
         elif isinstance(config, tf.estimator.RunConfig) and config.session_config is None:
@@ -92,41 +103,3 @@ class Estimator(SafeEstimator):
     def predictor(self, checkpoint_path: PathLike | None = None) -> Predictor:
         """Returns a function from features to predictions that keeps the model loaded."""
         return Predictor(self, checkpoint.find(checkpoint_path or self.model_dir))
-
-    def export_saved_model(
-        self,
-        export_dir_base: PathLike,
-        serving_input_receiver_fn: Callable[[], Any] | None = None,
-        assets_extra: Any = None,
-        as_text: bool = False,
-        checkpoint_path: PathLike | None = None,
-        **arguments: Any,
-    ) -> bytes:
-        """Writes a SavedModel for one device and any batch size, and returns its folder.
-
-        With no `serving_input_receiver_fn`, it takes features like those it was trained on.
-        """
-        path = checkpoint.find(checkpoint_path or self.model_dir)
-        receiver_fn = serving_input_receiver_fn or _receiver_of_trained_features(path)
-        return super().export_saved_model(
-            export_dir_base, receiver_fn, assets_extra, as_text, path, **arguments
-        )
-
-
-def _receiver_of_trained_features(path: str) -> Callable[[], Any]:
-    record = checkpoint.read_record(path)
-    description = record and record.features
-    if not description:
-        raise UserError(
-            f"'{path}' does not record the shapes of its features. Pass a "
-            "serving_input_receiver_fn, such as one from "
-            "tf.estimator.export.build_raw_serving_input_receiver_fn."
-        )
-
-    def receive() -> Any:
-        features = feature_records.placeholders(description)
-        if isinstance(features, dict):
-            return tf.estimator.export.ServingInputReceiver(features, dict(features))
-        return tf.estimator.export.TensorServingInputReceiver(features, {"features": features})
-
-    return receive

@@ -36,6 +36,7 @@ from meshipu.named import mtf
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.plan.layout import Layout, Pairs
+from meshipu.plan.passes import Pipelining
 from meshipu.runtime.random import pick_seed
 
 logger = logging.getLogger("meshipu")
@@ -50,6 +51,9 @@ def model_fn(
     batch_size: int | None = None,
     strict: bool = False,
     skip_input: bool = True,
+    micro_batches: int | None = None,
+    schedule: str | None = None,
+    recompute: bool = False,
 ) -> Callable[..., Any]:
     """Returns a `model_fn` for an Estimator or a TPUEstimator, with its hooks wired.
 
@@ -65,6 +69,8 @@ def model_fn(
         batch_size: Needed only if neither the input's shape nor its `.batch(n)` gives it.
         strict: Whether a rule for a dimension that the model lacks is an error, or a warning.
         skip_input: Whether resumed training skips the batches that it has already taken.
+
+    `micro_batches`, `schedule` and `recompute` are as for `Lowering`.
     """
     model_arguments(model)
     options = _Options(
@@ -74,6 +80,7 @@ def model_fn(
         check_count("batch_size", batch_size),
         strict,
         skip_input,
+        Pipelining.parse(micro_batches, schedule, recompute),
     )
 
     def named_model_fn(features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
@@ -94,6 +101,7 @@ class _Options:
     batch_size: int | None
     strict: bool
     skip_input: bool
+    pipelining: Pipelining
 
 
 class _SpecBuilder:
@@ -215,10 +223,12 @@ class _SpecBuilder:
 
     def _lower(self, built: BuiltModel) -> Lowering:
         meshes = {built.mesh: self._impl}
+        pipelining = Pipelining() if self._exporting else self._options.pipelining
+        options = {"seed": self._seed, **dataclasses.asdict(pipelining)}
         if self._hooks:  # A further copy of the model, which has nothing new to warn of.
             with warnings.catch_warnings(action="ignore", category=LayoutWarning):
-                return Lowering(built.graph, meshes, seed=self._seed)
-        lowering = Lowering(built.graph, meshes, seed=self._seed, strict=self._options.strict)
+                return Lowering(built.graph, meshes, **options)
+        lowering = Lowering(built.graph, meshes, strict=self._options.strict, **options)
         self._hooks.append(LoweringHook(lowering))
         if self._mode != TRAIN and len(set(self._impl.devices)) > 1:
             self._hooks.append(inputs.ReadFirst(self._batch))
@@ -255,11 +265,8 @@ class _SpecBuilder:
             axis = examples.axis(x)
             kept = [] if axis is None else [x.shape.dims[axis]]
             scores[name] = mtf.reduce_mean(widen(x), output_shape=kept)
-        lowering = self._lower(built)
-        rows = {
-            name: tf.broadcast_to(lowering.export_to_tf_tensor(x), [size])
-            for name, x in scores.items()
-        }
+        exported = self._lower(built).export_to_tf_tensor(scores)
+        rows = {name: tf.broadcast_to(exported[name], [size]) for name in scores}
         return batches.Rows(rows, independent)
 
     def _predictions(self, batch: Any) -> batches.Rows:
@@ -276,9 +283,9 @@ class _SpecBuilder:
                     f"The prediction {name!r} has shape {x.shape}, with no batch dimension of "
                     f"size {size}. Predictions need a row for each example."
                 )
-        lowering = self._lower(built)
+        exported = self._lower(built).export_to_tf_tensor(predictions)
         rows = {
-            name: tf.ensure_shape(lowering.export_to_tf_tensor(x), x.shape.to_integer_list)
+            name: tf.ensure_shape(exported[name], x.shape.to_integer_list)
             for name, x in predictions.items()
         }
         return batches.Rows(rows, independent)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
@@ -12,24 +12,16 @@ from meshipu.engine.steps import GroupedSteps, repeat_steps
 from meshipu.errors import LayoutError, UserError
 from meshipu.named.graph import layout_problems
 from meshipu.named.mesh_impl import MeshImpl
+from meshipu.named.pipelines import warn_of_idle_options
 from meshipu.named.program import MeshProgram
-from meshipu.plan.program import COLLECTIVES, Value
-from meshipu.plan.schedule import steps_for
+from meshipu.plan.passes import Pipelining
+from meshipu.plan.program import Value
+from meshipu.plan.traffic import Collective
 from meshipu.runtime.devices import require_devices
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.random import pick_seed
 
 _LOG = logging.getLogger("meshipu")
-
-
-class Collective(NamedTuple):
-    """One collective of a run: `tensors` travel together, and each device offers `bytes`."""
-
-    kind: str
-    axes: tuple[str, ...]
-    tensors: int
-    bytes: int
-    operation: str
 
 
 class Lowering(mtf.Lowering):
@@ -47,6 +39,10 @@ class Lowering(mtf.Lowering):
         seed: Fixes all random numbers and initial values. It defaults to TensorFlow's graph seed.
             Without either, one is picked and logged. Eager variables already have their values.
         strict: Whether a rule for a dimension that the graph lacks is an error, not a warning.
+        micro_batches: The number of parts in which the dimension `batch` goes through the model.
+            The default is 1. With no `stage` axis, more than one is gradient accumulation.
+        schedule: "interleaved" (the default), "grouped" or "sequential".
+        recompute: Whether a stage keeps only its inputs for the backward pass.
 
     Raises:
         LayoutError: With every problem of the layout.
@@ -61,9 +57,13 @@ class Lowering(mtf.Lowering):
         *,
         seed: int | None = None,
         strict: bool = False,
+        micro_batches: int | None = None,
+        schedule: str | None = None,
+        recompute: bool = False,
     ) -> None:
         if not isinstance(mesh_to_impl, Mapping):
             raise UserError("Give the meshes as a dict: Lowering(graph, {mesh: impl}).")
+        options = Pipelining.parse(micro_batches, schedule, recompute)
         self.graph, self.seed = graph, _choose_seed(seed)
         self._home = graphs.Context()
         self._saw_global_step = tf.train.get_global_step() is not None
@@ -75,8 +75,10 @@ class Lowering(mtf.Lowering):
             problems += impl.problems + layout_problems(impl.plan, own, strict, not impl.problems)
         if problems:
             raise LayoutError(*problems)
+        warn_of_idle_options(options, max((x.plan.mesh.stages for x in operations), default=1))
         self._programs = {
-            impl: MeshProgram(graph, own, impl, self.seed) for impl, own in operations.items()
+            impl: MeshProgram(graph, own, impl, self.seed, options)
+            for impl, own in operations.items()
         }
         self._exports: dict[Any, Tensor] = {}
         self._lowered: dict[Any, Any] = {}
@@ -94,23 +96,31 @@ class Lowering(mtf.Lowering):
         if tf.executing_eagerly():
             self._assign_now()
 
-    def export_to_tf_tensor(self, x: Any) -> Tensor:
-        """Returns the whole of an mtf tensor, however it is split."""
-        if not isinstance(x, mtf.Tensor):
-            raise UserError(f"{x!r} is not an mtf tensor. A variable's tensor is its `value`.")
-        if x not in self._exports:
-            program = self._program(x)
-            value = program.value(x)
+    def export_to_tf_tensor(self, x: Any) -> Any:
+        """Returns the whole of an mtf tensor, however it is split.
+
+        It also takes a list or a dict of tensors, which then share one pass over the micro-batches.
+        """
+        tensors = tf.nest.flatten(x)
+        for tensor in tensors:
+            if not isinstance(tensor, mtf.Tensor):
+                raise UserError(
+                    f"{tensor!r} is not an mtf tensor. A variable's tensor is its `value`."
+                )
+        for program in dict.fromkeys(map(self._program, tensors)):
+            new = [y for y in tensors if y not in self._exports and self._program(y) is program]
+            values = program.provide([program.value(y) for y in new], alone=False)
             with self._home.reenter():
-                self._exports[x] = program.run.join(value, program.run.slices([value])[0])
-        return self._exports[x]
+                for tensor, value, slices in zip(new, values, program.run.slices(values)):
+                    self._exports[tensor] = program.run.join(value, slices)
+        return tf.nest.map_structure(self._exports.get, x)
 
     def lowered_operation(self, op: Any) -> Any:
         """Returns the TensorFlow op that carries out an mtf assignment."""
         if op not in self._lowered:
             program = self._program(op)
             with self._home.reenter():
-                ready, self._lowered[op], _ = program.step(program.run, [op], [])
+                ready, self._lowered[op], _ = program.step(program.run, [op], [], alone=False)
             self._grouped_steps.add(ready, self._lowered[op])
         return self._lowered[op]
 
@@ -146,7 +156,7 @@ class Lowering(mtf.Lowering):
         reads = graphs.global_step_reads() if steps is None and self._home.is_current else []
 
         def step(run: Any) -> tuple[Any, list[Tensor]]:
-            _, written, values = program.step(run, update_ops, fetches)
+            _, written, values = program.step(run, update_ops, fetches, alone=True)
             with tf.control_dependencies([written, *reads]):
                 return tf.group(tf.assign_add(global_step, 1), name="train_step"), values
 
@@ -173,7 +183,7 @@ class Lowering(mtf.Lowering):
     def collectives(self, *wanted: Any) -> list[Collective]:
         """Lists the collectives that computing some mtf tensors and assignments issues.
 
-        Those inside a loop are left out.
+        Those inside an `mtf.while_loop` are left out.
         """
         found = []
         for program in dict.fromkeys(map(self._program, wanted)):
@@ -182,13 +192,7 @@ class Lowering(mtf.Lowering):
                 values += (
                     [program.value(x)] if isinstance(x, mtf.Tensor) else program.write(x).inputs
                 )
-            for step in steps_for(program.schedule.provide(values)):
-                op = step.instruction
-                if op.kind in COLLECTIVES:
-                    size = sum(x.bytes for x in op.inputs)
-                    found.append(
-                        Collective(op.kind, op.attrs["axes"], len(op.inputs), size, op.origin)
-                    )
+            found += program.traffic(values)
         return found
 
     @property
@@ -200,6 +204,11 @@ class Lowering(mtf.Lowering):
     def dimensions(self) -> dict[str, list[tuple[str, int]]]:
         """The names and sizes of each variable's dimensions."""
         return {v.name: [(d.name, d.size) for d in v.shape.dims] for v in self.graph.all_variables}
+
+    @property
+    def stages(self) -> dict[str, int]:
+        """The pipeline stage that holds each variable."""
+        return {v.name: stage for p in self._programs.values() for v, stage in p.stages.items()}
 
     def _operations_by_impl(self) -> dict[MeshImpl, list[Any]]:
         operations: dict[MeshImpl, list[Any]] = {impl: [] for impl in self.mesh_to_impl.values()}
@@ -218,7 +227,7 @@ class Lowering(mtf.Lowering):
         """Under eager execution lowering is running, as in stock Mesh TensorFlow."""
         for program in self._programs.values():
             if assignments := list(program.whole.writes):
-                program.step(program.run, assignments, [])
+                program.step(program.run, assignments, [], alone=False)
                 self._lowered.update(dict.fromkeys(assignments))
 
     def _list_variables(self, path: str) -> None:
@@ -236,7 +245,7 @@ class _LaidOutTensors(Mapping[Any, Any]):
 
     def __getitem__(self, x: Any) -> Any:
         program = self._lowering._program(x)
-        value = program.value(x)
+        (value,) = program.provide([program.value(x)], alone=False)
         with self._lowering._home.reenter():
             (slices,) = program.run.slices([value])
         for tensor in slices:

@@ -1,5 +1,7 @@
 """A mesh of logical devices, with the rules that split dimensions over it."""
 
+import copy
+import dataclasses
 import logging
 import typing
 from collections.abc import Sequence
@@ -20,6 +22,7 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
 
     Args:
         shape: The mesh's axes, such as "replica:2,ipu:2". A dict, pairs or an `mtf.Shape` also do.
+            An axis named "stage" cuts the model into the stages of a pipeline.
         layout: The rules, such as "batch:replica,hidden:ipu", in the same forms.
         devices: Device names. By default these are the GPUs if there are any, else the CPU devices
             of the session. A mesh that has more devices is folded onto these.
@@ -51,6 +54,18 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
             _LOG.warning("Mesh '%s' has %d devices; building will take minutes.", mesh, mesh.size)
         placed = assign_devices(mesh, devices, session_config)
         super().__init__(list(mesh.axes), list(self.plan.rules), placed)
+        stages = mesh.groups(mesh.of_one_stage.sizes)
+        self.stage_devices = [tuple(placed[number] for number in stage) for stage in stages]
+
+    def of_stage(self, stage: int) -> "MeshImpl":
+        """The part of the mesh that one pipeline stage has to itself."""
+        if len(self.stage_devices) == 1:
+            return self
+        part, mesh = copy.copy(self), self.plan.mesh.of_one_stage
+        part.plan = dataclasses.replace(self.plan, mesh=mesh)
+        part.stage_devices = [self.stage_devices[stage]]
+        super(MeshImpl, part).__init__(list(mesh.axes), list(self.plan.rules), *part.stage_devices)
+        return part
 
     @classmethod
     def like(cls, impl: Any) -> "MeshImpl":

@@ -1,16 +1,22 @@
 """The part of a graph that lies on one mesh, from its translation to its TensorFlow ops."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from meshipu.engine.executor import Executor, Run
 from meshipu.errors import UserError
+from meshipu.named import pipelines
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation, dims_of
+from meshipu.plan.micro_batches import MicroBatches
+from meshipu.plan.passes import Passes, Pipelining
 from meshipu.plan.program import Instruction, Value
 from meshipu.plan.rules import partition
 from meshipu.plan.sharding import place
+from meshipu.plan.staging import Outline, Staging
+from meshipu.plan.traffic import Collective, traffic
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.storage import Distribution, Storage
 from meshipu.runtime.variables import SlicedVariable
@@ -19,36 +25,57 @@ from meshipu.runtime.variables import SlicedVariable
 class MeshProgram:
     """Translates and partitions operations once, and places their variables."""
 
-    def __init__(self, graph: Any, operations: Sequence[Any], impl: MeshImpl, seed: int) -> None:
-        self.impl = impl
+    def __init__(
+        self, graph: Any, operations: Sequence[Any], impl: MeshImpl, seed: int, options: Pipelining
+    ) -> None:
+        self.impl, self._layout = impl, impl.of_stage(0).plan
         self.whole = Translation(graph, impl, TABLE)
         self.whole.add(operations)
-        self.local = partition(self.whole.instructions, impl.plan)
+        self._split: MicroBatches | None = None
+        self._passes: Passes | None = None
+        if operations and (options.micro_batches > 1 or impl.plan.mesh.stages > 1):
+            self._passes = self._plan_pipelines(pipelines.outline_of(graph, operations), options)
+        else:
+            self.local = partition(self.whole.instructions, self._layout)
+        self._instructions = (self._passes or self.local).instructions
+        reads = [x for x in self._instructions if x.kind == "read"]
+        self.stages = {read.attrs["variable"]: read.place for read in reads}
         self._storages = {variable: self._place(variable, seed) for variable in self.whole.stored}
+        devices = [device for stage in impl.stage_devices for device in stage]
         self._executor = Executor(
-            impl.plan.mesh, impl.devices, impl.transport, seed, trains=bool(self.whole.writes)
+            self._layout.mesh, devices, impl.transport, seed, trains=bool(self.whole.writes)
         )
-        self.schedule = self._executor.schedule(self.local.instructions)
+        self.schedule = self._executor.schedule(self._instructions)
         self.run = self.new_run()
         # Planning the whole step first lets the forward pass hand on what the backward pass needs.
-        writes = [self.write(op) for op in self.whole.writes]
-        self.schedule.provide([x for write in writes for x in write.inputs])
+        self.schedule.provide(self.provide(self._written(), alone=False))
+
+    def _plan_pipelines(self, outline: Outline, options: Pipelining) -> Passes:
+        """Splits the batch over time, the tensors over the mesh, and the work over the stages."""
+        trains, places = bool(outline.gradients and self.whole.writes), self.impl.stage_devices
+        self._split = pipelines.split_batch(self.whole.instructions, options.micro_batches, trains)
+        self.local = partition((self._split or self.whole).instructions, self._layout)
+        # Another graph that shares a variable may have cut the model elsewhere.
+        held = {v: _master(v).storage.distribution.devices for v in self.whole.stored}
+        homes = {v: places.index(devices) for v, devices in held.items() if devices in places}
+        staging = Staging(self.local.instructions, len(places), outline, homes)
+        pipelines.check_stages(staging, outline, trains)
+        options = replace(options, micro_batches=self._split.count if self._split else 1)
+        passes = Passes(self.local.instructions, staging, options)
+        pipelines.check_passes(passes.passes(self._written()))
+        return passes
+
+    def _written(self) -> list[Value]:
+        return [x for op in self.whole.writes for x in self.write(op).inputs]
 
     def _place(self, variable: Any, seed: int) -> Storage:
-        master = variable.get_master()
-        if not isinstance(master, SlicedVariable):
-            raise UserError(
-                f"Variable {variable.name!r} was not made as a mesh variable. Import mtf from "
-                "meshipu before building the model, and let custom getters return the variable."
-            )
         # Two graphs may share a variable under other names, as long as they split it alike.
         dims = tuple(
-            dim._replace(name="") for dim in place(self.impl.plan, dims_of(variable)).values()
+            dim._replace(name="") for dim in place(self._layout, dims_of(variable)).values()
         )
-        devices = tuple(self.impl.devices)
-        return master.place(
-            Distribution(dims, self.impl.plan.mesh, devices, variable.slice_dtype), seed
-        )
+        devices = self.impl.stage_devices[self.stages[variable]]
+        distribution = Distribution(dims, self._layout.mesh, devices, variable.slice_dtype)
+        return _master(variable).place(distribution, seed)
 
     def new_run(self, outer: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Run:
         return Run(self._executor, self.schedule, self._storages, outer)
@@ -61,8 +88,19 @@ class MeshProgram:
                 f"Cannot export {tensor.name!r}: it lies inside a loop, or was made after the "
                 "lowering. Return it from the loop, or lower the graph again."
             )
-        dims = tuple(place(self.impl.plan, dims_of(tensor)).values())
-        return self.local.arrange(self.local.fetch(self.whole.values[tensor]), dims)
+        whole = self.whole.values[tensor]
+        if self._split:
+            self.local.add(self._split.join(whole, tensor.operation.name))
+        dims = tuple(place(self._layout, dims_of(tensor)).values())
+        return self.local.arrange(self.local.fetch(whole), dims)
+
+    def provide(self, values: Sequence[Value], alone: bool) -> Sequence[Value]:
+        """The scheduled values for some local ones. `alone` says that a run fetches no others."""
+        return self._passes.provide(values, alone) if self._passes else values
+
+    def traffic(self, values: Sequence[Value]) -> list[Collective]:
+        wanted = self.provide(values, alone=True)
+        return traffic(self._instructions, self.schedule, wanted, self._executor.schedule)
 
     def write(self, assignment: Any) -> Instruction:
         """The local instruction of an mtf assignment."""
@@ -77,7 +115,7 @@ class MeshProgram:
         return instruction
 
     def step(
-        self, run: Run, assignments: Sequence[Any], fetches: Sequence[Any]
+        self, run: Run, assignments: Sequence[Any], fetches: Sequence[Any], alone: bool
     ) -> tuple[Any, Any, list[Tensor]]:
         """Emits one atomic step. Returns its two barriers and the fetched tensors."""
         writes = list(dict.fromkeys(map(self.write, assignments)))
@@ -86,6 +124,19 @@ class MeshProgram:
         awaited = {x for instruction in self.local.instructions for x in instruction.inputs}
         own = [write for write in writes if write.output not in awaited]
         tokens = [write.output for write in writes if write.output in awaited]
-        slices = run.slices([*(x for write in own for x in write.inputs), *tokens, *values])
+        wanted = [*(x for write in own for x in write.inputs), *tokens, *values]
+        provided = dict(zip(wanted, self.provide(wanted, alone)))
+        own = [replace(write, inputs=tuple(provided[x] for x in write.inputs)) for write in own]
+        slices = run.slices([provided[x] for x in wanted])
         fetched = slices[len(slices) - len(values) :]
         return (*run.commit(own, slices), [run.join(x, parts) for x, parts in zip(values, fetched)])
+
+
+def _master(variable: Any) -> SlicedVariable:
+    master = variable.get_master()
+    if not isinstance(master, SlicedVariable):
+        raise UserError(
+            f"Variable {variable.name!r} was not made as a mesh variable. Import mtf from "
+            "meshipu before building the model, and let custom getters return the variable."
+        )
+    return master

@@ -15,6 +15,8 @@ from meshipu.errors import LayoutError, suggest
 Pairs = str | Mapping[str, Any] | Iterable[Sequence[Any]] | None
 
 MAX_MESH_SIZE = 4096
+# The axis that cuts a model into the stages of a pipeline. It splits no dimension.
+STAGE_AXIS = "stage"
 
 _QUOTES = str.maketrans("", "", "\"'`\u2018\u2019\u201c\u201d\ufeff")
 _MESH_FORM = "Write axis:size pairs, such as 'replica:2,ipu:2'."
@@ -53,6 +55,15 @@ class Mesh:
         for device, position in enumerate(self.coordinates):
             groups.setdefault(tuple(position[axis] for axis in others), []).append(device)
         return list(groups.values())
+
+    @property
+    def stages(self) -> int:
+        return self.sizes.get(STAGE_AXIS, 1)
+
+    @cached_property
+    def of_one_stage(self) -> "Mesh":
+        """The mesh that each stage has to itself."""
+        return Mesh(tuple(axis for axis in self.axes if axis[0] != STAGE_AXIS))
 
     def __str__(self) -> str:
         return ",".join(f"{name}:{size}" for name, size in self.axes)
@@ -106,7 +117,7 @@ class Layout:
         return [
             f"Mesh axis {axis!r} splits no dimension, so its {size} devices repeat the same work. "
             f"Add a rule such as 'batch:{axis}', or drop the axis."
-            for axis, size in self.mesh.axes
+            for axis, size in self.mesh.of_one_stage.axes
             if size > 1 and axis not in used
         ]
 
@@ -219,6 +230,11 @@ def _read_rules(
             else:
                 advice = f"{suggest(axis, axes)} The mesh's axes are: {', '.join(axes)}."
             problems.append(f"Rule '{name}:{axis}' names an unknown mesh axis {axis!r}.{advice}")
+        elif axis == STAGE_AXIS:
+            problems.append(
+                f"Rule '{name}:{axis}' names the pipeline axis, which cuts the model into stages "
+                "and splits no dimension. Drop the rule, or give the axis another name."
+            )
         elif rules.setdefault(name, axis) != axis:
             problems.append(
                 f"Rules '{name}:{rules[name]}' and '{name}:{axis}' split one dimension over two "

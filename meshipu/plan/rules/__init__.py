@@ -8,6 +8,7 @@ from meshipu.plan.program import Instruction
 from meshipu.plan.rules import arithmetic, convolution, effects, movement
 
 RULES: dict[str, Rule] = {
+    "accumulate": arithmetic.accumulate,
     "after": effects.after,
     "arrange": movement.arrange,
     "call": effects.call,
@@ -21,6 +22,7 @@ RULES: dict[str, Rule] = {
     "key": effects.source,
     "loop": Partition.loop_rule,
     "map": arithmetic.elementwise,
+    "micro_batch": effects.source,
     "print": effects.print_values,
     "read": effects.source,
     "reduce": arithmetic.reduce,

@@ -53,13 +53,22 @@ def reduce(p: Partition, instruction: Instruction) -> Value:
     x = p.fetch(whole)
     kept = tuple(dim for dim in x.dims if dim.whole in instruction.output.dims)
     reduced = without(x.dims, kept)
-    x = p.mask(x, reduced, _neutral(how, x.dtype))
+    x = p.mask(x, reduced, neutral(how, x.dtype))
     if how == "sum":
         return p.emit("reduce", [x], kept, partial=p.axes(reduced), how=how)
     return p.all_reduce(p.emit("reduce", [x], kept, how=how), p.axes(reduced), how)
 
 
-def _neutral(how: str, dtype: str) -> Any:
+def accumulate(p: Partition, instruction: Instruction) -> Value:
+    """A sum over micro-batches stays partial, so that it crosses the mesh only once."""
+    (x, *others), result = instruction.inputs, instruction.output
+    x = (instruction.attrs["how"] == "sum" and p.unfinished(x)) or p.fetch(x)
+    dims = (*result.dims[: len(others)], *x.dims)
+    inputs = [x, *map(p.fetch, others)]
+    return p.effect("accumulate", inputs, [Value(dims, x.dtype, x.partial)], **instruction.attrs)[0]
+
+
+def neutral(how: str, dtype: str) -> Any:
     """The value that leaves a reduction unchanged."""
     if how == "sum":
         return 0
@@ -154,7 +163,7 @@ def top_k(p: Partition, instruction: Instruction) -> Value:
     placement = p.place(*instruction.inputs)
     keys, dim = p.fetch(instruction.inputs[0], placement), placement[instruction.attrs["dim"]]
     others, k = without(keys.dims, [dim]), instruction.output.dims[-1]
-    keys = p.arrange(p.mask(keys, [dim], _neutral("max", keys.dtype)), (*others, dim))
+    keys = p.arrange(p.mask(keys, [dim], neutral("max", keys.dtype)), (*others, dim))
     if not dim.axis:
         return p.emit("top_k", [keys], (*others, k), "int32")
     offered = Dim("_offered", min(k.size, dim.local) * dim.parts, dim.axis, dim.parts)

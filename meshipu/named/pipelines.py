@@ -1,0 +1,101 @@
+"""Reads from a Mesh TensorFlow graph how it can be pipelined, and says why if it cannot."""
+
+import logging
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from meshipu.errors import LayoutError, LayoutWarning
+from meshipu.marks import is_marked
+from meshipu.plan.micro_batches import BATCH, MicroBatches, largest_batch
+from meshipu.plan.passes import Pipelining
+from meshipu.plan.program import Instruction
+from meshipu.plan.staging import Outline, Staging
+
+_LOG = logging.getLogger("meshipu")
+# Each further pass repeats the model up to some point. Batch norm would take four for each layer.
+_MOST_PASSES = 2
+
+
+def outline_of(graph: Any, operations: Sequence[Any]) -> Outline:
+    """`mtf.gradients` builds the gradient of operation "x" under the scope "x/gradients"."""
+    scope = graph.captured_variable_scope.name
+    ranks: dict[str, int] = {}
+    gradients, marks = set(), []
+    after_gradients: set[Any] = set()
+    for rank, op in enumerate(operations):
+        name = op.name.removeprefix(f"{scope}/")
+        prefixes = (name[: match.start()] for match in re.finditer("/gradients/", name))
+        if forward := next((prefix for prefix in prefixes if prefix in ranks), None):
+            ranks[op.name] = ranks[forward]
+            gradients.add(op.name)
+        if forward or not after_gradients.isdisjoint(op.inputs):
+            after_gradients.update(op.outputs)
+        # The copies that `recompute_grad` makes have the names of their originals.
+        elif ranks.setdefault(op.name, rank) == rank and is_marked(op):
+            marks.append(rank)
+    return Outline(ranks, gradients, marks)
+
+
+def split_batch(program: Sequence[Instruction], count: int, trains: bool) -> MicroBatches | None:
+    """The program in `count` micro-batches. Outside training, a small batch makes fewer."""
+    if count == 1:
+        return None
+    size = largest_batch(program)
+    if not size:
+        names = {d.name for y in program for x in y.outputs for d in x.dims if d.name[0] != "_"}
+        raise LayoutError(
+            f"Micro-batches split the dimension {BATCH!r}, which the model does not have. Give "
+            f"that name to the one that counts examples. It has: {', '.join(sorted(names))}."
+        )
+    if trains and count > size:
+        raise LayoutError(
+            f"Cannot make {count} micro-batches of a batch of {size}. The batch size counts the "
+            f"examples of all micro-batches: raise it, or make at most {size}."
+        )
+    return MicroBatches(program, min(count, size)) if size > 1 else None
+
+
+def check_stages(staging: Staging, outline: Outline, trains: bool) -> None:
+    """A graph that only predicts may be one decoding loop, so it gets off with a warning."""
+    if staging.stages == 1 or staging.pieces >= staging.stages:
+        return
+    how = "boundaries" if outline.marks else "layers"
+    message = (
+        f"The mesh has {staging.stages} stages, but the model's {how} give work to only "
+        f"{staging.pieces}. Mark more boundaries with meshipu.stage_boundary, or use fewer stages."
+    )
+    if trains:
+        raise LayoutError(message)
+    warnings.warn(message, LayoutWarning, stacklevel=2)
+
+
+def check_passes(passes: Sequence[Sequence[Instruction]]) -> None:
+    """Refuses a training step that would go through its batch over and over."""
+    names = list(dict.fromkeys(repr(own[0].attrs["reason"]) for own in passes[:-1]))
+    if len(passes) > _MOST_PASSES:
+        raise LayoutError(
+            f"Cannot train this model in micro-batches: operation {names[0]} combines the examples "
+            "of a batch, and work on each example needs its result, as in batch norm. With "
+            f"others like it, a step would take {len(passes)} passes over the batch. Use one "
+            "micro-batch, a norm within each example such as layer_norm, or statistics over groups "
+            f"of examples along a dimension other than {BATCH!r}."
+        )
+    if names:
+        _LOG.warning(
+            "Each step goes through its micro-batches twice, since the gradients need the result "
+            "of operation %s, which combines all examples.",
+            names[0],
+        )
+
+
+def warn_of_idle_options(options: Pipelining, stages: int) -> None:
+    if options.recompute and (stages == 1 or options.micro_batches == 1):
+        warnings.warn(
+            "recompute has no effect: it drops the activations of micro-batches that wait for a "
+            "later stage, so it needs a 'stage' axis and several micro-batches. To recompute "
+            "within a stage, use mtf.recompute_grad.",
+            LayoutWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,233 @@
+"""Splits a whole program's `batch` dimension over time, before any layout is applied.
+
+The result is still one flat program. What depends on its `micro_batch` source is the work of one
+micro-batch, up to the `accumulate` instructions, which combine it over all of them. As on a mesh,
+each part has ceil(n / k) entries and knows its offset, and reductions select the real entries.
+Here the padding repeats the last entry, so that users' functions meet only values they can take.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshipu.plan.algebra import Algebra, accumulator
+from meshipu.plan.program import Dim, Dims, Instruction, Value, volume
+from meshipu.plan.rules.arithmetic import neutral
+from meshipu.plan.rules.convolution import ROLES
+
+BATCH = "batch"
+
+_BY_NAME = frozenset(
+    "after arrange call contract cumsum gather map print reduce scatter top_k window".split()
+)
+
+
+class Split(NamedTuple):
+    """A dimension of which each micro-batch takes the next `length` entries."""
+
+    dim: Dim
+    length: int
+
+    @property
+    def part(self) -> Dim:
+        return Dim(self.dim.name, self.length)
+
+    def of(self, dims: Dims) -> Dims:
+        return tuple(self.part if dim == self.dim else dim for dim in dims)
+
+
+Splits = Mapping[Value, Split]
+
+
+class MicroBatches(Algebra):
+    """The same program in `count` micro-batches. Its whole values are those of the original.
+
+    Splitting starts where examples meet weights. Work that needs no weights stays whole, and is
+    repeated in parts for those who need parts; so a token count runs first, by itself. An
+    instruction that works along the batch also stays whole, and has its operands joined.
+    """
+
+    def __init__(self, program: Sequence[Instruction], count: int) -> None:
+        super().__init__()
+        self.count = count
+        self._index = self.source("micro_batch", (), "int32")
+        self._makers = {x: instruction for instruction in program for x in instruction.outputs}
+        self._learned: set[Value] = set()
+        # Where the examples lie in each value, and the values that are computed only in parts.
+        self._examples: dict[Value, Split] = {}
+        self._in_parts: set[Value] = set()
+        self._joined: set[Value] = set()
+        self._parts: dict[tuple[Value, Split], Value] = {}
+        for instruction in program:
+            self._add(instruction)
+
+    def join(self, x: Value, reason: str) -> list[Instruction]:
+        """Makes all of `x` available to the operation named `reason`. Returns what that adds."""
+        if x not in self._in_parts or x in self._joined:
+            return []
+        start = len(self.instructions)
+        self._joined.add(x)
+        self.origin, split = self._makers[x].origin, self._examples[x]
+        part, time = self._parts[x, split], Dim("_micro_batch", self.count)
+        now = self.map("Equal", self.iota(time), self._index)
+        stacked = Value((time, *part.dims), x.dtype)
+        self.effect("accumulate", [part, now], [stacked], how="stack", reason=reason)
+        at, padded = x.dims.index(split.dim), Split(split.dim, self.count * split.length)
+        rows = self.arrange(stacked, (*part.dims[:at], time, *part.dims[at:]))
+        whole = self.resize(self.reshape(rows, padded.of(x.dims)), padded.part, split.dim.size)
+        self.effect("arrange", [whole], [x])
+        return self.instructions[start:]
+
+    def _add(self, instruction: Instruction) -> None:
+        if instruction.kind == "after":
+            instruction = self._without_idle_waits(instruction)
+        inputs, self.origin = instruction.inputs, instruction.origin
+        if instruction.kind == "read" or not self._learned.isdisjoint(inputs):
+            self._learned.update(instruction.outputs)
+        in_parts = [x for x in inputs if x in self._in_parts]
+        lead = next((x for x in (*in_parts, *inputs) if x in self._examples), None)
+        splits = _align(instruction, lead, self._examples[lead], self.count) if lead else {}
+        if any(splits.get(x) != self._examples[x] for x in in_parts):
+            splits = {}
+        for x in instruction.outputs:
+            if split := splits.get(x) or self._by_name(x):
+                self._examples[x] = split
+        weights = (x for x in inputs if x in self._learned and x.dims and x not in self._examples)
+        if splits and (in_parts or any(weights)):
+            self._compute_in_parts(instruction, splits)
+            self._in_parts.update(x for x in instruction.outputs if x in splits)
+        else:
+            for x in in_parts:
+                self.join(x, instruction.origin)
+            self.instructions.append(instruction)
+
+    def _without_idle_waits(self, after: Instruction) -> Instruction:
+        """`recompute_grad` has every argument wait for the gradient, only to keep it from merging
+        with the forward pass. An argument without examples would wait for the whole batch.
+        """
+        x, *awaited = after.inputs
+        if x in self._examples:
+            return after
+        kept = [y for y in awaited if y not in self._in_parts or not self._makers[y].is_pure]
+        return replace(after, inputs=(x, *kept))
+
+    def _by_name(self, x: Value) -> Split | None:
+        dim = next((dim for dim in x.dims if dim.name == BATCH and dim.size > 1), None)
+        return dim and Split(dim, math.ceil(dim.size / self.count))
+
+    def _compute_in_parts(self, instruction: Instruction, splits: Splits) -> None:
+        inputs = [self._part(x, splits[x]) if x in splits else x for x in instruction.inputs]
+        self.origin, how = instruction.origin, instruction.attrs.get("how", "sum")
+        if any(x not in splits for x in instruction.outputs):
+            inputs = self._masked(instruction, splits, inputs, how)
+        parts = [
+            Value(splits[x].of(x.dims) if x in splits else x.dims, x.dtype)
+            for x in instruction.outputs
+        ]
+        self.effect(instruction.kind, inputs, parts, **instruction.attrs)
+        for x, part in zip(instruction.outputs, parts):
+            if x in splits:
+                self._parts[x, splits[x]] = part
+                continue
+            wide = self.cast(part, accumulator(x.dtype))
+            total = x if wide is part else wide.twin()
+            self.effect("accumulate", [wide], [total], how=how, reason=instruction.origin)
+            if total is not x:
+                self.effect("map", [total], [x], op="Cast")
+
+    def _masked(
+        self, instruction: Instruction, splits: Splits, inputs: Sequence[Value], how: str
+    ) -> list[Value]:
+        """Takes the padding out of a reduction. In a product, one factor's is enough."""
+        candidates = [i for i, x in enumerate(instruction.inputs) if x in splits]
+        scatters = instruction.kind == "scatter"
+        at = candidates[-1] if scatters else min(candidates, key=lambda i: inputs[i].size)
+        x, split = inputs[at], splits[instruction.inputs[at]]
+        if _is_padded(split, self.count):
+            real = self.map("Less", self._positions(split), split.dim.size)
+            x = self.select(real, x, -1 if scatters else neutral(how, x.dtype))
+        return [*inputs[:at], x, *inputs[at + 1 :]]
+
+    def _part(self, x: Value, split: Split) -> Value:
+        """This micro-batch's part of `x`: computed from parts if it can be, or else cut out."""
+        pending = [(x, split)]
+        while pending:
+            y, own = pending.pop()
+            if (y, own) in self._parts:
+                continue
+            maker = self._makers[y]
+            repeatable = maker.is_pure and self._in_parts.isdisjoint((y, *maker.inputs))
+            splits = _align(maker, y, own, self.count) if repeatable else {}
+            operands = [(z, splits[z]) for z in maker.inputs if z in splits]
+            if missing := [operand for operand in operands if operand not in self._parts]:
+                pending += [(y, own), *missing]
+            elif splits:
+                self._compute_in_parts(maker, splits)
+            else:
+                self._parts[y, own] = self._cut(y, own)
+        return self._parts[x, split]
+
+    def _cut(self, x: Value, split: Split) -> Value:
+        positions = self._positions(split)
+        if _is_padded(split, self.count):
+            positions = self.map("Minimum", positions, split.dim.size - 1)
+        if self._makers[x].kind == "iota":
+            return positions
+        self.join(x, self.origin)
+        return self.emit("gather", [x, positions], split.of(x.dims), dim=split.dim)
+
+    def _positions(self, split: Split) -> Value:
+        """Where this micro-batch's entries lie in the whole dimension."""
+        return self.map("AddV2", self.iota(split.part), self.map("Mul", self._index, split.length))
+
+
+def largest_batch(program: Sequence[Instruction]) -> int:
+    """The size of the program's `batch` dimension, or 0 if it has none."""
+    dims = (dim for instruction in program for x in instruction.outputs for dim in x.dims)
+    return max((dim.size for dim in dims if dim.name == BATCH), default=0)
+
+
+def _is_padded(split: Split, count: int) -> bool:
+    return split.length * count != split.dim.size
+
+
+def _align(instruction: Instruction, x: Value, split: Split, count: int) -> Splits:
+    """How an instruction's values are split if `x` is; nothing if it cannot work in parts.
+
+    A result that is not among them is a reduction over the micro-batches.
+    """
+    kind, attrs, dim = instruction.kind, instruction.attrs, split.dim
+    values = (*instruction.inputs, *instruction.outputs)
+    if kind == "rename":
+        return {y: Split(y.dims[x.dims.index(dim)], split.length) for y in values}
+    if kind == "reshape":
+        (other,) = (y for y in values if y is not x)
+        heir = _heir(split, x.dims, other.dims)
+        return {x: split, other: heir} if heir else {}
+    kept = all(dim in y.dims for y in instruction.outputs)
+    if kind in ROLES:
+        image = values[ROLES[kind][0]]
+        fits = dim in image.dims[: -1 - len(attrs["strides"])]
+    elif kind == "window":
+        fits = all(y.dims[attrs["position"]] != dim for y in values)
+    elif kind == "call":
+        # There is no telling how a user's gradient could be kept from summing the padding.
+        sums = attrs["gradient"] and not _is_padded(split, count)
+        fits = dim.name in attrs["splittable"] and (kept or sums)
+    elif kind in ("after", "print"):
+        fits = kept
+    else:
+        fits = kind in _BY_NAME and attrs.get("dim") != dim
+    return {y: split for y in values if dim in y.dims} if fits else {}
+
+
+def _heir(split: Split, old: Dims, new: Dims) -> Split | None:
+    """The split of `new` that cuts the flattened tensor at the same places, if there is one."""
+    at = old.index(split.dim)
+    run = split.length * volume(old[at + 1 :])
+    for position, dim in enumerate(new):
+        if dim.size > 1 and volume(new[:position]) == volume(old[:at]):
+            length, rest = divmod(run, volume(new[position + 1 :]))
+            return None if rest else Split(dim, length)
+    return None
