@@ -19,6 +19,7 @@ from meshipu.named.check_report import CheckReport
 from meshipu.named.check_run import Run, Step
 from meshipu.named.corrections.indices import checked_indices
 from meshipu.plan.layout import Layout
+from meshipu.plan.passes import Pipelining
 
 __all__ = ["check_layouts"]
 
@@ -34,6 +35,9 @@ def check_layouts(
     seed: int = 0,
     tolerance: float | None = None,
     check_indices: bool = False,
+    micro_batches: int | None = None,
+    schedule: str | None = None,
+    recompute: bool = False,
 ) -> CheckReport:
     """Trains `model` on one device and under each layout, and compares the steps.
 
@@ -46,9 +50,13 @@ def check_layouts(
         tolerance: The largest relative difference allowed. By default 1e-4, or 2e-2 if the model
             uses float16, or 1e-1 if it uses bfloat16.
         check_indices: Whether to refuse labels and gather indices out of range, other than -1.
+
+    `micro_batches`, `schedule` and `recompute` are as for `Lowering`. They apply to each layout,
+    and not to the one device.
     """
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise UserError(f"The tolerance must be a positive number, not {tolerance}.")
+    pipelining = Pipelining.parse(micro_batches, schedule, recompute)
     wanted = None if layouts is None else [_parse(pair) for pair in layouts]
     batches = list(batches)
     arrays = _arrays(batches)
@@ -57,10 +65,10 @@ def check_layouts(
         with checked_indices() if check_indices else contextlib.nullcontext():
             return _build_step(model, batches[0], params)
 
-    one = Run(build, Layout(), seed)
+    one = Run(build, Layout(), seed, Pipelining())
     tolerance = tolerance or default_tolerance(one.step.mesh.graph)
     wanted = covering_layouts(one.step.mesh.graph) if wanted is None else wanted
-    if not wanted or any(layout.mesh.size == 1 for layout in wanted):
+    if not wanted or any(layout.mesh.size == pipelining.micro_batches == 1 for layout in wanted):
         raise UserError(
             "There is nothing to compare one device with. Give a mesh of several devices, or a "
             "model that has a dimension to split."
@@ -69,7 +77,7 @@ def check_layouts(
     for layout in wanted:
         logger.info("Checking %s on the mesh %s.", layout.rules_text, layout.mesh)
         try:
-            results.append(compare(one, Run(build, layout, seed), arrays, tolerance))
+            results.append(compare(one, Run(build, layout, seed, pipelining), arrays, tolerance))
         except tf.errors.InvalidArgumentError as error:
             if (start := error.message.rfind("[Indices into")) < 0:
                 raise

@@ -1,7 +1,7 @@
 """Runs one training step of a layout check, from any state."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.plan.layout import Layout
+from meshipu.plan.passes import Pipelining
 from meshipu.runtime.devices import session_config
 
 Arrays = Mapping[str, np.ndarray]
@@ -46,7 +47,9 @@ class Outcome(NamedTuple):
 class Run:
     """A step lowered under one layout, which can start from any state."""
 
-    def __init__(self, build: Callable[[], Step], layout: Layout, seed: int) -> None:
+    def __init__(
+        self, build: Callable[[], Step], layout: Layout, seed: int, pipelining: Pipelining
+    ) -> None:
         self.layout, self._graph = layout, tf.Graph()
         self._config = session_config(str(layout.mesh))
         with self._graph.as_default():
@@ -54,7 +57,9 @@ class Run:
             tf.train.get_or_create_global_step()
             self.step = step = build()
             impl = MeshImpl(str(layout.mesh), layout.rules_text, session_config=self._config)
-            self._lowering = Lowering(step.mesh.graph, {step.mesh: impl}, seed=seed, strict=True)
+            self._lowering = Lowering(
+                step.mesh.graph, {step.mesh: impl}, seed=seed, strict=True, **asdict(pipelining)
+            )
             self._train = self._lowering.train_step(
                 step.updates, fetches=[step.loss, *step.gradients.values()]
             )
