@@ -1,7 +1,7 @@
 """What the example models share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -20,6 +20,11 @@ def check_params(params: Mapping[str, Any], *sizes: str) -> None:
         ("dropout", 0 <= params.get("dropout", 0) < 1, "at least 0 and below 1"),
         ("precision", params["precision"] in PRECISIONS, f"one of {', '.join(PRECISIONS)}"),
     ]
+    enforce(params, rules)
+
+
+def enforce(params: Mapping[str, Any], rules: Iterable[tuple[str, bool, str]]) -> None:
+    """Each rule is a setting's name, whether it is in range, and that range in words."""
     problems = [
         f"{name} is {params[name]!r}; it must be {rule}." for name, ok, rule in rules if not ok
     ]
