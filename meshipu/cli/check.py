@@ -7,7 +7,8 @@ The exit status is 1 if any layout disagrees, and the first tensor that departs 
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, options
+from meshipu.cli import console, options, recipes
+from meshipu.errors import UserError
 
 _TRAINING_ONLY = ("model_dir", "train_steps", "log_every", "save_every", "keep_checkpoints")
 
@@ -35,6 +36,8 @@ def run(values: flags.FlagValues) -> int:
         names = ", ".join(f"--{name}" for name in unused)
         console.log.info("A check runs --steps steps and stores nothing, so it ignores %s.", names)
     job = jobs.create(chosen)
+    if not recipes.is_named(job.function):
+        raise UserError(f"Model {job.name} is an IPU model, so it has no layouts to compare.")
     layouts = None if chosen.layout is None else [(str(job.layout.mesh), job.layout.rules_text)]
     report = meshipu.check_layouts(
         job.model,
@@ -44,6 +47,7 @@ def run(values: flags.FlagValues) -> int:
         seed=job.seed,
         tolerance=values.tolerance,
         check_indices=values.check_indices,
+        **job.pipelining,
     )
     if values.json:
         console.print_json(report.as_dict())

@@ -3,17 +3,15 @@
 The model and its settings come from the checkpoint. It runs on one device unless given a mesh.
 """
 
-import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from absl import flags
 
 from meshipu.cli import console, options, trained
+from meshipu.cli.jobs import Job
 from meshipu.data import Examples
-
-if TYPE_CHECKING:
-    import meshipu
+from meshipu.errors import UserError
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -24,33 +22,38 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> int:
     model = trained.load(values)
-    parts = trained.examples(model, values)
+    job, selecting = model.job, options.given(values, "data", "split")
+    if job.recipe.evaluate and selecting:
+        raise UserError(f"Model {job.name} has an evaluation of its own, so drop --{selecting[0]}.")
+    parts = [] if job.recipe.evaluate else trained.examples(model, values)
     for part in parts:
-        model.job.require_labels(part)
-    estimator = model.job.estimator(model.folder, strict=True)
+        job.require_labels(part)
+    estimator = job.estimator(model.folder, strict=True)
     # Other examples get a TensorBoard run of their own, apart from the held-out curve.
-    name = "other" if options.given(values, "data", "split") else None
-    console.print_json(
-        evaluate(
-            estimator, parts, model.job.batch_size, checkpoint_path=model.checkpoint, name=name
-        )
-    )
+    name = "other" if selecting else None
+    console.print_json(evaluate(job, estimator, parts, model.checkpoint, name))
     return 0
 
 
 def evaluate(
-    estimator: "meshipu.Estimator",
+    job: Job,
+    estimator: Any,
     parts: Sequence[Examples],
-    batch_size: int,
-    **arguments: Any,
+    checkpoint_path: str | None = None,
+    name: str | None = None,
 ) -> dict[str, Any]:
-    """Returns `step`, `examples`, `loss` and the model's metrics."""
-    results = estimator.evaluate(lambda: in_order(parts, batch_size), **arguments)
-    step, count, loss = (results.pop(name) for name in ("global_step", "examples", "loss"))
-    return {"step": int(step), "examples": int(count), "loss": loss, **results}
+    """Returns `step`, `examples`, `loss` and the model's metrics, or its recipe's own results."""
+    if job.recipe.evaluate:
+        from meshipu import checkpoint
 
-
-def in_order(parts: Sequence[Examples], batch_size: int) -> Any:
-    """A dataset of every example of every part."""
-    datasets = [part.ordered_dataset(batch_size) for part in parts]
-    return functools.reduce(lambda first, second: first.concatenate(second), datasets)
+        with estimator.predictor(checkpoint_path) as predictor:
+            results = job.recipe.evaluate(predictor, {**job.params, "seed": job.seed})
+        if not isinstance(results, Mapping):
+            raise UserError(f"The `evaluate` of model {job.name} returned {results!r}, not a dict.")
+        return {"step": checkpoint.inspect(checkpoint_path or estimator.model_dir).step, **results}
+    results = estimator.evaluate(
+        lambda: job.ordered_input(parts, labelled=True), checkpoint_path=checkpoint_path, name=name
+    )
+    step, loss = int(results.pop("global_step")), results.pop("loss")
+    count = int(results.pop("examples", sum(map(len, parts))))
+    return {"step": step, "examples": count, "loss": loss, **results}

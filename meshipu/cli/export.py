@@ -21,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     base = options.path(values, "export_dir")
     model = trained.load(values)
-    if options.given(values, "mesh_shape", "layout"):
+    if options.given(values, "mesh_shape", "layout", *options.PIPELINING):
         log.info("An export is for one device, so it is the same under every mesh.")
     path = model.job.estimator(model.folder).export_saved_model(
         str(base or model.folder / "export"), checkpoint_path=model.checkpoint

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 import meshipu
 from meshipu.cli import recipes
-from meshipu.cli.options import LARGEST_SEED, JobOptions
+from meshipu.cli.options import LARGEST_SEED, PIPELINING, JobOptions
 from meshipu.cli.settings import Settings, model_name, resolve_params
 from meshipu.data import Data, Examples, read_arrays
 from meshipu.data.examples import map_arrays
@@ -23,7 +23,7 @@ from meshipu.plan.layout import Layout
 
 @dataclass(frozen=True)
 class Job:
-    """A model with its settings and layout. Its data is read on first use."""
+    """A named model with its settings and layout. Its data is read on first use."""
 
     source: str  # As `--model` takes it.
     function: Callable[..., Any]
@@ -33,6 +33,13 @@ class Job:
     seed: int
     loss_scale: str | None
     layout: Layout
+    micro_batches: int | None
+    schedule: str | None
+    recompute: bool | None
+
+    def __post_init__(self) -> None:
+        if self.recipe.loop:
+            raise UserError(f"Model {self.name} takes `mesh`, and only an IPU model has a `loop`.")
 
     @property
     def name(self) -> str:
@@ -41,6 +48,10 @@ class Job:
     @property
     def recipe(self) -> recipes.Recipe:
         return recipes.recipe_of(self.function)
+
+    @property
+    def pipelining(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in PIPELINING}
 
     @functools.cached_property
     def model(self) -> Callable[..., Any]:
@@ -100,8 +111,12 @@ class Job:
 
         return str(map_arrays(describe, self.parts[0].features))
 
+    @property
+    def takes_labels(self) -> bool:
+        return "labels" in inspect.signature(self.function).parameters
+
     def require_labels(self, examples: Examples) -> None:
-        if examples.labels is None and "labels" in inspect.signature(self.function).parameters:
+        if examples.labels is None and self.takes_labels:
             raise UserError(
                 f"There are no labels for {examples.source}, and model {self.name} takes labels. "
                 "An .npz file keeps them in the array y. IDX images keep them in a file beside "
@@ -119,9 +134,11 @@ class Job:
             seed=self.seed,
             loss_scale=self.loss_scale,
             train_steps=train_steps,
+            **self.pipelining,
         )
 
-    def estimator(self, model_dir: Path, **arguments: Any) -> "meshipu.Estimator":
+    def estimator(self, model_dir: Path, run_options: Any = None, **arguments: Any) -> Any:
+        """Returns a `SafeEstimator` that has a `predictor`. `run_options` are its RunConfig's."""
         return meshipu.Estimator(
             self.model,
             str(self.layout.mesh),
@@ -130,8 +147,25 @@ class Job:
             params=dict(self.params),
             seed=self.seed,
             batch_size=self.batch_size,
+            config=meshipu.run_config(str(self.layout.mesh), **run_options or {}),
+            **self.pipelining,
             **arguments,
         )
+
+    def check_training(self) -> None:
+        """Refuses flags that would do for evaluating, but not for training."""
+
+    def training_input(self, step: int) -> Any:
+        return self.train.training_dataset(self.seed, self.batch_size, step)
+
+    def ordered_input(self, parts: Sequence[Examples], labelled: bool) -> Any:
+        """A dataset of every example once. If it need not be `labelled`, it may lack labels."""
+        return in_order(parts, self.batch_size)
+
+
+def in_order(parts: Sequence[Examples], batch_size: int) -> Any:
+    datasets = [part.ordered_dataset(batch_size) for part in parts]
+    return functools.reduce(lambda first, second: first.concatenate(second), datasets)
 
 
 def create(options: JobOptions, stored: Settings | None = None) -> Job:
@@ -148,11 +182,19 @@ def create(options: JobOptions, stored: Settings | None = None) -> Job:
             batch_size=stored.batch_size,
             seed=stored.seed,
             loss_scale=stored.loss_scale,
+            micro_batches=stored.micro_batches,
+            schedule=stored.schedule,
+            recompute=stored.recompute,
         )
     else:
         fallback = JobOptions()
     seed = fallback.seed if options.seed is None else options.seed
-    return Job(
+    kind = Job
+    if not recipes.is_named(function):
+        from meshipu.cli.ipu_jobs import IpuJob  # It loads TensorFlow.
+
+        kind = IpuJob
+    return kind(
         source=source,
         function=function,
         params=resolve_params(
@@ -163,6 +205,9 @@ def create(options: JobOptions, stored: Settings | None = None) -> Job:
         seed=secrets.randbelow(LARGEST_SEED) if seed is None else seed,
         loss_scale=options.loss_scale or fallback.loss_scale,
         layout=options.layout or Layout(),
+        micro_batches=options.micro_batches or fallback.micro_batches,
+        schedule=options.schedule or fallback.schedule,
+        recompute=fallback.recompute if options.recompute is None else options.recompute,
     )
 
 

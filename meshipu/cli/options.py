@@ -12,8 +12,10 @@ from absl import flags
 from meshipu.cli import recipes
 from meshipu.errors import LayoutError, UserError
 from meshipu.plan.layout import Layout
+from meshipu.plan.timetable import SCHEDULES
 
 PRECISIONS = ("float32", "bfloat16", "float16")
+PIPELINING = ("micro_batches", "schedule", "recompute")
 LARGEST_SEED = 2**31 - 1
 _LARGEST_BATCH = 2**31 - 1
 
@@ -29,6 +31,9 @@ class JobOptions:
     seed: int | None = None
     loss_scale: str | None = None
     layout: Layout | None = None
+    micro_batches: int | None = None
+    schedule: str | None = None
+    recompute: bool | None = None
 
 
 class _Shorthand(flags.Flag):
@@ -58,7 +63,7 @@ def define_job(values: flags.FlagValues) -> None:
         "'dynamic', 'none' or a fixed factor. Default: dynamic for float16, otherwise none.",
         flag_values=values,
     )
-    define_batch_size(values, "Examples per weight update, over all replicas.")
+    define_batch_size(values, "Examples per weight update, over all replicas and micro-batches.")
     define_seed(values, "Fixes the weights, the data order and dropout. Default: one is picked.")
     define_layout(values)
 
@@ -92,7 +97,7 @@ def define_model_dir(values: flags.FlagValues, text: str) -> None:
 
 
 def define_data(values: flags.FlagValues, default: str) -> None:
-    text = f"An IDX file or a folder of them, an .npz file, or a text file. {default}"
+    text = f"An IDX file or a folder of them, or an .npz, CSV or text file. {default}"
     flags.DEFINE_string("data", None, text, flag_values=values)
 
 
@@ -116,6 +121,12 @@ def define_layout(values: flags.FlagValues) -> None:
         ("layout", "Which dimension each axis splits, such as batch:replica,hidden:ipu."),
     ):
         flags.DEFINE_string(name, None, text, flag_values=values)
+    text = "The parts in which each replica works through its share of a batch."
+    flags.DEFINE_integer("micro_batches", None, text, 1, _LARGEST_BATCH, flag_values=values)
+    text = "The order in which a pipeline's stages take the micro-batches."
+    flags.DEFINE_enum("schedule", None, SCHEDULES, text, flag_values=values, case_sensitive=False)
+    text = "Compute a pipeline's activations again going backward, instead of storing them."
+    flags.DEFINE_bool("recompute", None, text, flag_values=values)
 
 
 def given(values: flags.FlagValues, *names: str) -> list[str]:
@@ -155,6 +166,9 @@ def job(values: flags.FlagValues, wrong_rules: list[str] | None = None) -> JobOp
         seed=read("seed"),
         loss_scale=_loss_scale(read("loss_scale")),
         layout=layout if given(values, "mesh_shape", "layout") else None,
+        micro_batches=read("micro_batches"),
+        schedule=read("schedule"),
+        recompute=read("recompute"),
     )
 
 

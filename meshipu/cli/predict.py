@@ -10,7 +10,6 @@ import sys
 from absl import flags
 
 from meshipu.cli import console, options, trained
-from meshipu.cli.eval import in_order
 from meshipu.errors import UserError
 
 _SAMPLING_FLAGS = ("prompt", "tokens", "temperature", "seed")
@@ -45,7 +44,7 @@ def run(values: flags.FlagValues) -> int:
     else:
         parts = trained.examples(model, values)
         rows = model.job.estimator(model.folder).predict(
-            lambda: in_order(parts, model.job.batch_size), checkpoint_path=model.checkpoint
+            lambda: model.job.ordered_input(parts, labelled=False), checkpoint_path=model.checkpoint
         )
         for row in rows:
             console.print_json(row)

@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,6 +33,31 @@ class Recipe:
     batch_size: int = 64
     train_steps: int = 1000
     generate: Callable[..., Iterator[str]] | None = None
+    evaluate: Callable[..., Mapping[str, Any]] | None = None
+    loop: Callable[..., "TrainingLoop | None"] | None = None
+
+
+@dataclass(frozen=True)
+class TrainingLoop:
+    """An IPU model's own training program, as its recipe's `loop` returns it.
+
+    Attributes:
+        program: What `ipu_compiler.compile` returned.
+        losses: An `IPUOutfeedQueue` of mode ALL, to which each iteration adds its loss.
+        hooks: `tf.train.SessionRunHook`s, for host work. What `after_run` changes is saved.
+        period: A host call ends on each multiple of this step, and may end on any other.
+    """
+
+    program: Any
+    losses: Any
+    hooks: Sequence[Any] = ()
+    period: int | None = None
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.losses, "dequeue"):
+            raise UserError(f"A loop's losses are an IPUOutfeedQueue, not {self.losses!r}.")
+        if self.period is not None and not (isinstance(self.period, int) and self.period > 0):
+            raise UserError(f"A loop's period is {self.period!r}; it must be at least 1 step.")
 
 
 def recipe(
@@ -42,10 +67,13 @@ def recipe(
     batch_size: int = Recipe.batch_size,
     train_steps: int = Recipe.train_steps,
     generate: Callable[..., Iterator[str]] | None = None,
+    evaluate: Callable[..., Mapping[str, Any]] | None = None,
+    loop: Callable[..., TrainingLoop | None] | None = None,
 ) -> Callable[[Function], Function]:
-    """Decorates a named model function with what the `meshipu` command needs to run it.
+    """Decorates a model function with what the `meshipu` command needs to run it.
 
-    The function stays as it was, so an Estimator takes it too.
+    The function stays as it was, so an Estimator takes it too. One that takes `mesh` is a named
+    model. Any other is an IPU model: the `model_fn` of an IPUEstimator or IPUPipelineEstimator.
 
     Args:
         data: Called as `data(path, params)`, where `path` is `--data` or None. Returns
@@ -57,6 +85,11 @@ def recipe(
         generate: Makes `meshipu predict` write text. Called as
             `generate(predict, params, prompt=, tokens=, temperature=, seed=)`, where `predict`
             maps a batch of features to the model's predictions. Yields pieces of text.
+        evaluate: Replaces the pass over held-out examples. Called as `evaluate(predict, params)`.
+            Returns a dict of results.
+        loop: Trains an IPU model in place of the function. Called as
+            `loop(infeed, iterations, params)`, where `iterations` is the count for its outermost
+            loop. Returns a `TrainingLoop`, or None to train with the function after all.
     """
     for name, default in (params or {}).items():
         if not isinstance(default, Param):
@@ -66,7 +99,9 @@ def recipe(
             )
 
     def decorate(function: Function) -> Function:
-        details = Recipe(data, dict(params or {}), batch_size, train_steps, generate)
+        details = Recipe(
+            data, dict(params or {}), batch_size, train_steps, generate, evaluate, loop
+        )
         setattr(function, _ATTRIBUTE, details)
         return function
 
@@ -75,6 +110,12 @@ def recipe(
 
 def recipe_of(function: Callable[..., Any]) -> Recipe:
     return getattr(function, _ATTRIBUTE, Recipe())
+
+
+def is_named(function: Callable[..., Any]) -> bool:
+    """Whether a model function can be given a `mesh`. If not, it is an IPU model's."""
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.name == "mesh" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def built_in_names() -> list[str]:

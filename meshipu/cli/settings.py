@@ -17,7 +17,7 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything but the layout that decides what a run computes."""
+    """Everything but the layout that decides what a run computes, and how it is pipelined."""
 
     model: str
     params: Mapping[str, Param]
@@ -28,22 +28,29 @@ class Settings:
     seed: int
     loss_scale: str | None
     train_steps: int
+    # The stored settings of a run may lack these.
+    micro_batches: int | None = None
+    schedule: str | None = None
+    recompute: bool | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {_VERSION_KEY: _VERSION, **dataclasses.asdict(self)}
+        optional = {field.name for field in dataclasses.fields(self) if field.default is None}
+        items = dataclasses.asdict(self).items()
+        return {_VERSION_KEY: _VERSION, **{k: v for k, v in items if v or k not in optional}}
 
     @classmethod
     def from_json(cls, stored: Any, folder: Path) -> "Settings | None":
         """Returns None for the settings of a run that the command line did not start."""
         if not isinstance(stored, Mapping) or _VERSION_KEY not in stored:
             return None
-        names = [field.name for field in dataclasses.fields(cls)]
-        if stored[_VERSION_KEY] != _VERSION or not stored.keys() >= set(names):
+        fields = dataclasses.fields(cls)
+        required = {field.name for field in fields if field.default is dataclasses.MISSING}
+        if stored[_VERSION_KEY] != _VERSION or not stored.keys() >= required:
             raise UserError(
                 f"The settings in {folder} are not of version {_VERSION}, the one that this "
                 "meshipu reads. Upgrade meshipu."
             )
-        return cls(**{name: stored[name] for name in names})
+        return cls(**{field.name: stored.get(field.name) for field in fields})
 
     def changes_from(self, earlier: "Settings") -> list[str]:
         """Describes each difference that would make a resumed run depart from the first one."""

@@ -5,6 +5,7 @@ out keep the values that the run had.
 """
 
 import dataclasses
+import numbers
 import os
 import re
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, jobs, options
+from meshipu.cli import console, jobs, options, recipes
 from meshipu.cli.console import log
 from meshipu.cli.eval import evaluate
 from meshipu.cli.metrics_log import MetricsLog
@@ -44,7 +45,10 @@ def run(values: flags.FlagValues) -> int:
     warm_start = _warm_start(values)
     job, settings, step = _plan(values, wanted, folder)
     if wrong_rules:
+        if not recipes.is_named(job.function):
+            raise UserError(f"Model {job.name} has no named dimensions, so drop --layout.")
         raise LayoutError(*wrong_rules, *_misfits(job))
+    job.check_training()
     train, held_out = job.splits
     if step is not None and warm_start:
         log.info("The run has its own checkpoint, so --warm_start_from no longer applies.")
@@ -53,14 +57,13 @@ def run(values: flags.FlagValues) -> int:
         strict=True,
         settings=settings.to_json(),
         warm_start_from=warm_start,
-        config=meshipu.run_config(
-            str(job.layout.mesh),
-            save_checkpoints_steps=values.save_every,
-            keep_checkpoint_max=values.keep_checkpoints,
-            log_step_count_steps=None,  # The progress bar says it.
+        run_options={
+            "save_checkpoints_steps": values.save_every,
+            "keep_checkpoint_max": values.keep_checkpoints,
+            "log_step_count_steps": None,  # The progress bar says it.
             # Each host call ends on a multiple of this, which metrics.jsonl relies on.
-            save_summary_steps=values.log_every,
-        ),
+            "save_summary_steps": values.log_every,
+        },
     )
     if step is not None and step >= settings.train_steps:
         log.info(
@@ -81,8 +84,9 @@ def run(values: flags.FlagValues) -> int:
             job.seed,
         )
         _train(estimator, job, folder, settings.train_steps, values.log_every)
-    results = evaluate(estimator, [held_out], job.batch_size)
-    log.info("On %s held-out examples: %s.", f"{len(held_out):,}", _summarize(results))
+    results = evaluate(job, estimator, [held_out])
+    what = "Evaluated" if job.recipe.evaluate else f"On {len(held_out):,} held-out examples"
+    log.info("%s: %s.", what, _summarize(results))
     console.print_json(results)
     return 0
 
@@ -116,6 +120,8 @@ def _plan(
         old, new = model_name(stored.model), model_name(wanted.model)
         if old != new:
             raise UserError(f"{folder} holds a run of {old}, not {new}. Give another --model_dir.")
+    if stored and wanted.layout is not None:  # These go with the mesh that they were for.
+        stored = dataclasses.replace(stored, schedule=None, recompute=None)
     if record and wanted.layout is None:
         wanted = dataclasses.replace(wanted, layout=Layout.parse(record.mesh_shape, record.layout))
     if record and not stored and wanted.seed is None:
@@ -177,7 +183,7 @@ def _warm_start(values: flags.FlagValues) -> Any:
 
 
 def _train(
-    estimator: "meshipu.Estimator", job: jobs.Job, folder: Path, last_step: int, log_every: int
+    estimator: "meshipu.SafeEstimator", job: jobs.Job, folder: Path, last_step: int, log_every: int
 ) -> None:
     metrics = MetricsLog(folder)
     started = False
@@ -193,16 +199,12 @@ def _train(
         bar.update(progress.step, progress.loss, progress.steps, progress.seconds)
 
     with console.ProgressBar(last_step, job.batch_size) as bar:
-        estimator.train(
-            lambda step: job.train.training_dataset(job.seed, job.batch_size, step),
-            max_steps=last_step,
-            on_progress=on_progress,
-        )
+        estimator.train(job.training_input, max_steps=last_step, on_progress=on_progress)
 
 
 def _summarize(results: dict[str, Any]) -> str:
     return ", ".join(
         f"{name} {value:.2%}" if name == "accuracy" else f"{name.replace('_', ' ')} {value:.4g}"
         for name, value in results.items()
-        if name not in ("step", "examples")
+        if name not in ("step", "examples") and isinstance(value, numbers.Real)
     )

@@ -1,16 +1,17 @@
 """Opens a model directory for the commands that use what `train` left there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from absl import flags
 
-from meshipu.cli import jobs, options
+from meshipu.cli import jobs, options, recipes
 from meshipu.cli.console import log
 from meshipu.cli.settings import Settings
 from meshipu.compat.process import load_tensorflow
 from meshipu.data import Examples
 from meshipu.errors import UserError
+from meshipu.plan.layout import Layout, Mesh
 
 _SPLITS = ("held_out", "train", "all")
 
@@ -53,7 +54,17 @@ def load(values: flags.FlagValues) -> Trained:
             f"`meshipu train` did not write {prefix}, so it does not say which model it holds. "
             "Give --model, and --params if they differ from the model's defaults."
         )
-    job = jobs.create(wanted, stored)
+    job = jobs.create(
+        wanted, stored and replace(stored, micro_batches=None, schedule=None, recompute=None)
+    )
+    if record and stored and not recipes.is_named(job.function):
+        # An IPU model's code may fix its shards, and its micro-batches may be all that fits.
+        shards = Mesh.parse(record.mesh_shape).sizes.get("ipu", 1)
+        job = replace(
+            job,
+            layout=wanted.layout or Layout.parse({"ipu": shards}, None),
+            micro_batches=wanted.micro_batches or stored.micro_batches,
+        )
     log.info("Loaded model %s for %s.", job.source, prefix)
     return Trained(Path(prefix).parent, prefix, stored, job)
 

@@ -1,9 +1,12 @@
 """Describes a model's features in the record, so that serving needs no more than the folder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
+
+from meshipu import checkpoint
+from meshipu.errors import UserError
 
 
 def describe(features: Any) -> dict[str, Any] | None:
@@ -23,7 +26,27 @@ def placeholders(description: Mapping[str, Any], name: str = "features") -> Any:
     return tf.placeholder(description["dtype"], [None, *description["shape"]], label or None)
 
 
+def receiver_like_training(checkpoint_path: str) -> Callable[[], Any]:
+    """Returns a `serving_input_receiver_fn` for the features that a checkpoint was trained on."""
+    record = checkpoint.read_record(checkpoint_path)
+    description = record and record.features
+    if not description:
+        raise UserError(
+            f"'{checkpoint_path}' does not record the shapes of its features. Pass a "
+            "serving_input_receiver_fn, such as one from "
+            "tf.estimator.export.build_raw_serving_input_receiver_fn."
+        )
+
+    def receive() -> Any:
+        features = placeholders(description)
+        if isinstance(features, dict):
+            return tf.estimator.export.ServingInputReceiver(features, dict(features))
+        return tf.estimator.export.TensorServingInputReceiver(features, {"features": features})
+
+    return receive
+
+
 def _describe_tensor(x: Any) -> dict[str, Any] | None:
-    if not isinstance(x, tf.Tensor) or not x.shape.rank:
+    if not isinstance(x, tf.Tensor | tf.TensorSpec) or not x.shape.rank:
         return None
     return {"dtype": x.dtype.name, "shape": x.shape.as_list()[1:]}

@@ -19,6 +19,7 @@ from meshipu.errors import UserError
 from meshipu.estimator.arguments import as_json, call_with, parameters_of, warm_start_settings
 from meshipu.estimator.batches import is_bad_batch, refusals
 from meshipu.estimator.events import EventFile
+from meshipu.estimator.features import receiver_like_training
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.inputs import open_input
 from meshipu.estimator.pacing import Pacer, Progress
@@ -199,19 +200,23 @@ class SafeEstimator(OpenEstimator):
     def export_saved_model(
         self,
         export_dir_base: PathLike,
-        serving_input_receiver_fn: Callable[[], Any],
+        serving_input_receiver_fn: Callable[[], Any] | None = None,
         assets_extra: Any = None,
         as_text: bool = False,
         checkpoint_path: PathLike | None = None,
         **arguments: Any,
     ) -> bytes:
-        """As Estimator's, from the newest intact checkpoint."""
+        """As Estimator's, from the newest intact checkpoint.
+
+        With no `serving_input_receiver_fn`, it takes the features that the checkpoint records.
+        """
         path = checkpoint.find(checkpoint_path or self.model_dir)
+        receiver_fn = serving_input_receiver_fn or receiver_like_training(path)
         folder = local_path(export_dir_base)
 
         def receive() -> Any:
             Run.current().checkpoint_path = path
-            return serving_input_receiver_fn()
+            return receiver_fn()
 
         with writing("the export", folder):
             folder.mkdir(parents=True, exist_ok=True)

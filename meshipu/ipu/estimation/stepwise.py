@@ -1,0 +1,188 @@
+"""The IPU estimators as the command line runs them: a step is a weight update.
+
+Host calls are as long as suits logs, saves and Ctrl-C, so nothing may depend on where they end.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu import checkpoint
+from meshipu.errors import UserError
+from meshipu.estimator.predictor import Predictor
+from meshipu.estimator.run import Run
+from meshipu.ipu.core import markers, tracing
+from meshipu.ipu.estimation import accumulation
+from meshipu.ipu.estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator, pieces_of
+from meshipu.ipu.estimation.call import Call, Loop, Results, refuse_step_writes, shards_used
+from meshipu.ipu.estimation.supply import Supply
+from meshipu.ipu.ipu_estimator import IPUEstimator, IPUEstimatorSpec, shard_automatically
+from meshipu.ipu.ipu_pipeline_estimator import IPUPipelineEstimator, IPUPipelineEstimatorSpec
+from meshipu.ipu.ops.pipelining_ops import PipelineSchedule
+
+
+class _Stepwise(LoopEstimator):
+    """Its `params` hold `replicas`, `shards`, `micro_batches` and a micro-batch's `batch_size`."""
+
+    def predictor(self, checkpoint_path: str | None = None) -> Predictor:
+        return Predictor(self, checkpoint.find(checkpoint_path or self.model_dir))
+
+    def _params_in(self, mode: str) -> Any:
+        params = self.params
+        if supply := Supply.current():
+            params["batch_size"] = tf.nest.flatten(supply.element_spec)[0].shape[0]
+        return params
+
+    def _compile(self, call: Call) -> Loop:
+        if call.mode != TRAIN:
+            return super()._compile(call)
+        call.supply.step_iterations = call.params["micro_batches"]
+        loop = self._training_loop(call)
+        update = call.params["micro_batches"] * call.params["replicas"]
+
+        def finish(results: Results) -> dict[str, Any]:
+            fields = loop.finish(results)
+            return {**fields, "loss": tf.reduce_mean(fields["losses"][-update:])}
+
+        return dataclasses.replace(loop, finish=finish)
+
+    def _training_loop(self, call: Call) -> Loop:
+        return super()._compile(call)
+
+    def _split(self, rows: Any, single: bool) -> Iterator[Any]:
+        return (example for batch in pieces_of(rows) for example in pieces_of(batch))
+
+    def _serving_spec(self, features: Any, mode: str, params: Any, config: Any) -> Any:
+        Run.current().details["batch_size"] = params["batch_size"]
+        return super()._serving_spec(features, mode, {**params, "batch_size": None}, config)
+
+    def _describe(self, supply: Supply) -> None:
+        super()._describe(supply)
+        params = self._params_in(TRAIN)
+        Run.current().details.update(
+            mesh_shape="replica:{replicas},ipu:{shards}".format(**params),
+            batch_size=params["batch_size"] * params["replicas"] * params["micro_batches"],
+        )
+
+    def _require_shards(self, used: int, advice: str = "") -> None:
+        if used != (shards := self.params["shards"]):
+            raise UserError(
+                f"The model's number of shards is {used}, but the mesh has ipu:{shards}. "
+                f"Put ipu:{used} in --mesh_shape{advice}."
+            )
+
+
+class StepwiseEstimator(_Stepwise, IPUEstimator):
+    """Runs an IPUEstimator's model function. If `loop` returns a `TrainingLoop`, that trains."""
+
+    def __init__(self, *args: Any, loop: Callable[..., Any] | None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._own_loop = loop
+
+    def _training_loop(self, call: Call) -> Loop:
+        run = Run.current()
+        run.steps_per_run, run.next_steps = None, 1
+        run.loop_length()  # From here on, the pacer chooses the length of each call.
+        loop = self._users_loop(call) or super()._training_loop(call)
+        if (count := accumulation.period()) != (wanted := call.params["micro_batches"]):
+            raise UserError(
+                f"--micro_batches is {wanted}, but the model updates its weights after every "
+                f"{count}. Wrap its optimizer in GradientAccumulationOptimizerV2(optimizer, "
+                "params['micro_batches'], reduction_method='mean')."
+            )
+        return loop
+
+    def _users_loop(self, call: Call) -> Loop | None:
+        if self._own_loop is None:
+            return None
+        graph = tf.get_default_graph()
+        graph.add_to_collection(tracing.FIRST_ITERATION, self._first_iteration(call))
+        start = len(graph.get_operations())
+        with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
+            own = self._own_loop(call.supply.queue, call.supply.iterations, call.params)
+        if own is None:
+            return None
+        ops = graph.get_operations()[start:]
+        refuse_step_writes(ops)
+        self._check_replication(ops)
+        self._require_shards(shards_used(ops), ", or split it into params['shards'] in the loop")
+        Run.current().period = own.period
+
+        def finish(results: Results) -> dict[str, Any]:
+            return {"losses": results.means(results.raw)}
+
+        return Loop(own.program, own.losses, finish, own.hooks)
+
+    def _first_iteration(self, call: Call) -> tf.Tensor:
+        return call.first_step * call.supply.step_iterations
+
+    def _start_iteration(self, call: Call) -> list[tf.Operation]:
+        if call.mode != TRAIN:
+            return []
+        loop = tracing.innermost_loop()
+        assert loop, "This is called in the loop's body."
+        steps = tf.cast(loop.index // call.supply.step_iterations, tf.int64)
+        return [tf.train.get_global_step().assign(call.first_step + steps, read_value=False)]
+
+    def _call_model(self, features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
+        spec = super()._call_model(features, labels, mode, params, config)
+        if mode != EVAL or spec.eval_metric_ops or getattr(spec, "eval_metrics", None):
+            return spec
+        hooks = spec.evaluation_hooks
+        return IPUEstimatorSpec(
+            EVAL, None, spec.loss, eval_metrics=(dict, []), evaluation_hooks=hooks
+        )
+
+    def _shard(self, mode: str, features: Any, spec: Any, ops: Sequence[tf.Operation]) -> None:
+        used, shards = shards_used(ops), self.params["shards"]
+        if used > 1 or shards == 1:
+            self._require_shards(used)
+        else:
+            result = tf.nest.flatten(spec.predictions)[0] if mode == PREDICT else spec.loss
+            shard_automatically(shards, features, result)
+
+
+class StepwisePipelineEstimator(_Stepwise, IPUPipelineEstimator):
+    """Runs an IPUPipelineEstimator's model function, under `schedule` if that is given."""
+
+    def __init__(self, *args: Any, schedule: str | None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._schedule = schedule
+
+    def _training_loop(self, call: Call) -> Loop:
+        Run.current().next_steps = (
+            1  # A pipeline reads its inputs, the step among them, once a call.
+        )
+        graph = tf.get_default_graph()
+        start = len(graph.get_operations())
+        loop = super()._training_loop(call)
+        if call.params["replicas"] > 1 and not markers.meets_replicas(
+            graph.get_operations()[start:]
+        ):
+            raise UserError(
+                "Nothing averages over the replicas, so each would learn alone. Wrap the "
+                "optimizer in CrossReplicaOptimizer."
+            )
+        return loop
+
+    def _call_model(self, mode: str, params: Any, config: Any) -> IPUPipelineEstimatorSpec:
+        spec = super()._call_model(mode, params, config)
+        if mode == TRAIN and spec.gradient_accumulation_count != params["micro_batches"]:
+            raise UserError(
+                f"--micro_batches is {params['micro_batches']}, but the pipeline takes "
+                f"{spec.gradient_accumulation_count}. Set its gradient_accumulation_count to "
+                "params['micro_batches']."
+            )
+        if self._schedule:
+            schedule = PipelineSchedule[self._schedule.capitalize()]
+            spec.pipeline_op_kwargs["pipeline_schedule"] = schedule
+        return spec
+
+    def _check_devices(self, spec: IPUPipelineEstimatorSpec) -> None:
+        places = spec.device_mapping or range(len(spec.computational_stages))
+        self._require_shards(1 + max(tf.nest.flatten(list(places)), default=-1))
+
+    def _counts_micro_batches(self, spec: IPUPipelineEstimatorSpec) -> bool:
+        return False
