@@ -24,6 +24,7 @@ CALL_ATTRIBUTES = {
     "inlined": ("_lower_as_multi_device_function",),
 }
 
+_PLACEMENT_ATTRIBUTES = frozenset({"_XlaSharding", "_class"})
 _function_numbers = itertools.count()
 
 
@@ -47,6 +48,13 @@ def add_function(function: Any) -> None:
     tf.get_default_graph()._add_function_recursive(function)
 
 
+def find_function(graph: Any, name: str) -> Any:
+    """The function of this name, in `graph` or a graph around it."""
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name)
+
+
 def create_op(
     op_type: str, inputs: Sequence[Any], dtypes: Sequence[Any], attrs: Any, name: str, device: str
 ) -> Any:
@@ -57,6 +65,28 @@ def create_op(
     )
     op._set_device_from_string(device)
     return op
+
+
+def copy_op(op: Any, inputs: Sequence[Any], device: str) -> Any:
+    """Adds an op like `op`, which may belong to any graph, with the functions that it names."""
+    attrs = {name: x for name, x in op.node_def.attr.items() if name not in _PLACEMENT_ATTRIBUTES}
+    for x in attrs.values():
+        for name in filter(None, (x.func.name, *(function.name for function in x.list.func))):
+            add_function(find_function(op.graph, name))
+    name = op.name.rpartition("/")[2] or op.type
+    return create_op(op.type, inputs, [x.dtype for x in op.outputs], attrs, name, device)
+
+
+def set_device(op: Any, device: str) -> None:
+    op._set_device_from_string(device)
+
+
+def colocated_with(op: Any) -> list[Any]:
+    """The other ops with which `op` has to share a device."""
+    names = (group.decode().removeprefix("loc:@") for group in op.colocation_groups())
+    with contextlib.suppress(KeyError):  # An op in a function may name one outside.
+        return [op.graph.get_operation_by_name(name) for name in names if name != op.name]
+    return []
 
 
 class Context:
@@ -76,6 +106,15 @@ class Context:
     @property
     def is_current(self) -> bool:
         return self._state == self._current()
+
+    @property
+    def is_in_function(self) -> bool:
+        return self._state is not None and bool(self._state[0].building_function)
+
+    @property
+    def is_in_control_flow(self) -> bool:
+        """Whether it is inside a loop or branch that is made of small ops."""
+        return self._state is not None and self._state[1] is not None
 
     @property
     def is_plain(self) -> bool:
@@ -132,9 +171,25 @@ def redirect(old: Any, new: Any) -> None:
                 consumer._update_input(index, new)
 
 
-def is_newer(op: Any, graph: Any, version: int) -> bool:
-    """Whether `op` was added to `graph` after that had the given version."""
-    return op.graph is graph and op._id > version
+def rewire(identity: Any, new: Any, waits: Iterable[Any]) -> None:
+    """Makes an `Identity` op pass on `new` in place of its input, once `waits` have run."""
+    identity._update_input(0, new)
+    add_control_inputs(identity, waits)
+
+
+def serial_number(op: Any) -> int:
+    """A number that is higher for each op that is added to a graph."""
+    return int(op._id)
+
+
+def fence() -> Any:
+    """An op that nothing needs, with which to tell the ops before it from those after it."""
+    with tf.control_dependencies(None):
+        return tf.no_op("fence")
+
+
+def is_newer(op: Any, other: Any) -> bool:
+    return op.graph is other.graph and serial_number(op) > serial_number(other)
 
 
 def global_step_reads() -> list[Any]:

@@ -39,10 +39,10 @@ def reroute_sessions(listener: Callable[[Any, Any], None]) -> Callable[[], None]
 
 
 def before_runs(graph: Any, prepare: Callable[[list[Any]], None]) -> None:
-    """Calls `prepare` with the ops that no session has seen, just before one sees them.
+    """Calls `prepare` with the ops that no session has seen, before each run of `graph`.
 
-    That is the last moment at which they can be changed. `prepare` may also add ops, even to a
-    finalized graph. Only this one graph is affected.
+    That is the last moment at which they can be changed. If there are any, `prepare` may also add
+    ops, even to a finalized graph.
     """
     stock, lock = graph._session_run_lock, threading.RLock()
     seen, version = 0, -1
@@ -50,7 +50,9 @@ def before_runs(graph: Any, prepare: Callable[[list[Any]], None]) -> None:
     def session_run_lock() -> Any:
         nonlocal seen, version
         with lock:
-            if version != graph.version:
+            if version == graph.version:
+                prepare([])
+            else:
                 with _open(graph):
                     prepare(graph.get_operations()[seen:])
                 seen, version = len(graph.get_operations()), graph.version
@@ -78,8 +80,3 @@ def _open(graph: Any) -> Iterator[None]:
         graph._attr_scope_map = attributes
         if finalized:
             graph.finalize()
-
-
-def was_sent(op: Any, fresh: list[Any]) -> bool:
-    """Whether `op` is older than all the `fresh` ops that `before_runs` handed over."""
-    return not fresh or op._id < fresh[0]._id

@@ -107,6 +107,19 @@ def new_handles(names: Sequence[str], devices: Sequence[str], shape: Any, dtype:
     return handles
 
 
+def named_handle(name: str, dtype: Any) -> Any:
+    """A handle to the scalar variable of this name, which no collection or checkpoint knows."""
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=[], shared_name=name)
+
+
+def read_missing(message: str) -> Any:
+    """A bool whose computation raises a FailedPreconditionError that quotes `message`.
+
+    No op raises that error on request, but reading a variable that does not exist does.
+    """
+    return tf.raw_ops.ReadVariableOp(resource=named_handle(f"[{message}]", tf.bool), dtype=tf.bool)
+
+
 def assign_all(handles: Mapping[str, Any], value: Any) -> list[Any]:
     """Assigns one value to the handle on each device, and returns the ops."""
     if not Context().is_plain:

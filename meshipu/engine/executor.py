@@ -1,39 +1,50 @@
 """The one executor: places the steps of a schedule on the devices of a mesh."""
 
+import collections
+import copy
+import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.kernels import has_onednn
 from meshipu.compat.variables import read_all
+from meshipu.engine.control import emit_cond, emit_loop, flatten
 from meshipu.engine.kernels import constant
-from meshipu.engine.stages import Stages, scope_name
+from meshipu.engine.pipeline import emit_pipeline
+from meshipu.engine.stages import Stages, data, scope_name
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import COLLECTIVES, Block, Instruction, Value
 from meshipu.plan.schedule import Port, Schedule, Step, steps_for
 from meshipu.runtime import slicing
 from meshipu.runtime.collectives import Collectives, Transport
-from meshipu.runtime.functions import DeviceFunction, Slices, Tensor
+from meshipu.runtime.control_flow import barrier
+from meshipu.runtime.functions import Slices, Tensor, spec
 from meshipu.runtime.random import RunCounter
 from meshipu.runtime.storage import Storage
+
+# A call costs about as much as this many small ops, so a shorter stage of them is not a function.
+_FEW_OPS = 8
 
 
 class Executor:
     """What all runs of programs on one mesh share: devices, traced stages and random state.
 
-    Only a program that `trains` names oneDNN's kernels. Any other may be exported, to be served
-    by a TensorFlow that lacks them.
+    `devices` holds those of one copy of the mesh, or of several *places* one after another. Only
+    a program that `trains` names oneDNN's kernels. Any other may be exported, to be served by
+    a TensorFlow that lacks them.
     """
 
     def __init__(
         self, mesh: Mesh, devices: Sequence[str], transport: Transport, seed: int, trains: bool
     ) -> None:
         self.mesh, self.devices, self._seed = mesh, devices, seed
+        self.places = [devices[i : i + mesh.size] for i in range(0, len(devices), mesh.size)]
         cpus = {device for device in devices if ":CPU:" in device}
         self.stages = Stages(onednn=trains and cpus == set(devices) and has_onednn())
-        self.collectives = Collectives(mesh, devices, transport)
+        self.collectives = [Collectives(mesh, place, transport) for place in self.places]
         self._counters: dict[str, RunCounter] = {}
         # Each device compiles for itself. Far more CPU devices than cores only imitate a mesh,
         # and would spend longer compiling than they could gain.
@@ -47,25 +58,31 @@ class Executor:
             self._counters[purpose] = RunCounter(self._seed, purpose, self.devices[0])
         return self._counters[purpose]
 
-    def call(self, function: DeviceFunction, arguments: Sequence[Slices]) -> list[Slices]:
-        """Calls a function on every device, and returns the slices of each of its results."""
-        results = [
-            function(device, [slices[number] for slices in arguments])
-            for number, device in enumerate(self.devices)
-        ]
-        return list(zip(*results))
+    def member(self, number: int) -> "Executor":
+        """An executor for one device of each place, for programs that have no collectives."""
+        member = copy.copy(self)
+        member.mesh, member.collectives = Mesh(), []
+        member.places = [place[number : number + 1] for place in self.places]
+        return member
 
     def write(
         self, number: int, updates: Sequence[tuple[Storage, Any, Slices]]
     ) -> Sequence[Tensor]:
-        """Applies the updates, each a storage, a mode and values, to one device's own slices."""
-        own = [update for update in updates if number in update[0].owners]
-        if not own:
-            return []
-        targets = tuple((storage, mode) for storage, mode, _ in own)
-        handles = [storage.handles[number] for storage in dict.fromkeys(s for s, _ in targets)]
-        values = [slices[number] for _, _, slices in own]
-        return self.stages.write(targets)(self.devices[number], [*handles, *values])
+        """Applies the updates, each a storage, a mode and values, to one device's own slices.
+
+        Each storage is written at its own place.
+        """
+        by_device = collections.defaultdict(list)
+        for storage, mode, slices in updates:
+            if number in storage.owners:
+                by_device[storage.distribution.devices[number]].append((storage, mode, slices))
+        done: list[Tensor] = []
+        for device, own in by_device.items():
+            targets = tuple((storage, mode) for storage, mode, _ in own)
+            handles = [storage.handles[number] for storage in dict.fromkeys(s for s, _ in targets)]
+            values = [slices[number] for _, _, slices in own]
+            done += self.stages.write(targets)(device, [*handles, *values])
+        return done
 
 
 class Run:
@@ -117,14 +134,22 @@ class Run:
             for (variable, mode), slices in zip(write.attrs["targets"], own):
                 updates.append((self._storages[variable], mode, slices))
         # One op on each device reads everything, so waiting for one of its results is enough.
-        reads = self._emit([Port(self._schedule.reads, 0)]) if updates else []
-        ready = _barrier([*inputs, *reads], "ready")
+        firsts = [Port(self._schedule.reads, own[0]) for own in self._reads_by_place().values()]
+        reads = self._emit(firsts) if updates else []
+        ready = barrier([*inputs, *reads], "ready")
         with tf.control_dependencies([ready] if ready else []):
             done = [
                 self._executor.write(number, updates) for number in range(self._executor.mesh.size)
             ]
             counted = [self._count_training_run()] if self._draws_for(writes) else []
-        return ready, _barrier([[ready], *done, counted], "written")
+        return ready, barrier([[ready], *done, counted], "written")
+
+    def _reads_by_place(self) -> dict[tuple[str, ...], list[int]]:
+        """The positions of the variables that each group of devices holds."""
+        positions = collections.defaultdict(list)
+        for position, variable in enumerate(self._schedule.reads.instruction.attrs["variables"]):
+            positions[self._storages[variable].distribution.devices].append(position)
+        return positions
 
     def _draws_for(self, writes: Sequence[Instruction]) -> bool:
         """Whether the writes depend on training's random numbers."""
@@ -137,11 +162,10 @@ class Run:
                 instruction, inputs = step.instruction, [self._lookup(feed) for feed in step.feeds]
                 with tf.name_scope(scope_name(instruction)):
                     if instruction.kind in COLLECTIVES:
-                        self._results[step] = self._executor.collectives.emit(instruction, inputs)
+                        emit = self._executor.collectives[instruction.place].emit
                     else:
-                        self._results[step] = getattr(self, f"_emit_{instruction.kind}")(
-                            instruction, inputs
-                        )
+                        emit = getattr(self, f"_emit_{instruction.kind}")
+                    self._results[step] = emit(instruction, inputs)
         return [self._lookup(port) for port in ports]
 
     def _lookup(self, feed: Port | Value) -> Slices:
@@ -153,9 +177,25 @@ class Run:
         return [tensor] * self._executor.mesh.size
 
     def _emit_stage(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
-        function = self._executor.stages.compute(instruction)
-        captures = [self._everywhere(self._outer(tensor)) for tensor in function.captures]
-        return self._executor.call(function, [*inputs, *captures])
+        stages, body = self._executor.stages, instruction.attrs["body"]
+        given = dict(zip(instruction.inputs, inputs))
+        arguments = [given.pop(x) for x in data(instruction.inputs)]
+        function = None
+        if len(body) > _FEW_OPS or any(member.kind != "op" for member in body):
+            function = stages.compute(instruction)
+            arguments += [self._everywhere(self._outer(tensor)) for tensor in function.captures]
+        results = []
+        for number, device in enumerate(self._executor.places[instruction.place]):
+            own = [slices[number] for slices in arguments]
+            with tf.control_dependencies([tokens[number] for tokens in given.values()]):
+                if function:
+                    results.append(function(device, own))
+                else:
+                    with tf.device(device):
+                        results.append(stages.evaluate(instruction, own, device))
+        slices = list(zip(*results))
+        made = dict(zip(data(instruction.outputs), slices))
+        return [made.get(x) or slices[-1] for x in instruction.outputs]
 
     def _emit_input(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         dims, whole = instruction.output.dims, self._outer(instruction.attrs["tensor"])
@@ -184,20 +224,27 @@ class Run:
 
     def _emit_read(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         storages = [self._storages[variable] for variable in instruction.attrs["variables"]]
-        dtypes = [storage.dtype for storage in storages]
-        values = [
-            read_all([storage.handles[number] for storage in storages], dtypes, device)
-            for number, device in enumerate(self._executor.devices)
-        ]
-        return list(zip(*values))
+        slices: dict[int, Slices] = {}
+        for devices, positions in self._reads_by_place().items():
+            own = [storages[position] for position in positions]
+            values = [
+                read_all([x.handles[number] for x in own], [x.dtype for x in own], device)
+                for number, device in enumerate(devices)
+            ]
+            slices.update(zip(positions, zip(*values)))
+        return [slices[position] for position in range(len(storages))]
 
     def _emit_write(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         with tf.control_dependencies([self.commit([instruction], inputs)[1]]):
             return [self._everywhere(tf.constant(True))]
 
     def _emit_after(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
-        with tf.control_dependencies([_barrier(inputs[1:], "after")]):
-            return [self._copies(inputs[0])]
+        copies = []
+        with tf.control_dependencies([barrier(inputs[1:], "after")]):
+            for device, tensor in zip(self._executor.places[instruction.place], inputs[0]):
+                with tf.device(device):
+                    copies.append(tf.identity(tensor))
+        return [copies]
 
     def _emit_print(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         attrs, shown = instruction.attrs, [slices[0] for slices in inputs[1:]]
@@ -207,48 +254,38 @@ class Run:
     def _emit_foreign(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         for value, slices in zip(instruction.inputs, inputs):
             for tensor in slices:
-                tensor.set_shape(value.shape)
+                tensor.set_shape(spec(value).shape)
         outputs = instruction.attrs["function"](instruction, inputs)
         return [[self._outer(tensor) for tensor in slices] for slices in outputs]
 
     def _emit_loop(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
-        """One loop for all devices: a loop of its own on each would hang at a collective."""
-        condition, body = instruction.attrs["condition"], instruction.attrs["body"]
-        count, size = len(body.parameters), self._executor.mesh.size
-        captures = dict(zip(instruction.inputs[count:], inputs[count:]))
+        return self._control(emit_loop, instruction, inputs)
 
-        def evaluate(block: Block, flat: Sequence[Tensor]) -> list[Slices]:
-            given = {**captures, **dict(zip(block.parameters, _regroup(flat, size)))}
-            schedule = self._executor.schedule(block.instructions)
-            return Run(self._executor, schedule, {}, self._outer, given).slices(block.results)
+    def _emit_cond(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
+        return self._control(emit_cond, instruction, inputs)
 
-        initial = [tensor for slices in inputs[:count] for tensor in slices]
-        final = tf.while_loop(
-            lambda *flat: tf.reshape(evaluate(condition, flat)[0][0], []),
-            lambda *flat: [tensor for slices in evaluate(body, flat) for tensor in slices],
-            initial,
-            shape_invariants=[tf.TensorShape(None)] * len(initial),
-            return_same_structure=True,
-            **{**dict(instruction.attrs["options"]), "parallel_iterations": 1},
-        )
-        return _regroup(final, size)
+    def _emit_pipeline(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
+        evaluate = functools.partial(self._evaluate, self._executor)
+        return emit_pipeline(instruction, inputs, evaluate, self._executor.places)
 
-    def _copies(self, slices: Slices) -> Slices:
-        copies = []
-        for device, tensor in zip(self._executor.devices, slices):
-            with tf.device(device):
-                copies.append(tf.identity(tensor))
-        return copies
+    def _control(
+        self, emit: Callable[..., list[Slices]], instruction: Instruction, inputs: list[Slices]
+    ) -> list[Slices]:
+        """The first device decides for all, unless the devices never meet and go `apart`."""
+        if not instruction.attrs.get("apart"):
+            return emit(instruction, inputs, functools.partial(self._evaluate, self._executor))
+        results = [
+            emit(
+                instruction,
+                [slices[number : number + 1] for slices in inputs],
+                functools.partial(self._evaluate, self._executor.member(number)),
+            )
+            for number in range(self._executor.mesh.size)
+        ]
+        return [flatten(parts) for parts in zip(*results)]
 
-
-def _regroup(flat: Sequence[Tensor], size: int) -> list[Slices]:
-    return [flat[start : start + size] for start in range(0, len(flat), size)]
-
-
-def _barrier(groups: Iterable[Iterable[Any]], name: str) -> Any:
-    """An op that runs once all the tensors and ops in `groups` have."""
-    if tf.executing_eagerly():
-        return None
-    members = (x if isinstance(x, tf.Operation) else x.op for group in groups for x in group)
-    with tf.control_dependencies(list(dict.fromkeys(members))):
-        return tf.no_op(name)
+    def _evaluate(
+        self, executor: Executor, block: Block, given: Mapping[Value, Slices]
+    ) -> list[Slices]:
+        schedule = executor.schedule(block.instructions)
+        return Run(executor, schedule, {}, self._outer, given).slices(block.results)

@@ -20,6 +20,8 @@ _REDUCTIONS = {"sum": tf.reduce_sum, "max": tf.reduce_max, "min": tf.reduce_min}
 
 
 def constant(value: Value) -> Tensor:
+    if value.dtype == "string":
+        return tf.constant(value.literal, tf.string)
     return tf.constant(np.array(value.literal).astype(tf.as_dtype(value.dtype).as_numpy_dtype))
 
 

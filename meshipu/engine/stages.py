@@ -6,9 +6,12 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat import graphs
+from meshipu.compat.control_flow import keep_whole
 from meshipu.compat.variables import variable_around
 from meshipu.engine.kernels import COMPILED_KERNELS, KERNELS, constant, contract
 from meshipu.plan.program import Instruction, Value
+from meshipu.runtime.control_flow import token
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Style, Tensor, spec
 from meshipu.runtime.storage import Storage
 
@@ -27,13 +30,13 @@ class Stages:
         self._kernels = KERNELS | {"contract": functools.partial(contract, onednn=onednn)}
 
     def compute(self, stage: Instruction) -> DeviceFunction:
-        """The function of a `stage` or `fused` instruction."""
+        """The function of a `stage` or `fused` instruction. See `evaluate` for its signature."""
         key = _signature(stage)
         if key not in self._functions:
             style = _style(stage)
             self._functions[key] = DeviceFunction(
-                lambda *arguments: self._evaluate(stage, arguments),
-                [spec(x) for x in stage.inputs],
+                lambda *arguments: self.evaluate(stage, arguments),
+                [spec(x) for x in data(stage.inputs)],
                 stage.kind,
                 style,
                 effects=style == "inlined",
@@ -64,23 +67,59 @@ class Stages:
             )
         return self._functions[targets]
 
-    def _evaluate(self, group: Instruction, arguments: Sequence[Tensor]) -> list[Tensor]:
+    def evaluate(
+        self, group: Instruction, arguments: Sequence[Tensor], device: str = ""
+    ) -> list[Tensor]:
+        """Adds a group's ops to the default graph: a function, or with a `device`, any graph.
+
+        Tokens are no arguments: the caller waits for them. If the group gives out any tokens, one
+        last result stands for them all.
+        """
         kernels = COMPILED_KERNELS if group.kind == "fused" else self._kernels
-        tensors = dict(zip(group.inputs, arguments))
+        tensors = dict(zip(data(group.inputs), arguments))
         for instruction in group.attrs["body"]:
             with tf.name_scope(scope_name(instruction)):
-                for x in instruction.inputs:
+                for x in data(instruction.inputs):
                     if x not in tensors:
                         tensors[x] = constant(x)
-                operands = [tensors[x] for x in instruction.inputs]
+                operands = [tensors[x] for x in data(instruction.inputs)]
+                if instruction.kind == "op":
+                    waits = [tensors[x] for x in _tokens(instruction.inputs) if x in tensors]
+                    made = _plain_op(instruction.attrs["op"], operands, waits, device)
+                    tensors.update(zip(instruction.outputs, made, strict=True))
+                    continue
                 if instruction.kind == "fused":
                     results = self.compute(instruction)("", operands)
                 else:
                     results = kernels[instruction.kind](instruction, *operands)
             for value, tensor in zip(instruction.outputs, tf.nest.flatten(results), strict=True):
-                tensor.set_shape(value.shape)
+                tensor.set_shape(spec(value).shape)
                 tensors[value] = tensor
-        return [tensors[x] for x in group.outputs]
+        done = [tensors[x] for x in _tokens(group.outputs)]
+        return [*(tensors[x] for x in data(group.outputs)), *([token(done)] if done else [])]
+
+
+def data(values: Sequence[Value]) -> list[Value]:
+    return [x for x in values if x.dtype != "token"]
+
+
+def _tokens(values: Sequence[Value]) -> list[Value]:
+    return [x for x in values if x.dtype == "token"]
+
+
+def _plain_op(like: Any, operands: list[Tensor], waits: list[Any], device: str) -> list[Any]:
+    """The outputs of an `op` instruction, and the op that stands for its token.
+
+    `like` is a TensorFlow op to copy, a function that makes ops, or None to wait and no more.
+    """
+    with tf.control_dependencies(waits if like else [*waits, *operands]):
+        if callable(like):
+            outputs = like(*operands)
+            return [*outputs, outputs[0].op]
+        op = graphs.copy_op(like, operands, device) if like else tf.no_op()
+    if device:
+        keep_whole(op)
+    return [*op.outputs, op]
 
 
 def _style(stage: Instruction) -> Style:
@@ -105,7 +144,8 @@ def _signature(group: Instruction) -> Hashable:
 
     def describe(values: Sequence[Value]) -> Hashable:
         return tuple(
-            (numbers.setdefault(x, len(numbers)), x.dims, x.dtype, repr(x.literal)) for x in values
+            (numbers.setdefault(x, len(numbers)), x.dims, x.dtype, x.static, repr(x.literal))
+            for x in values
         )
 
     inputs = describe(group.inputs)

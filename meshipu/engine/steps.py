@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs
 from meshipu.errors import UserError
+from meshipu.runtime import control_flow
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.host_ops import Replay, ancestors
 
@@ -36,13 +37,11 @@ def repeat_steps(step: StepBuilder, count: Any, specs: Sequence[Any]) -> tuple[A
             return [done + 1, *values]
 
     initial = [tf.constant(0, tf.int64), *(tf.zeros(x.shape, x.dtype) for x in specs)]
-    done, *values = tf.while_loop(
-        lambda done, *_: done < count,
-        body,
-        initial,
-        parallel_iterations=1,
-        return_same_structure=True,
+    done, *values = control_flow.while_loop(
+        lambda done, *_: tf.reshape(done < count, []), body, initial, parallel_iterations=1
     )
+    for value, spec in zip(values, specs):
+        value.set_shape(spec.shape)
     with tf.control_dependencies([done]):
         return tf.no_op("train_steps"), [tf.identity(x) for x in values]
 

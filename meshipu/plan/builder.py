@@ -22,7 +22,8 @@ class Builder:
     """Builds a program. An instruction that no loop variable reaches goes outside the loop."""
 
     def __init__(self) -> None:
-        self.origin = ""
+        # The origin and the place of the instructions to come.
+        self.origin, self.here = "", 0
         self._scopes = [Scope()]
         self._depth: dict[Value, int] = {}
         self._producers: dict[Value, Instruction] = {}
@@ -111,7 +112,7 @@ class Builder:
     ) -> tuple[Value, ...]:
         """Appends a loop. Its inputs are the initial values, then all that the blocks capture."""
         captures = dict.fromkeys([*condition.captures(), *body.captures()])
-        outputs = [Value(x.dims, x.dtype, x.partial) for x in body.results]
+        outputs = [x.twin() for x in body.results]
         return self.effect(
             "loop", [*initial, *captures], outputs, condition=condition, body=body, **attrs
         )
@@ -124,7 +125,9 @@ class Builder:
         outputs: Sequence[Value],
         attrs: dict[str, Any],
     ) -> tuple[Value, ...]:
-        instruction = Instruction(kind, tuple(inputs), tuple(outputs), attrs, self.origin)
+        instruction = Instruction(
+            kind, tuple(inputs), tuple(outputs), attrs, self.origin, self.here
+        )
         self._scopes[depth].instructions.append(instruction)
         for value in outputs:
             self._depth[value] = depth

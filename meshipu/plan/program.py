@@ -7,12 +7,14 @@ instructions into fused blocks and stages. `docs/architecture.md` lists the kind
 
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 _ITEM_SIZES = {"bool": 1, "token": 0, "complex64": 8, "complex128": 16}
 
 COLLECTIVES = frozenset({"all_reduce", "all_gather", "all_to_all", "exchange"})
+SOURCES = frozenset({"coordinate", "input", "key", "read"})
+EFFECTS = frozenset({"after", "call", "cond", "foreign", "loop", "pipeline", "print", "write"})
 # Element-wise ops that, on integers, fail for some right-hand sides.
 INTEGER_DIVISIONS = frozenset({"FloorDiv", "FloorMod", "Pow"})
 
@@ -53,15 +55,21 @@ class Value:
 
     Attributes:
         dims: Its dimensions, in the order in which they lie in memory.
-        dtype: A TensorFlow type name, or "token" for the completion of a write.
+        dtype: A TensorFlow type name, or "token" for the completion of a side effect.
         partial: Mesh axes over which the devices' tensors have yet to be summed.
-        literal: The number, for a scalar constant. No instruction produces such a value.
+        literal: The number or array, for a constant. No instruction produces such a value.
+        static: Whether `dims` tell the whole shape. Plain TensorFlow ops may leave it open.
     """
 
     dims: Dims
     dtype: str
     partial: tuple[str, ...] = ()
     literal: Any = None
+    static: bool = True
+
+    def twin(self) -> "Value":
+        """Another value of the same type."""
+        return replace(self, literal=None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,13 +90,24 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Instruction:
-    """One operation. `origin` names the user's operation that it came from."""
+    """One operation.
+
+    Attributes:
+        origin: The name of the user's operation that it came from.
+        place: Which copy of the mesh runs it: a pipeline stage's, or a shard's.
+    """
 
     kind: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     origin: str = ""
+    place: int = 0
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether running it again gives the same results and changes nothing."""
+        return not (self.kind in EFFECTS or self.kind in SOURCES or self.attrs.get("stateful"))
 
     @property
     def output(self) -> Value:
@@ -97,7 +116,7 @@ class Instruction:
 
 
 class Block(NamedTuple):
-    """The condition or the body of a loop. It may also use values from outside the loop."""
+    """A part of a loop, a branch or a pipeline's task. It may also use values from outside."""
 
     parameters: tuple[Value, ...]
     instructions: tuple[Instruction, ...]

@@ -7,18 +7,23 @@ nearest values that exist, in a step of its own.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshipu.plan.fusion import fuse
-from meshipu.plan.program import COLLECTIVES, Instruction, Value, free_values, needed
+from meshipu.plan.program import (
+    COLLECTIVES,
+    EFFECTS,
+    SOURCES,
+    Instruction,
+    Value,
+    free_values,
+    needed,
+)
 
 # A call keeps its arguments and results alive until it returns, so stages are kept this small.
 STAGE_BYTES = 2**24
 BUCKET_BYTES = 2**25
-
-_SOURCES = frozenset({"coordinate", "input", "key", "read"})
-_EFFECTS = frozenset({"after", "call", "foreign", "loop", "print", "write"})
 
 Needs = frozenset[Hashable]
 
@@ -83,15 +88,15 @@ class Schedule:
         # What the rest of the program uses is worth handing out, if it is in memory anyway.
         useful = {x for other in self._program if other not in planned for x in other.inputs}
         for instruction in work:
-            own = (
-                [instruction]
-                if instruction.kind in _EFFECTS
-                else instruction.attrs.get("needs", ())
-            )
+            is_effect = instruction.kind in EFFECTS
+            own = [instruction] if is_effect else instruction.attrs.get("needs", ())
             total = frozenset(own).union(*(self._needs.get(x, ()) for x in instruction.inputs))
             self._needs.update(dict.fromkeys(instruction.outputs, total))
         if self._compile_blocks:
-            work = fuse(work, wanted, self._needs)
+            places = {x: instruction.place for instruction in work for x in instruction.outputs}
+            work = fuse(work, wanted, {x: (self._needs[x], places[x]) for x in places})
+            for instruction in work:
+                instruction.place = places[instruction.outputs[0]]
         for instruction in _package(_waves(work, self._needs), {*wanted, *useful}):
             self._add(instruction)
 
@@ -106,7 +111,7 @@ class Schedule:
 
 def _is_local(instruction: Instruction) -> bool:
     kind = instruction.kind
-    return kind == "call" or not (kind in COLLECTIVES or kind in _SOURCES or kind in _EFFECTS)
+    return kind == "call" or not (kind in COLLECTIVES or kind in SOURCES or kind in EFFECTS)
 
 
 def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[list[Instruction]]:
@@ -115,10 +120,13 @@ def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[l
     Everything runs as early as its collectives allow, which brings all-reduces together.
     """
     levels: dict[Value, int] = {}
-    waves: dict[tuple[int, Needs, Hashable], list[Instruction]] = {}
+    places: dict[Value, int] = {}
+    waves: dict[tuple[int, Needs, Hashable, int], list[Instruction]] = {}
     for instruction in work:
         # Local instructions take even levels; the odd levels between them are for the others.
-        level = max((levels.get(x, 0) for x in instruction.inputs), default=0)
+        place = instruction.place
+        arrivals = (levels[x] + 2 * (places[x] != place) for x in instruction.inputs if x in levels)
+        level = max(arrivals, default=0)
         kin: Hashable = instruction if instruction.kind == "call" else None
         if not _is_local(instruction):
             level += 1
@@ -126,7 +134,8 @@ def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[l
             if instruction.kind == "all_reduce":
                 kin = (*instruction.attrs.items(), instruction.output.dtype)
         levels.update(dict.fromkeys(instruction.outputs, level + level % 2))
-        waves.setdefault((level, needs[instruction.outputs[0]], kin), []).append(instruction)
+        places.update(dict.fromkeys(instruction.outputs, place))
+        waves.setdefault((level, needs[instruction.outputs[0]], kin, place), []).append(instruction)
     # Within a level, an instruction needs all that its inputs do, so fewer needs go first.
     for key in sorted(waves, key=lambda key: (key[0], len(key[1]))):
         wave = waves[key]
@@ -154,10 +163,11 @@ def _package(chunks: Iterable[list[Instruction]], exposed: set[Value]) -> list[I
         if _is_local(first):
             outputs = tuple(x for x in made if x in exposed)
             inputs = tuple(free_values(chunk))
-            package = Instruction("stage", inputs, outputs, {"body": tuple(chunk)}, first.origin)
+            attrs = {"body": tuple(chunk)}
+            package = replace(first, kind="stage", inputs=inputs, outputs=outputs, attrs=attrs)
         elif len(chunk) > 1:
             inputs = tuple(instruction.inputs[0] for instruction in chunk)
-            package = Instruction(first.kind, inputs, tuple(made), first.attrs, first.origin)
+            package = replace(first, inputs=inputs, outputs=tuple(made))
         else:
             package = first
         exposed.update(package.inputs)

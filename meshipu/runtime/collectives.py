@@ -49,11 +49,17 @@ class Collectives:
         """Returns the slices of each of the instruction's outputs."""
         results: dict[int, Sequence[Tensor]] = {}
         with tf.name_scope(instruction.kind):
-            for group in self._mesh.groups(instruction.attrs["axes"]):
+            for group in self._groups(instruction):
                 offered = [[slices[member] for slices in inputs] for member in group]
                 received = getattr(self, f"_{instruction.kind}")(instruction, group, offered)
                 results.update(zip(group, received))
         return list(zip(*(results[member] for member in range(self._mesh.size))))
+
+    def _groups(self, instruction: Instruction) -> list[list[int]]:
+        """The devices that meet: all along the axes, or each run of `group_size` of them."""
+        groups = self._mesh.groups(instruction.attrs["axes"])
+        size = instruction.attrs.get("group_size") or len(groups[0])
+        return [group[i : i + size] for group in groups for i in range(0, len(group), size)]
 
     def _by_site(self, group: Sequence[int]) -> list[list[int]]:
         """The positions in `group` of each site's members."""
@@ -66,9 +72,8 @@ class Collectives:
         self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
         values, how = instruction.outputs, instruction.attrs["how"]
-        sites = (
-            self._by_site(group) if values[0].dtype in _RING_TYPES else [list(range(len(group)))]
-        )
+        fits_ring = values[0].dtype in _RING_TYPES and all(x.static for x in values)
+        sites = self._by_site(group) if fits_ring else [list(range(len(group)))]
         devices = [self._devices[group[site[0]]] for site in sites]
         totals = [
             self._combine(device, [offered[position] for position in site], values, how)

@@ -11,6 +11,10 @@ from meshipu.plan.layout import Mesh, Pairs
 
 _LOG = logging.getLogger("meshipu")
 _LOCAL_TASK = "/job:localhost/replica:0/task:0"
+_ADVICE = (
+    "For a CPU device each, give the Estimator meshipu.run_config(mesh_shape), or give both the "
+    "session and MeshImpl a meshipu.session_config(mesh_shape)."
+)
 
 
 def session_config(mesh_shape: Pairs) -> Any:
@@ -40,7 +44,7 @@ def _offered(config: Any) -> dict[str, list[str]]:
     return {k: [f"{_LOCAL_TASK}/device:{k}:{i}" for i in range(n)] for k, n in counts.items()}
 
 
-def _full_name(device: Any) -> str:
+def full_name(device: Any) -> str:
     try:
         parsed = tf.DeviceSpec.from_string(device)
     except (ValueError, AttributeError):
@@ -51,13 +55,16 @@ def _full_name(device: Any) -> str:
     return str(default.make_merged_spec(parsed).to_string())
 
 
-def assign_devices(mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
+def assign_devices(
+    mesh: Mesh, named: Sequence[str] | None, config: Any, advice: str = _ADVICE
+) -> list[str]:
     """Returns a full device name for each device of the mesh.
 
     Args:
         mesh: The mesh. If it is larger than the devices at hand, neighbours share a device.
         named: The devices to use. None, or only empty names, means those of the session.
         config: The session's `ConfigProto`, or None for a session without one.
+        advice: What the warning about a folded mesh tells the user to do.
     """
     if isinstance(named, str):
         raise LayoutError(f"Give the devices as a list of names, such as [{named!r}].")
@@ -68,7 +75,7 @@ def assign_devices(mesh: Mesh, named: Sequence[str] | None, config: Any) -> list
         )
     offered = _offered(config)
     if named and any(named):
-        devices = [_full_name(device) for device in named]
+        devices = [full_name(device) for device in named]
         local = [device for device in devices if device.startswith(_LOCAL_TASK)]
         if config is None and not tf.executing_eagerly():
             # A session that is yet to be made may have any number of CPU devices.
@@ -80,10 +87,8 @@ def assign_devices(mesh: Mesh, named: Sequence[str] | None, config: Any) -> list
     distinct = list(dict.fromkeys(devices))
     if len(distinct) < mesh.size:
         _LOG.warning(
-            "Mesh '%s' has %d devices and is folded onto %s, with the same results. For a CPU "
-            "device each, give the Estimator meshipu.run_config(mesh_shape), or give both the "
-            "session and MeshImpl a meshipu.session_config(mesh_shape).",
-            *(mesh, mesh.size, describe(distinct)),
+            "Mesh '%s' has %d devices and is folded onto %s, with the same results. %s",
+            *(mesh, mesh.size, describe(distinct), advice),
         )
     else:
         _LOG.info("Running on %s.", describe(distinct))

@@ -23,7 +23,8 @@ HANDLE = tf.TensorSpec([], tf.resource)
 
 def spec(value: Value) -> Any:
     """The type of one device's slice of `value`."""
-    return tf.TensorSpec(value.shape, value.dtype)
+    dtype = "bool" if value.dtype == "token" else value.dtype
+    return tf.TensorSpec(value.shape if value.static else None, dtype)
 
 
 class DeviceFunction:

@@ -49,10 +49,10 @@ class Replay:
 
     def __init__(self) -> None:
         self._copies: dict[Any, Any] = {}
-        self._start = tf.get_default_graph(), tf.get_default_graph().version
+        self._start = graphs.fence()
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        if not tf.is_symbolic_tensor(tensor) or graphs.is_newer(tensor.op, *self._start):
+        if not tf.is_symbolic_tensor(tensor) or graphs.is_newer(tensor.op, self._start):
             return tensor
         ops = ancestors([tensor])
         if loop := next((op for op in ops if op.type in ("Exit", "RefExit")), None):
@@ -78,10 +78,8 @@ class Replay:
 
     def _copy(self, op: Any) -> Any:
         inputs = [self._copies[x.op].outputs[x.value_index] for x in op.inputs]
-        attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
         waits = [
             self._copies[other] for other in op.control_inputs if self._copies[other] is not other
         ]
-        dtypes = [x.dtype for x in op.outputs]
         with tf.control_dependencies(waits):
-            return graphs.create_op(op.type, inputs, dtypes, attrs, op.type, op.device)
+            return graphs.copy_op(op, inputs, op.device)

@@ -1,0 +1,116 @@
+"""Places a graph's IPU programs, at the last moment: just before a session first sees them.
+
+Only then is it known how many IPUs are configured, and which shard each op has been given.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat import graphs, sessions
+from meshipu.engine.executor import Executor, Run
+from meshipu.ipu.core import system
+from meshipu.ipu.core.markers import mark
+from meshipu.ipu.core.placement import Placement, place_loose_ops
+from meshipu.ipu.core.program import Program
+from meshipu.ipu.core.replicas import Variables
+from meshipu.ipu.core.translation import Translation
+from meshipu.plan.layout import Mesh
+from meshipu.runtime import control_flow
+from meshipu.runtime.devices import assign_devices
+from meshipu.runtime.functions import Tensor
+
+_LOG = logging.getLogger("meshipu")
+_ADVICE = "For a device each, call meshipu.activate() before making the session."
+# A collection whose key is no string is left out of exported graphs.
+_KEY = ("meshipu_binding",)
+
+
+def watch(graph: Any) -> "_Binding":
+    """Has `graph` prepared before each run. No other graph is affected."""
+    while graph.building_function:
+        graph = graph.outer_graph
+    found = graph.get_collection_ref(_KEY)
+    if not found:
+        found.append(_Binding())
+        sessions.before_runs(graph, found[0].prepare)
+    return found[0]
+
+
+def offer_devices(graph: Any, session_config: Any) -> None:
+    """Tells which devices the sessions of `graph` have. Otherwise it is folded onto one."""
+    watch(graph).session_config = session_config
+
+
+def add_program(program: Program) -> None:
+    watch(program.region.graph).programs.append(program)
+    # Fetching one of these would run the template itself, with no replicas and no loop.
+    for op in program.ops:
+        if op.type != "Const":
+            op.graph.prevent_fetching(op)
+
+
+def deferred(specs: Sequence[Any], build: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+    """Tensors of the host that `build` makes later, once the graph's programs are placed."""
+    stand_ins = mark(None, [], specs, "deferred").outputs
+    outputs = [tf.identity(x) for x in stand_ins]
+    watch(tf.get_default_graph()).deferred.append((stand_ins[0].op, outputs, build))
+    return outputs
+
+
+class _Binding:
+    """What is yet to be done to one graph."""
+
+    def __init__(self) -> None:
+        self.session_config: Any = None
+        self.programs: list[Program] = []
+        self.deferred: list[tuple[Any, list[Tensor], Callable[[], Sequence[Tensor]]]] = []
+        self._variables = Variables()
+        self._placed_for: tuple[int, ...] | None = None
+
+    def prepare(self, fresh: list[Any]) -> None:
+        """Does it. `fresh` holds the ops that no session has seen."""
+        self._warn_if_reconfigured()
+        if not fresh:
+            return
+        configured = system.current()
+        if self.programs or any(system.ordinal_of(op.device) is not None for op in fresh):
+            mesh = Mesh((("ipu", sum(configured.ipus)),))
+            ipus = assign_devices(mesh, None, self.session_config, _ADVICE)
+            self._variables.movable = set(fresh)
+            while self.programs:
+                program = self.programs[0]
+                span = configured.span(program.ordinal or 0)
+                self._place(program, Placement.of(program.shards, [ipus[i] for i in span]))
+                self._placed_for = configured.ipus
+                del self.programs[0]
+            place_loose_ops(fresh, ipus)
+        while self.deferred:
+            stand_in, outputs, build = self.deferred.pop()
+            with tf.control_dependencies(stand_in.control_inputs):
+                for output, tensor in zip(outputs, build(), strict=True):
+                    graphs.rewire(output.op, tensor, [])
+        if sum(configured.ipus) > 1:
+            self._variables.watch_writes(op for op in fresh if op.graph.is_fetchable(op))
+
+    def _place(self, program: Program, placement: Placement) -> None:
+        translation = Translation(program, placement, self._variables)
+        executor = Executor(placement.mesh, placement.devices, "auto", seed=0, trains=False)
+        with tf.name_scope(f"{program.start.name}/"):
+            schedule = executor.schedule(translation.instructions)
+            run = Run(executor, schedule, {}, lambda tensor: tensor, translation.given())
+            *results, done = run.slices(translation.results)
+            end = control_flow.token(done)
+        for output, tensor in zip(program.outputs, [*(slices[0] for slices in results), end]):
+            graphs.rewire(output.op, tensor, [end.op])
+
+    def _warn_if_reconfigured(self) -> None:
+        if system.is_configured() and self._placed_for not in (None, system.current().ipus):
+            _LOG.warning(
+                "This graph was placed on %s IPUs at its first run, and stays there though %s are "
+                "configured now. Configure before the first run, or build a new graph.",
+                *(list(self._placed_for or ()), list(system.current().ipus)),
+            )
+            self._placed_for = None

@@ -1,0 +1,132 @@
+"""Gives each replica its own copy of each variable.
+
+The user's variable is replica 0's, so the host reads that one. A write from the host marks the
+variable as stale, and a program begins by copying its stale variables to the other replicas.
+"""
+
+import collections
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat import graphs
+from meshipu.compat.variables import new_handles, read_all
+from meshipu.ipu.core import system
+from meshipu.ipu.core.placement import Placement, shard_of
+from meshipu.ipu.core.program import READS
+from meshipu.runtime import control_flow
+from meshipu.runtime.devices import full_name
+from meshipu.runtime.functions import Slices, Tensor
+
+_STALE = 0
+
+
+class Variables:
+    """The variables of one graph. Each is known by its `VarHandleOp`."""
+
+    def __init__(self) -> None:
+        # The ops whose device can still be chosen.
+        self.movable: set[Any] = set()
+        self._shards: dict[Any, int] = {}
+        self._copies: dict[tuple[Any, int], list[Tensor]] = {}
+        self._numbers: dict[Any, int] = {}
+
+    def shard(self, variable: Any) -> int | None:
+        """Where a variable lives, if that is decided. A slot lives with its variable."""
+        for candidate in (*graphs.colocated_with(variable), variable):
+            if candidate in self._shards:
+                return self._shards[candidate]
+        return shard_of(variable)
+
+    def handles(self, variable: Any, shard: int, placement: Placement) -> Slices:
+        """Each replica's handle. The first program to use a variable decides where it lives."""
+        devices = placement.shards[shard]
+        for op in (*graphs.colocated_with(variable), variable):
+            on_host = op.device and system.ordinal_of(op.device) is None
+            if op in self.movable and op.type == "VarHandleOp" and not on_host:
+                graphs.set_device(op, devices[0])
+            self._shards.setdefault(op, shard)
+        key = (variable, placement.replicas)
+        if key not in self._copies:
+            names = [f"{variable.name}/replica_{r}" for r in range(1, placement.replicas)]
+            shape, dtype = variable.get_attr("shape"), variable.get_attr("dtype")
+            self._copies[key] = [
+                variable.outputs[0],
+                *new_handles(names, devices[1:], shape, dtype),
+            ]
+        return self._copies[key]
+
+    def refresh(self, variables: Sequence[Any], replicas: int) -> list[Any]:
+        """The ops that must run before a program: they check its variables, and copy stale ones."""
+        if not variables:
+            return []
+        checked = _require_initialized(variables)
+        if sum(system.current().ipus) == 1:
+            return [checked]
+        keys = tf.constant([self._number(variable) for variable in variables], tf.int64)
+        with tf.control_dependencies([checked]):
+            stale = tf.unstack(tf.not_equal(self._synced.lookup(keys), replicas), len(variables))
+        copied = [
+            _copy_if(flag, self._copies[variable, replicas])
+            for variable, flag in zip(variables, stale if replicas > 1 else ())
+        ]
+        with tf.control_dependencies([checked, *copied]):
+            return [self._synced.insert(keys, tf.constant([replicas] * len(variables), tf.int64))]
+
+    def watch_writes(self, ops: Iterable[Any]) -> None:
+        """Makes each of the host's ops that may change a variable mark it as stale."""
+        for op in ops:
+            written = [x.op for x in op.inputs if x.op.type == "VarHandleOp"]
+            if written and op.type not in READS:
+                numbers = [self._number(variable) for variable in written]
+                # A write that follows a program, in one run, must also be marked after it.
+                with tf.control_dependencies([*op.inputs, *op.control_inputs]):
+                    marked = self._synced.insert(
+                        tf.constant(numbers, tf.int64),
+                        tf.constant([_STALE] * len(numbers), tf.int64),
+                    )
+                graphs.add_control_inputs(op, [marked])
+
+    @functools.cached_property
+    def _synced(self) -> Any:
+        """For how many replicas each variable's copies are good. A table needs no initializer."""
+        with tf.init_scope():
+            return tf.lookup.experimental.MutableHashTable(
+                tf.int64, tf.int64, _STALE, name="replicas_in_sync", checkpoint=False
+            )
+
+    def _number(self, variable: Any) -> int:
+        return self._numbers.setdefault(variable, len(self._numbers))
+
+
+def device_of(handle: Tensor) -> str:
+    return full_name(handle.device if system.ordinal_of(handle.device) is None else "")
+
+
+def _require_initialized(variables: Sequence[Any]) -> Tensor:
+    """Inside a stage, the error would only show as a cancelled run."""
+    by_device = collections.defaultdict(list)
+    for variable in variables:
+        by_device[device_of(variable.outputs[0])].append(variable)
+
+    def read() -> list[Tensor]:
+        reads = [
+            read_all([v.outputs[0] for v in own], [v.get_attr("dtype") for v in own], device)[0]
+            for device, own in by_device.items()
+        ]
+        return [control_flow.token(reads)]
+
+    answers = [tf.raw_ops.VarIsInitializedOp(resource=v.outputs[0]) for v in variables]
+    return control_flow.cond(tf.reduce_all(answers), lambda: [control_flow.token([])], read)[0]
+
+
+def _copy_if(stale: Tensor, handles: Slices) -> Tensor:
+    def copy() -> list[Tensor]:
+        first, *others = handles
+        value = tf.raw_ops.ReadVariableOp(resource=first, dtype=first.op.get_attr("dtype"))
+        writes = [tf.raw_ops.AssignVariableOp(resource=other, value=value) for other in others]
+        return [control_flow.token(writes)]
+
+    return control_flow.cond(stale, copy, lambda: [control_flow.token([])])[0]

@@ -1,0 +1,160 @@
+"""Traces one round of a pipeline: a micro-batch, and what follows the last one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat import graphs
+from meshipu.errors import UserError
+from meshipu.ipu.core import arguments, randomness, tracing
+from meshipu.ipu.core.markers import Given, Loop, Pipeline, Region, meaning_of
+from meshipu.ipu.core.program import READS, own_ops, sources
+from meshipu.ipu.gradient_accumulation import (
+    GradientAccumulationReductionMethod,
+    accumulate,
+    accumulator_dtype,
+)
+from meshipu.ipu.scopes import ipu_shard
+from meshipu.runtime.functions import Tensor
+
+# The functions of one stage, each with its shard.
+Stage = Sequence[tuple[Callable[..., Any], int]]
+
+
+@dataclass(frozen=True)
+class Outfeed:
+    """What goes to the outfeed queue. See `pipelining_ops.pipeline`."""
+
+    queue: Any
+    loss_only: bool
+    mask: Sequence[bool] | None
+    summed: bool
+    dtype: Any
+
+
+@dataclass(frozen=True)
+class Training:
+    """`function` takes the last stage's outputs, and returns an `OptimizerFunctionOutput`."""
+
+    function: Callable[[Sequence[Any]], Any]
+    method: GradientAccumulationReductionMethod
+    dtype: Any
+
+
+@dataclass(frozen=True)
+class Round:
+    stages: Sequence[Stage]
+    count: Tensor
+    schedule: str
+    inputs: Sequence[Any]
+    infeed: Any
+    outfeed: Outfeed
+    training: Training | None
+
+    def trace(self) -> list[Any]:
+        """Returns the ops that make up the round."""
+        shards, regions = [stage[0][1] for stage in self.stages], []
+        with tracing.open_loop(self.count) as loop:
+            outputs: list[Any] = []
+            for number, stage in enumerate(self.stages):
+                regions.append(Region())
+                positional, keywords = arguments.draw(None if number else self.infeed, loop)
+                given = outputs if number else [*self.inputs, *positional]
+                outputs = _trace_stage(number, stage, given, keywords, loop)
+                regions[-1].close()
+            with ipu_shard(shards[-1]):
+                chosen = self.training.function(outputs) if self.training else None
+                sums = self._send(outputs, chosen, loop)
+            regions[-1].close()
+            gradients = self._gradients(chosen, loop) if chosen else []
+        traced = Pipeline(loop, regions, shards, self.schedule, training=chosen is not None)
+        ops = [tracing.close_loop(loop, traced)]
+        with tf.control_dependencies(ops):
+            if sums is not None:
+                ops.append(self.outfeed.queue.enqueue(sums))
+            if chosen:
+                args, kwargs = chosen.apply_gradients_args, chosen.apply_gradients_kwargs
+                ops.append(tf.group(chosen.opt.apply_gradients(gradients, *args, **kwargs)))
+        return ops
+
+    def _send(self, outputs: list[Any], chosen: Any, loop: Loop) -> Any:
+        """Enqueues a micro-batch's entry, or returns the sum of the round's entries."""
+        outfeed, entry = self.outfeed, outputs
+        if outfeed.mask is not None:
+            if len(outfeed.mask) != len(outputs):
+                raise UserError(
+                    f"The last stage has {len(outputs)} outputs and outfeed_mask has "
+                    f"{len(outfeed.mask)} entries: these need to match in size."
+                )
+            entry = [x for x, masked in zip(outputs, outfeed.mask) if not masked]
+        elif outfeed.loss_only:
+            entry = chosen.loss
+        elif chosen is None and len(outputs) == 1 and isinstance(outputs[0], Mapping):
+            (entry,) = outputs
+        if not tf.nest.flatten(entry):
+            return None
+        if outfeed.queue is None:
+            raise UserError(
+                f"The last computational stage has tensor outputs: {entry}, but no outfeed_queue "
+                "has been provided. Give one, or hide the outputs with outfeed_mask."
+            )
+        if not outfeed.summed:
+            loop.effects.append(outfeed.queue.enqueue(entry))
+            return None
+        method = GradientAccumulationReductionMethod.SUM
+        return tf.nest.map_structure(
+            lambda x: _total(x, x.shape, accumulator_dtype(outfeed.dtype, x), method, loop), entry
+        )
+
+    def _gradients(self, chosen: Any, loop: Loop) -> list[tuple[Any, Any]]:
+        """The round's gradients. One whose shape may vary is the last micro-batch's."""
+        assert self.training is not None
+        args, kwargs = chosen.compute_gradients_args, chosen.compute_gradients_kwargs
+        pairs = []
+        for gradient, variable in chosen.opt.compute_gradients(chosen.loss, *args, **kwargs):
+            if gradient is not None and variable.shape.is_fully_defined():
+                dtype = accumulator_dtype(self.training.dtype, variable)
+                gradient = _total(gradient, variable.shape, dtype, self.training.method, loop)
+            pairs.append((gradient, variable))
+        return pairs
+
+
+def _total(
+    x: Any, shape: Any, dtype: Any, method: GradientAccumulationReductionMethod, loop: Loop
+) -> Tensor:
+    """After the pipeline, the result is the sum of `x` over all micro-batches."""
+    state = loop.carry(shape, dtype)
+    state.set(accumulate(state.value, x, method, loop.index, loop.count))
+    return state.next
+
+
+def _trace_stage(
+    number: int, stage: Stage, positional: Sequence[Any], keywords: Mapping[str, Any], loop: Loop
+) -> list[Any]:
+    """Returns the stage's outputs. Its side effects run whether or not those depend on them."""
+    outputs, start = [], tf.no_op(f"stage_{number}")
+    for function, shard in stage:
+        with ipu_shard(shard), tf.control_dependencies([start]):
+            returned = arguments.call(function, positional, keywords, f"stage {number}")
+            for x in arguments.as_list(returned):
+                if not isinstance(x, tf.Operation):
+                    outputs.append(tf.nest.map_structure(tf.convert_to_tensor, x))
+    loop.effects += [op for op in own_ops(_descendants(start)) if _has_effect(op)]
+    return outputs
+
+
+def _descendants(start: Any) -> list[Any]:
+    """The ops that depend on `start`. No initializer does: they shed control dependencies."""
+    found = {start: None}
+    for op in start.graph.get_operations():
+        if graphs.is_newer(op, start) and not found.keys().isdisjoint(sources(op)):
+            found[op] = None
+    return list(found)
+
+
+def _has_effect(op: Any) -> bool:
+    if op.type in READS or randomness.is_random(op) or isinstance(meaning_of(op), Given):
+        return False
+    return graphs.is_stateful(op) and not any(x.dtype == tf.resource for x in op.outputs[:1])

@@ -1,0 +1,309 @@
+"""Translates a program's TensorFlow ops into the plan's program form, for one replica."""
+
+import functools
+import itertools
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat import graphs
+from meshipu.compat.tags import attribute
+from meshipu.errors import UserError
+from meshipu.ipu.core import blocks, host, markers, randomness, stages
+from meshipu.ipu.core.placement import AXIS, Placement, shard_of
+from meshipu.ipu.core.program import (
+    FUNCTIONAL,
+    READS,
+    Program,
+    must_be_opened,
+    needed_ops,
+    own_ops,
+    sources,
+)
+from meshipu.ipu.core.replicas import Variables, device_of
+from meshipu.ipu.core.scope import Scope, new_token, value_like
+from meshipu.plan.program import Dim, Value, free_values, needed
+from meshipu.runtime import control_flow
+from meshipu.runtime.functions import Slices, Tensor
+
+# An op's result that is a resource is the one that came in at the same position.
+_PASS_RESOURCES = frozenset({"Identity", "IdentityN", "While"})
+
+
+class Translation:
+    """One program's instructions.
+
+    Attributes:
+        instructions: What each replica runs.
+        results: The program's results, then a token for its end.
+        places: The shard on which each value is made, unless any could make it.
+        uniform: The values that are known to be the same on all replicas.
+    """
+
+    def __init__(self, program: Program, placement: Placement, variables: Variables) -> None:
+        self.program, self.placement, self._variables = program, placement, variables
+        self.replicas = placement.replicas
+        self.uniform: set[Value] = set()
+        self._start, self._key, self._replica = new_token(), Value((), "uint64"), Value((), "int32")
+        self._captures: dict[Tensor, Value] = {}
+        self._captured: dict[Value, Tensor] = {}
+        self._handles: dict[Value, Slices] = {}
+        self._awaited = [program.start]
+        self.places: dict[Value, int] = {}
+        self._random_ops = itertools.count()
+        scope = Scope(self._start)
+        results, end = self.translate(scope, program.region, program.results, program.effects)
+        self.results = [*results, end]
+        self.instructions = needed(scope.instructions, self.results)
+
+    def given(self) -> dict[Value, Slices]:
+        """Emits the slices of all that the instructions take from outside."""
+        used = free_values(self.instructions, self.results)
+        given = {x: [self._captured[x]] * self.replicas for x in used if x in self._captured}
+        given |= self._handles
+        with tf.control_dependencies(self._awaited):
+            variables = [handles[0].op for handles in self._handles.values()]
+            ready = self._variables.refresh(variables, self.replicas)
+            given[self._start] = [control_flow.token(ready)] * self.replicas
+        given[self._replica] = [tf.constant(replica) for replica in range(self.replicas)]
+        if self._key in used:
+            given[self._key] = randomness.run_keys(self.program, self.placement.shards[0])
+        return given
+
+    def translate(
+        self,
+        scope: Scope,
+        region: Container[Any],
+        results: Sequence[Tensor],
+        effects: Sequence[Any],
+    ) -> tuple[list[Value], Value]:
+        """Adds what some tensors and ops need to `scope`. Returns the values, and a last token."""
+        ops = own_ops(needed_ops([*results, *effects], region))
+        wanted = [*results, *(x for op in ops for x in op.inputs)]
+        for op, hint in zip(ops, _hints(ops, scope.place)):
+            self.add(scope, op, hint, wanted)
+        end = scope.join([*scope.effects, *self.tokens(scope, effects)])
+        return [self.value(scope, x) for x in results], end
+
+    def value(self, scope: Scope, tensor: Tensor) -> Value:
+        if (tensor.op, tensor.value_index) in scope.values:
+            return scope.values[tensor.op, tensor.value_index]
+        # A constant from outside may be fed, so its value is not taken for granted.
+        is_inside = tensor.op in self.program.region or tensor.graph.building_function
+        if tensor.op.type == "Const" and is_inside:
+            return self.literal(tf.make_ndarray(tensor.op.get_attr("value")), tensor)
+        if needed_ops([tensor], self.program.region):
+            raise UserError(
+                f"{tensor.name!r} is made inside a loop's body and used after the loop. Return it "
+                "from the body, or send it through an outfeed queue."
+            )
+        if graphs.is_reference(tensor):
+            raise UserError(
+                f"{tensor.op.name!r} is a reference variable, which an IPU program cannot change. "
+                "Create it inside ipu_scope, or with use_resource=True."
+            )
+        if tensor not in self._captures:
+            self._captures[tensor] = value = value_like(tensor)
+            self._captured[value] = tensor
+            self.uniform.add(value)
+        return self._captures[tensor]
+
+    def literal(self, number: Any, like: Any = None) -> Value:
+        value = Value((), "int32") if like is None else value_like(like)
+        value.literal = number
+        self.uniform.add(value)
+        return value
+
+    def tokens(self, scope: Scope, ops: Iterable[Any]) -> list[Value]:
+        """What to wait for in place of some ops. The whole program waits for those from outside."""
+        waits: list[Value] = []
+        for op in ops:
+            if op in scope.tokens:
+                waits += scope.tokens[op]
+            elif op not in self.program.region and not op.graph.building_function:
+                self._awaited.append(op)
+        return waits
+
+    def compute(
+        self,
+        scope: Scope,
+        build: Callable[..., list[Tensor]],
+        inputs: Sequence[Value],
+        result: Value,
+    ) -> Value:
+        """Adds an instruction that is none of the user's ops."""
+        scope.add("op", [*inputs, scope.gate], [result, new_token()], op=build)
+        if self.uniform.issuperset(inputs):
+            self.uniform.add(result)
+        return result
+
+    def agreed(self, scope: Scope, x: Value, origin: str) -> Value:
+        """`x`, once it is checked to be the same on all replicas."""
+        if self.replicas == 1 or x in self.uniform or x.literal is not None:
+            return x
+        function = functools.partial(host.require_agreement, origin)
+        return scope.add("foreign", [x], [x.twin()], function=function)[0]
+
+    def add(
+        self, scope: Scope, op: Any, hint: int, wanted: Sequence[Tensor], follow_inputs: bool = True
+    ) -> None:
+        """Translates one op.
+
+        Args:
+            scope: The block that it belongs to.
+            op: The op.
+            hint: Its shard, if nothing else decides that.
+            wanted: The tensors that the block uses.
+            follow_inputs: Whether the shard of its inputs counts for more than the hint.
+        """
+        meaning = markers.meaning_of(op)
+        waits = self.tokens(scope, op.control_inputs)
+        if meaning == markers.Given("parameter") or (op.type == "Const" and not waits):
+            return
+        if isinstance(meaning, markers.Loop):
+            outputs, done = blocks.add_loop(self, scope, meaning, waits, op.name)
+        elif isinstance(meaning, markers.Pipeline):
+            outputs, done = stages.add_pipeline(self, scope, meaning, waits, wanted)
+        else:
+            inputs = [self.value(scope, x) for x in op.inputs]
+            outer, scope.place = scope.place, self._place(op, inputs, hint, follow_inputs)
+            outputs, done = self._add_op(scope, op, inputs, waits)
+            self.places.update((x, scope.place) for x in outputs if x not in self.uniform)
+            scope.place = outer
+        scope.bind(op.outputs, outputs)
+        scope.tokens[op] = done
+
+    def _add_op(
+        self, scope: Scope, op: Any, inputs: list[Value], waits: list[Value]
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        """Returns the op's outputs, and what those who depend on the op wait for."""
+        meaning, outputs = markers.meaning_of(op), [value_like(x) for x in op.outputs]
+        if op.type in FUNCTIONAL and must_be_opened(op):
+            return blocks.add_functional(self, scope, op, inputs, waits)
+        if op.type == "NoOp":
+            return [], waits
+        if op.type == "Identity" and op.outputs[0].dtype == tf.resource:
+            return inputs, waits
+        if isinstance(meaning, markers.Given):
+            known = {"replica": self._replica, "replicas": self.literal(self.replicas)}
+            return [known.get(meaning.name) or self._next_key(scope)], waits
+        if isinstance(meaning, markers.Collective):
+            result = self._collective(scope, meaning, inputs[0], outputs[0], waits, op.name)
+            return [result], [scope.join([result])]
+
+        token, touched = new_token(), self._touched(op, inputs)
+        waits = [scope.gate, *waits, *scope.order(touched, token)]
+        attrs = {"origin": op.name, "stateful": bool(touched), "keep": meaning == markers.Keep()}
+        if isinstance(meaning, markers.Feed):
+            function = functools.partial(host.transfer, meaning)
+            scope.add("foreign", [*inputs, *waits], [*outputs, token], function=function, **attrs)
+            scope.meets, scope.gate = True, token if meaning.gates else scope.gate
+        elif randomness.is_random(op):
+            operands, build = (
+                [self._next_key(scope), *inputs],
+                functools.partial(randomness.redraw, op),
+            )
+            scope.add("op", [*operands, *waits], [*outputs, token], op=build, **attrs)
+        elif self._runs_on_host(op, inputs, scope.place):
+            function = functools.partial(host.run_op, op)
+            scope.add("foreign", [*inputs, *waits], [*outputs, token], function=function, **attrs)
+        else:
+            scope.add("op", [*inputs, *dict.fromkeys(waits)], [*outputs, token], op=op, **attrs)
+            if not touched and self.uniform.issuperset(inputs):
+                self.uniform.update(outputs)
+        if op.type in _PASS_RESOURCES:
+            outputs = [x if x.dtype == "resource" else y for x, y in zip(inputs, outputs)]
+        return outputs, [token]
+
+    def _collective(
+        self,
+        scope: Scope,
+        collective: markers.Collective,
+        x: Value,
+        result: Value,
+        waits: list[Value],
+        origin: str,
+    ) -> Value:
+        size = collective.group_size or self.replicas
+        if self.replicas % size:
+            raise UserError(
+                f"{origin!r} works on groups of {size} replicas, but the program has "
+                f"{self.replicas}. Use a group size that divides that, or configure more IPUs."
+            )
+        offered = x.twin()
+        if collective.kind == "all_gather":
+            offered = Value((Dim(AXIS, size, AXIS, size), *x.dims[1:]), x.dtype, static=x.static)
+        if waits or size == 1 or collective.kind == "all_gather":
+            x = scope.add("op", [x, *waits], [offered, new_token()], op=_identity)[0]
+        if size == 1:
+            return x
+        scope.meets = True
+        attrs = {"axes": (AXIS,), "how": "sum", "group_size": size, "origin": origin}
+        scope.add(collective.kind, [x], [result], **attrs)
+        if size == self.replicas:
+            self.uniform.add(result)
+        return result
+
+    def _next_key(self, scope: Scope) -> Value:
+        counters = list(scope.counters)
+        if self.program.first_iteration is not None:
+            first = self.value(scope, self.program.first_iteration)
+            counters[:1] = [self.compute(scope, _total, [first, *counters[:1]], Value((), "int64"))]
+        build = functools.partial(randomness.derive, next(self._random_ops))
+        return self.compute(scope, build, [self._key, *counters], Value((), "uint64"))
+
+    def _variable(self, x: Value) -> Any:
+        tensor = self._captured.get(x)
+        return tensor.op if tensor is not None and tensor.op.type == "VarHandleOp" else None
+
+    def _place(self, op: Any, inputs: Sequence[Value], hint: int, follow_inputs: bool) -> int:
+        """An op runs where its variable lives, else on its own shard, else with its inputs."""
+        count = len(self.placement.shards)
+        variables = [] if op.type in FUNCTIONAL else list(filter(None, map(self._variable, inputs)))
+        options = [*map(self._variables.shard, variables), shard_of(op)]
+        if follow_inputs:
+            options += [self.places.get(x) for x in sorted(inputs, key=lambda x: -x.size)]
+        return next((k for k in options if k is not None and k < count), hint)
+
+    def _touched(self, op: Any, inputs: Sequence[Value]) -> dict[Hashable, bool]:
+        meaning = markers.meaning_of(op)
+        if isinstance(meaning, markers.Feed):
+            return {meaning.queue: True}
+        if op.type in FUNCTIONAL or op.type in READS or op.type in _PASS_RESOURCES:
+            return {x: False for x in inputs if x.dtype == "resource"}
+        resources: dict[Hashable, bool] = {x: True for x in inputs if x.dtype == "resource"}
+        if resources or randomness.is_random(op) or not graphs.is_stateful(op):
+            return resources
+        return {host: op.type not in host.CHECKS}
+
+    def _runs_on_host(self, op: Any, inputs: Sequence[Value], place: int) -> bool:
+        """A stage is a function of one device, and an error in it may show as a cancelled run."""
+        elsewhere = False
+        for x in (x for x in inputs if x.dtype == "resource"):
+            if variable := self._variable(x):
+                if x not in self._handles:
+                    home = self._variables.shard(variable)
+                    home = home if home is not None and home < len(self.placement.shards) else place
+                    self._handles[x] = self._variables.handles(variable, home, self.placement)
+                devices = list(map(device_of, self._handles[x]))
+            elsewhere |= not variable or devices != list(self.placement.shards[place])
+        return elsewhere or op.type in host.OP_TYPES or attribute(op, host.ATTRIBUTE) is not None
+
+
+def _hints(ops: Sequence[Any], default: int) -> list[int]:
+    """For each op, the shard of the first tagged op that needs it."""
+    hints: dict[Any, int] = {}
+    for op in reversed(ops):
+        shard = shard_of(op)
+        if (shard := hints.get(op) if shard is None else shard) is not None:
+            hints.update(dict.fromkeys(sources(op), shard))
+    return [hints.get(op, default) for op in ops]
+
+
+def _identity(x: Tensor) -> list[Tensor]:
+    return [tf.identity(x)]
+
+
+def _total(*numbers: Tensor) -> list[Tensor]:
+    return [tf.add_n([tf.cast(number, tf.int64) for number in numbers])]

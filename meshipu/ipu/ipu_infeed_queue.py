@@ -1,0 +1,121 @@
+"""Feeds a dataset to the loops of a program."""
+
+import itertools
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.compat.variables import named_handle
+from meshipu.errors import UserError
+from meshipu.ipu.core import arguments, binding, feeds, tracing
+from meshipu.ipu.core.markers import Feed, mark
+from meshipu.runtime.functions import Slices
+
+__all__ = ["IPUInfeedQueue"]
+
+_CURRENT = ("device_ordinal", "prefetch_depth", "optimise_latency")
+_OLD = ("feed_name", "device_ordinal", "replication_factor", "data_to_prefetch", "prefetch_depth")
+_DEFAULT_DEPTH = 3
+_numbers = itertools.count()
+
+
+class IPUInfeedQueue:
+    """Gives each replica one element of a dataset in each iteration.
+
+    With R replicas, element k goes to replica k mod R. Run `initializer` first. Reading past the
+    end raises `OutOfRangeError`, and the iteration that finds too few elements changes nothing.
+
+    Args:
+        dataset: A `tf.data.Dataset` whose elements have static shapes.
+        *args: `device_ordinal=0, prefetch_depth=None, optimise_latency=False`. Or, as in older
+            releases, `feed_name, device_ordinal=0, replication_factor=1, data_to_prefetch=1,
+            prefetch_depth=None`. Each replica has `prefetch_depth` elements prepared ahead.
+        **kwargs: The same, by name.
+    """
+
+    def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
+        options = feeds.read_options("IPUInfeedQueue", _CURRENT, _OLD, args, kwargs)
+        _check_dataset(dataset)
+        depth = options.get("prefetch_depth") or _DEFAULT_DEPTH
+        if depth < 0:
+            raise UserError(f"prefetch_depth must be greater than zero, but it is {depth}.")
+        if depth > 255:
+            raise UserError(f"prefetch_depth must be less than 256, but it is {depth}.")
+        self._options, self._spec = options, dataset.element_spec
+        self._name = options.get("feed_name") or f"infeed_{next(_numbers)}"
+        self._replicas, self._dequeued, self._handed_out = 1, False, False
+        with feeds.on_host():
+            (ahead,) = binding.deferred(
+                [tf.TensorSpec([], tf.int64)],
+                lambda: [tf.constant(depth * self._replicas, tf.int64)],
+            )
+            self._dataset = dataset.prefetch(ahead)
+            self._iterator = tf.data.make_initializable_iterator(self._dataset)
+            # It exists from the initializer to the deleter, whose error names it.
+            self._live = named_handle(f"Infeed with id={self._name}", tf.bool)
+            created = tf.raw_ops.AssignVariableOp(resource=self._live, value=True)
+            self._initializer = tf.group(self._iterator.initializer, created)
+
+    @property
+    def initializer(self) -> Any:
+        """The op that starts the data from its beginning."""
+        if self._handed_out:
+            raise UserError(
+                "The IPUInfeedQueue `initializer` function can only be accessed once. Keep the op "
+                "that it gave, and run that again to restart the data."
+            )
+        self._handed_out = True
+        return self._initializer
+
+    @property
+    def deleter(self) -> Any:
+        """An op that drops the position in the data, and what was prefetched."""
+        with feeds.on_host():
+            gone = tf.raw_ops.DestroyResourceOp(resource=self._live, ignore_lookup_error=False)
+            with tf.control_dependencies([gone]):
+                return self._iterator.make_initializer(self._dataset.take(0))
+
+    @property
+    def dequeued(self) -> bool:
+        """Whether a loop uses this queue."""
+        return self._dequeued
+
+    @property
+    def number_of_tuple_elements(self) -> int:
+        """How many arguments an element becomes."""
+        return sum(map(len, arguments.unpack(self._spec)))
+
+    def get_next(self) -> Any:
+        raise UserError(
+            "IPUInfeedQueue.get_next() is now obsolete. Pass the queue to loops.repeat as "
+            "`infeed_queue`, and the body gets each element as arguments."
+        )
+
+    def _dequeue(self) -> Any:
+        """One element. The name is private, but programs use it."""
+        self._dequeued = True
+        feed, specs = Feed(self, self._emit, gates=True), tf.nest.flatten(self._spec)
+        tensors = tracing.on_device(lambda: list(mark(feed, [], specs, "dequeue").outputs))
+        return tf.nest.pack_sequence_as(self._spec, tensors)
+
+    def _emit(self, inputs: list[Slices], replicas: int) -> tuple[list[Slices], Any]:
+        feeds.check_replicas(self._name, self._options, replicas)
+        self._replicas = max(self._replicas, replicas)
+        elements: list[Any] = []
+        for _ in range(replicas):
+            with tf.control_dependencies(elements[-1][:1] if elements else []):
+                elements.append(tf.nest.flatten(self._iterator.get_next()))
+        return list(zip(*elements)), elements[-1][0].op
+
+
+def _check_dataset(dataset: Any) -> None:
+    if not hasattr(dataset, "prefetch"):
+        raise TypeError(f"An infeed needs a tf.data.Dataset, not a {type(dataset).__name__}.")
+    for spec in tf.nest.flatten(dataset.element_spec):
+        if not isinstance(spec, tf.TensorSpec):
+            raise UserError(f"An infeed carries dense tensors, but the dataset gives {spec}.")
+        if not spec.shape.is_fully_defined():
+            raise UserError(
+                f"Output shape {spec.shape} is not fully defined. If the dataset is batched, use "
+                "`drop_remainder=True`; otherwise give the shape with tf.ensure_shape."
+            )
