@@ -1,11 +1,10 @@
 """Everything that `activate` changes, and why."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from meshipu.compat import sessions, tf1, tpu
+from meshipu.compat import exporting, sessions, tf1, tpu
 from meshipu.compat.aliases import alias
 from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import stock as stock_hooks
@@ -41,10 +40,9 @@ def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any], reason: str) -> 
 
 
 def _offer_devices(graph: Any, config: Any) -> None:
-    if os.path.exists(os.path.join(os.path.dirname(__file__), "../ipu/core/binding.py")):
-        from meshipu.ipu.core.binding import offer_devices
+    from meshipu.ipu.core.binding import offer_devices
 
-        offer_devices(graph, config)
+    offer_devices(graph, config)
 
 
 _OLD_NAME = "The first programs use it, and it has since been renamed."
@@ -78,6 +76,11 @@ REROUTES = (
         "rewrite_stack_variables",
         lambda graph, *args, **kwargs: None,
         "Stacks variables to shorten stock's start-up. Our engine gains nothing, and refuses them.",
+    ),
+    Reroute(
+        "Estimator.export_saved_model",
+        "Would export the mesh's devices, which a server lacks. The lowering has to know.",
+        exporting.watch,
     ),
     _attribute(mtf, "parse_mesh_shape", stock_names.parse_mesh_shape, _OLD_NAME),
     _attribute(mtf, "parse_layout", mtf.convert_to_layout_rules, _OLD_NAME),

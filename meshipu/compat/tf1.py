@@ -24,6 +24,7 @@ _SAME_IN_BOTH = frozenset({"compat", "compiler", "contrib", "core", "python"})
 _SYMPTOMS = re.compile(
     "eager execution is enabled|with eager execution|[Ss]ession graph is empty"
     "|'(int|NoneType)' object has no attribute 'value'"
+    "|unexpected keyword argument '(keep_prob|keep_dims|reduction_indices|squeeze_dims)'"
 )
 _NO_CONTRIB = (
     "tf.contrib was removed in TensorFlow 2, and meshipu does not bring it back. Its TPU classes "
@@ -96,19 +97,13 @@ def would_mend(error: BaseException) -> bool:
         str(error),
     )
     if missing is None:
-        unexpected = isinstance(error, TypeError) and _is_an_old_argument(str(error))
-        return unexpected or (tf2.enabled() and bool(_SYMPTOMS.search(str(error))))
+        return tf2.enabled() and bool(_SYMPTOMS.search(str(error)))
     path = ".".join(filter(None, missing.group(*"abcde")))
     below = re.fullmatch(r"(?:tensorflow(?:\._api\.v2)?|tf_keras\.api\._v2\.keras)\.([\w.]+)", path)
     owner: Any = v1
     for part in below[1].split(".") if below else ():
         owner = getattr(owner, part, None)
     return below is not None and owner is not None
-
-
-def _is_an_old_argument(message: str) -> bool:
-    """TensorFlow 2's own version of a function is named like `dropout_v2`."""
-    return bool(re.match(r"\w+_v2\(\) got an unexpected keyword argument", message))
 
 
 class _NoContrib(importlib.abc.MetaPathFinder):

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import sessions, tpu
+from meshipu.compat import exporting, sessions, tpu
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutWarning
 from meshipu.named.lowering import Lowering
@@ -48,6 +48,8 @@ class StockLowering(Lowering):
 
     def __init__(self, graph: Any, mesh_to_impl: Mapping[Any, Any], *args: Any, **kwargs: Any):
         ours = {impl: _as_ours(impl) for impl in mesh_to_impl.values()}
+        if exporting.in_progress.get():
+            ours = {given: _for_a_server(impl, graph) for given, impl in ours.items()}
         meshes = {mesh: ours[impl] for mesh, impl in mesh_to_impl.items()}
         super().__init__(graph, meshes, *args, **kwargs)
         assignments = [op for op in graph.operations if isinstance(op, mtf.Assign)]
@@ -109,6 +111,13 @@ def _as_ours(impl: Any) -> MeshImpl:
     if isinstance(impl, MeshImpl):
         return impl
     return StockMeshImpl(impl.shape, impl.layout_rules, impl.devices)
+
+
+def _for_a_server(impl: MeshImpl, graph: Any) -> MeshImpl:
+    """A server has one device. Only a program that hands in slices needs its mesh there."""
+    if any(isinstance(op, mtf.ImportLaidOutTensorOperation) for op in graph.operations):
+        return MeshImpl(impl.shape, impl.layout_rules, ["cpu:0"])
+    return MeshImpl([], [], ["cpu:0"])
 
 
 def placement_mesh(cls: type, /, *args: Any, **kwargs: Any) -> MeshImpl | None:

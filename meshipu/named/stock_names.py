@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 
-# Since release 0.1.18, a required `is_training` has joined the arguments of these functions of `layers`.
+# These functions of `layers` gained a required `is_training` after release 0.1.18.
 GAINED_IS_TRAINING = (
     "dense_relu_dense",
     "dot_product_attention",
@@ -41,7 +41,7 @@ def outfeed(lowering: Any, x: Any) -> Any:
 
 
 def with_optional_is_training(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a call leave out `is_training`. It is then true, since such programs pass a rate of 0."""
+    """Lets a call leave out `is_training`. It is then true, so the dropout rate decides."""
     position = list(inspect.signature(function).parameters).index("is_training")
 
     @functools.wraps(function)

@@ -32,7 +32,7 @@ def softmax(logits):
     "program, options, held_out, inner, outer",
     [
         ("classifier.py", ["--tf1"], slice(48, 54), lambda x: np.maximum(x, 0), softmax),
-        ("regressor.py", [], slice(60, 66), np.tanh, lambda x: x),
+        pytest.param("regressor.py", [], slice(60, 66), np.tanh, np.array, marks=pytest.mark.full),
     ],
     ids=["Estimator", "TPUEstimator"],
 )
