@@ -117,8 +117,7 @@ def _plain_op(like: Any, operands: list[Tensor], waits: list[Any], device: str) 
             outputs = like(*operands)
             return [*outputs, outputs[0].op]
         op = graphs.copy_op(like, operands, device) if like else tf.no_op()
-    if device:
-        keep_whole(op)
+    keep_whole(op)
     return [*op.outputs, op]
 
 

@@ -50,6 +50,7 @@ class DeviceFunction:
         graph = graphs.trace(body, specs, name, effects)
         attributes = graphs.FUNCTION_ATTRIBUTES[style]
         self._name, self._function = name, graphs.define(graph, attributes)
+        self._inlined = style == "inlined"
         self._dtypes = [output.dtype for output in graph.outputs]
         self.captures: Sequence[Tensor] = list(graph.external_captures)
         self._attrs = {
@@ -68,4 +69,8 @@ class DeviceFunction:
                 return list(self._function.call_flat(*arguments) or ())
         graphs.add_function(self._function)
         op = graphs.create_op(self._call, arguments, self._dtypes, self._attrs, self._name, device)
+        if self._inlined and graphs.Context().is_in_control_flow:
+            # The function's constants join a loop or branch only if the call has a control input.
+            with tf.device(device):
+                graphs.add_control_inputs(op, [tf.constant(True).op])
         return list(op.outputs)

@@ -66,7 +66,7 @@ def needed_ops(roots: Iterable[Any], region: Container[Any]) -> list[Any]:
     pending = [root if isinstance(root, tf.Operation) else root.op for root in roots]
     while pending:
         op = pending.pop()
-        if op not in found and op in region and not _stays_outside(op):
+        if op not in found and is_made_in(op, region):
             found.add(op)
             pending += sources(op)
     # Taking a loop's gradient gives the loop new inputs, which are younger than it is.
@@ -90,6 +90,10 @@ def own_ops(ops: Sequence[Any]) -> list[Any]:
 
 def sources(op: Any) -> list[Any]:
     return [*(x.op for x in op.inputs), *op.control_inputs]
+
+
+def is_made_in(op: Any, region: Container[Any]) -> bool:
+    return op in region and not _stays_outside(op)
 
 
 def _stays_outside(op: Any) -> bool:

@@ -9,7 +9,7 @@ from meshipu.compat.tags import forward_op
 from meshipu.ipu.core import system
 from meshipu.ipu.core.blocks import Made, absorb, initial_value
 from meshipu.ipu.core.markers import Given, Pipeline, meaning_of
-from meshipu.ipu.core.program import needed_ops, own_ops, sources
+from meshipu.ipu.core.program import is_made_in, needed_ops, own_ops, sources
 from meshipu.ipu.core.scope import Scope, new_token, value_like
 from meshipu.plan import timetable
 from meshipu.plan.pipeline import Carried, pipeline
@@ -26,7 +26,7 @@ def add_pipeline(
     """Adds the pipeline to `scope`, with the last value of each `wanted` tensor that it makes."""
     loop = traced.loop
     table = timetable.build(traced.schedule, traced.shards, traced.training)
-    kept = {(x.op, x.value_index): x for x in wanted if x.op in loop.region}
+    kept = {(x.op, x.value_index): x for x in wanted if is_made_in(x.op, loop.region)}
     nexts = [state.next for state in loop.states]
     for state in loop.states:
         kept.pop((state.value.op, 0), None)

@@ -16,6 +16,7 @@ from meshipu.ipu.core.program import (
     FUNCTIONAL,
     READS,
     Program,
+    is_made_in,
     must_be_opened,
     needed_ops,
     own_ops,
@@ -93,7 +94,7 @@ class Translation:
         is_inside = tensor.op in self.program.region or tensor.graph.building_function
         if tensor.op.type == "Const" and is_inside:
             return self.literal(tf.make_ndarray(tensor.op.get_attr("value")), tensor)
-        if needed_ops([tensor], self.program.region):
+        if is_made_in(tensor.op, self.program.region):
             raise UserError(
                 f"{tensor.name!r} is made inside a loop's body and used after the loop. Return it "
                 "from the body, or send it through an outfeed queue."
