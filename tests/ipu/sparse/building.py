@@ -63,8 +63,9 @@ class MaskedDense:
 
     def move(self, gradient, count):
         present = block_sums(self.mask, self.block) > 0
-        weakest = np.where(present, block_sums(self.w, self.block), np.inf).argsort(axis=None)
-        wanted = np.where(present, np.inf, -block_sums(gradient, self.block)).argsort(axis=None)
+        sizes = np.where(present, block_sums(self.w, self.block), np.inf)
+        pulls = np.where(present, np.inf, -block_sums(gradient, self.block))
+        weakest, wanted = (x.argsort(axis=None, kind="stable") for x in (sizes, pulls))
         present.flat[weakest[:count]], present.flat[wanted[:count]] = False, True
         self.mask = present.repeat(self.block, 0).repeat(self.block, 1)
         self.w, self.velocity = self.w * self.mask, self.velocity * self.mask

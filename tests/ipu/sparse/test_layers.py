@@ -6,6 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
 from meshipu.ipu.sparse import layers, optimizers, sparse
+from tests.ipu.running import started
 from tests.ipu.sparse.building import block_sums, random_layer
 
 
@@ -22,7 +23,7 @@ from tests.ipu.sparse.building import block_sums, random_layer
         (16, tf.float16, 0.01, 2e-3),
     ],
 )
-def test_outputs_and_gradients_match_a_masked_dense_layer(start, block, dtype, density, tolerance):
+def test_outputs_and_gradients_match_a_masked_dense_layer(block, dtype, density, tolerance):
     rng = np.random.default_rng(1)
     shape = (7 * block, 5 * block)
     layer = random_layer(*shape, density, block, dtype=dtype, use_bias=True, relu=True)
@@ -32,7 +33,7 @@ def test_outputs_and_gradients_match_a_masked_dense_layer(start, block, dtype, d
     loss = tf.reduce_sum(y * dy)
     fetches = [y, *tf.gradients(loss, [x, bias]), layer.get_dense_grad_w(loss)]
     (values_gradient,) = tf.gradients(loss, values)
-    session = start()
+    session = started()
     w, mask = layer.extract_dense().astype(float), layer.extract_mask().astype(float)
     assert mask.sum() == math.ceil(density * 35) * block**2 == values.shape[0]
     b = rng.normal(size=shape[1]).astype(dtype.as_numpy_dtype)
@@ -53,7 +54,7 @@ def test_outputs_and_gradients_match_a_masked_dense_layer(start, block, dtype, d
 
 
 @pytest.mark.parametrize("pooling", ["SUM", "AVG", "MAX"])
-def test_the_dense_gradient_is_pooled_by_magnitude(start, pooling):
+def test_the_dense_gradient_is_pooled_by_magnitude(pooling):
     x, dy = (np.random.default_rng(n).normal(size=(5, n)).astype(np.float32) for n in (12, 8))
     layer = random_layer(block=4, pooling_type=pooling)
     gradient = layer.get_dense_grad_w(tf.reduce_sum(layer(x, True) * dy))
@@ -63,18 +64,18 @@ def test_the_dense_gradient_is_pooled_by_magnitude(start, pooling):
         "AVG": block_sums(whole, 4) / 16,
         "MAX": whole.reshape(3, 4, 2, 4).max((1, 3)),
     }
-    np.testing.assert_allclose(start().run(gradient), expected[pooling], rtol=1e-5)
+    np.testing.assert_allclose(started().run(gradient), expected[pooling], rtol=1e-5)
 
 
 @pytest.mark.parametrize("block", [1, 4, 16])
-def test_nothing_of_the_dense_size_exists_unless_the_flag_is_true(start, block):
+def test_nothing_of_the_dense_size_exists_unless_the_flag_is_true(block):
     # At this batch size, gathering what all the non-zeros read would exceed the dense size.
     layer = random_layer(768, 512, 0.05 if block < 16 else 0.2, block)
     x, flag = tf.placeholder(tf.float32, [100, 768]), tf.placeholder(tf.bool, [])
     loss = tf.reduce_sum(tf.square(layer(x, flag)))
     optimizer = optimizers.SparseOptimizer(tf.train.AdamOptimizer)(sparse_layers=[layer])
     step = [optimizer.minimize(loss), optimizer.dense_gradient(layer), tf.gradients(loss, x)]
-    session = start()
+    session = started()
 
     def largest_tensor(value):
         record, options = tf.RunMetadata(), tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE)
@@ -93,7 +94,7 @@ def test_nothing_of_the_dense_size_exists_unless_the_flag_is_true(start, block):
 
 
 @pytest.mark.parametrize("control_flow_v2", [False, True])
-def test_gradients_pass_through_a_recurrent_loop(start, control_flow_v2):
+def test_gradients_pass_through_a_recurrent_loop(control_flow_v2):
     layer = random_layer(8, 8, 0.5, 2)
     x = tf.constant(np.random.default_rng(0).normal(size=(3, 8)), tf.float32)
     w = tf.constant(layer.extract_dense())
@@ -107,7 +108,7 @@ def test_gradients_pass_through_a_recurrent_loop(start, control_flow_v2):
 
     ours = tf.gradients(repeated(layer), [x, layer.get_values_var()])
     theirs = tf.gradients(repeated(lambda h: h @ w), [x, w])
-    (dx, flat), expected = start().run([ours, theirs])
+    (dx, flat), expected = started().run([ours, theirs])
     layer.sync_internal_representation({"gradient": flat}, {})
     np.testing.assert_allclose(dx, expected[0], atol=1e-5)
     np.testing.assert_allclose(layer.extract_dense(), expected[1] * layer.extract_mask(), atol=1e-5)
@@ -130,13 +131,13 @@ def test_variables_are_made_once_for_each_graph():
             np.testing.assert_allclose(session.run(y), x @ layer.extract_dense(), atol=1e-5)
 
 
-def test_a_dense_layer_can_take_a_sparse_one_s_place(start):
+def test_a_dense_layer_can_take_a_sparse_one_s_place():
     layer = layers.DenseFcLayer(3, "out", use_bias=True, relu=True)
     x = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     y = layer(x, tf.constant(True))
     layer.create_placeholders()
     assert (layer.is_sparse(), layer.feed_dict()) == (False, {})
-    found = start().run({"y": y, **{v.op.name: v for v in tf.trainable_variables()}})
+    found = started().run({"y": y, **{v.op.name: v for v in tf.trainable_variables()}})
     expected = np.maximum(x @ found["out/weight"] + found["out/bias"], 0)
     np.testing.assert_allclose(found["y"], expected, atol=1e-6)
 
@@ -201,6 +202,6 @@ def synced(*arguments):
         (unrelated_loss, "the loss op does not depend on it"),
     ],
 )
-def test_mistakes(start, mistake, message):
+def test_mistakes(mistake, message):
     with pytest.raises(UserError, match=message):
         mistake()

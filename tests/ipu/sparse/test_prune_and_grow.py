@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
 from meshipu.ipu.sparse import layers, optimizers, sparse, sparse_training
+from tests.ipu.running import started
 from tests.ipu.sparse.building import MaskedDense, move_on_host, random_layer, read_back
 
 Momentum = optimizers.SparseOptimizer(tf.train.MomentumOptimizer)
@@ -51,10 +52,10 @@ class Trainer:
 
 @pytest.mark.parametrize("where", ["host", "graph"])
 @pytest.mark.parametrize(("block", "pooling"), [(1, "NONE"), (2, "SUM"), (8, "NONE")])
-def test_rigl_matches_a_masked_dense_matrix(start, where, block, pooling):
+def test_rigl_matches_a_masked_dense_matrix(where, block, pooling):
     layer = random_layer(7 * block, 5 * block, 0.3, block, pooling_type=pooling)
     trainer, oracle = Trainer(layer, where), MaskedDense(layer, 0.02, 0.9)
-    session, first_mask = start(), oracle.mask
+    session, first_mask = started(), oracle.mask
     session.graph.finalize()
     for number in range(1, 11):
         trainer.step(session, number)
@@ -92,10 +93,10 @@ def test_a_run_resumed_between_updates_equals_an_undisturbed_one(tmp_path, where
 
 
 @pytest.mark.parametrize("where", ["host", "graph"])
-def test_random_growth_reaches_every_free_position_and_no_other(start, where):
+def test_random_growth_reaches_every_free_position_and_no_other(where):
     layer = random_layer(4, 5, 0.5)
     trainer, before = Trainer(layer, where, "random"), layer.extract_mask()
-    session, reset, grown = start(), tf.global_variables_initializer(), 0
+    session, reset, grown = started(), tf.global_variables_initializer(), 0
     for number in range(EVERY, 50 * EVERY, EVERY):
         session.run(reset)
         trainer.step(session, number)
@@ -107,17 +108,17 @@ def test_random_growth_reaches_every_free_position_and_no_other(start, where):
 
 
 @pytest.mark.parametrize("where", ["host", "graph"])
-def test_no_more_move_than_there_are_free_positions(start, where):
+def test_no_more_move_than_there_are_free_positions(where):
     layer = random_layer(4, 5, 0.9)
     trainer, before = Trainer(layer, where), layer.extract_mask()
-    trainer.step(start(), EVERY)
+    trainer.step(started(), EVERY)
     assert layer.extract_mask()[before == 0].tolist() == [1, 1]
     assert layer.extract_mask().sum() == 18
 
 
-def test_values_read_without_a_restored_pattern_are_not_written_back(start):
+def test_values_read_without_a_restored_pattern_are_not_written_back():
     layer = random_layer()
-    trainer, session = Trainer(layer, "host"), start()
+    trainer, session = Trainer(layer, "host"), started()
     restored = random_layer(seed=1).weights.metainfo()
     session.run(layer.get_metainfo_var().assign(restored))
     layer.sync_internal_representation({"v": session.run(layer.get_values_var())}, {}, {"m": None})
@@ -142,7 +143,7 @@ def test_a_checkpoint_of_format_1_restores_into_its_own_shape_only():
         restored_matrix((6, 4))
 
 
-def test_slots_follow_their_weights_unasked(start):
+def test_slots_follow_their_weights_unasked():
     layer = layers.SparseFcLayer.from_triplets(3, [5, 2], [0, 1], [2, 0], [1.0, 2.0], {}, "fc")
     optimizer = tf.train.MomentumOptimizer(0.1, 0.9)
     optimizer.minimize(layer(tf.ones([5, 2])))
@@ -154,10 +155,10 @@ def test_slots_follow_their_weights_unasked(start):
         layer.record_slot_var("m", optimizer)
 
 
-def test_a_layer_that_cannot_be_updated_stays_as_it_is(start):
+def test_a_layer_that_cannot_be_updated_stays_as_it_is():
     layer = random_layer(disable_updating=True)
     y, before = layer(np.eye(12, dtype=np.float32)), layer.extract_dense()
-    write, session = layer.update_sparsity_op(), start()
+    write, session = layer.update_sparsity_op(), started()
     move_on_host(layer, np.ones((12, 8)), 3)
     assert layer.feed_dict() == {}
     session.run(write)
@@ -207,7 +208,7 @@ def test_mistakes(gradient, count, method, message):
         move_on_host(random_layer(), gradient, count, grow_method=method)
 
 
-def test_mistakes_with_the_optimizer(start):
+def test_mistakes_with_the_optimizer():
     with pytest.raises(ValueError, match="a prune_and_grow_outfeed queue must be provided"):
         Momentum(0.1, 0.9, dense_gradient_condition=True)
     with pytest.raises(TypeError, match="takes a subclass"):
@@ -221,4 +222,4 @@ def test_mistakes_with_the_optimizer(start):
     gradient = layer.get_dense_grad_w(layer(tf.ones([5, 12]), tf.constant(False)))
     move = sparse_training.prune_and_grow_op(layer, 1, gradient)
     with pytest.raises(tf.errors.InvalidArgumentError, match="compute_dense_grad_w is false"):
-        start().run(move)
+        started().run(move)
