@@ -113,6 +113,9 @@ def _read_formula(traced: Any, scalars: bool) -> Formula | None:
             continue
         dtype = op.outputs[0].dtype.name
         value = tf.get_static_value(op.outputs[0]) if op.type in ("Const", "Fill") else None
+        sizes = op.inputs[0].op if op.type == "Fill" else None
+        if sizes is not None and sizes.type == "Shape" and sizes.inputs[0].op in numbers:
+            value = tf.get_static_value(op.inputs[1])  # `tf.ones_like`, on an unknown shape.
         if kind in ("Identity", "StopGradient") or (scalars and kind in _SHAPE_OPS):
             if op.inputs[0].op in numbers:
                 numbers[op] = numbers[op.inputs[0].op]

@@ -72,9 +72,6 @@ DECODERS = {
     ],
     "bilinear": lambda: [layers.GeneralBilinearSelfAttention([("heads", 2)])],
     "branched": lambda: [attention(layers.BranchedSelfAttention)],
-    "experts' attention": lambda: [
-        attention(layers.ExpertsSelfAttention, shared_kv=True, num_experts=4, hidden_size=6)
-    ],
     "separable convolution": lambda: [layers.SeparableConv1DLayer(-2, 0, WIDTH)],
     "light convolution": lambda: [layers.LocalConvAttnBlock(-2, 0, WIDTH)],
     "dynamic convolution": lambda: [
@@ -107,8 +104,11 @@ DECODERS = {
         for gating in ("top_2", "top_n", "switch", "switch_max", "ntlb", "expert_selection")
     },
 }
-# These look at later tokens, so they have no place in a decoder.
+# These cannot decode one token at a time.
 ENCODERS = {
+    "experts' attention": lambda: [
+        attention(layers.ExpertsSelfAttention, shared_kv=True, num_experts=4, hidden_size=6)
+    ],
     "hybrid": lambda: [attention(attention_func="hybrid")],
     "convolution": lambda: [layers.Conv1DLayer(3, WIDTH)],
     "evolved encoder": lambda: [
@@ -133,3 +133,23 @@ def test_sampling(name):
         return models.sampled(m, models.unitransformer(DECODERS[name](), layout), temperature=1.0)
 
     np.testing.assert_array_equal(models.decode(ids, LAYOUT), models.decode(ids, ONE))
+
+
+def bert_with_experts(m, layout):
+    options = {"position_signal": "relative_attention_bias", "residual_structure": "direct"}
+    return models.bert_loss(m, layout, block_layers="attention,moe", **options)
+
+
+def translation(m, layout):
+    return models.translation_loss(m, models.bitransformer(layout))
+
+
+@pytest.mark.parametrize(
+    ("loss", "layout"),
+    [
+        (bert_with_experts, ("rows:2,cols:2", "batch:rows,experts:rows,num_heads:cols")),
+        (translation, models.SPLIT),
+    ],
+)
+def test_training_whole_models(loss, layout):
+    assert_same(models.train(loss, layout), models.train(loss, ONE))

@@ -14,7 +14,7 @@ from pathlib import Path
 import meshipu
 
 
-def test_modules():
+def wheel_modules():
     paths = (p for p in importlib.metadata.files("mesh-tensorflow") if p.name.endswith("_test.py"))
     return sorted(".".join(p.with_suffix("").parts) for p in paths if "experimental" not in p.parts)
 
@@ -48,7 +48,7 @@ if __name__ == "__main__":
     prepare_process()
     with meshipu.activate():  # Loads everything once, for all the forks.
         pass
-    for name in sys.argv[2:] or test_modules():
+    for name in sys.argv[2:] or wheel_modules():
         child = multiprocessing.get_context("fork").Process(
             target=run, args=(name, Path(sys.argv[1])), daemon=True
         )

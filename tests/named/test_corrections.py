@@ -7,6 +7,7 @@ import pytest
 from meshipu.named import corrections
 from meshipu.named.corrections.table import CORRECTIONS
 from tests.named import (  # noqa: F401  (They register their tests.)
+    test_corrected_decoding,
     test_corrected_interface,
     test_corrected_values,
     test_precision,

@@ -22,7 +22,7 @@ def _finite_or_zero(x: tf.Tensor) -> tf.Tensor:
 
 
 def _one_if_zero(x: tf.Tensor) -> tf.Tensor:
-    return tf.where_v2(tf.equal(x, 0), tf.ones_like(x), x)
+    return tf.where_v2(tf.equal(x, 0), tf.constant(1, x.dtype), x)
 
 
 class _Exponentials:

@@ -1,9 +1,22 @@
 """The search for a layout."""
 
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
+from google.protobuf import text_format
+
 from meshipu.errors import UserError
+
+
+def print_solution(stock: Callable[..., None]) -> Callable[..., None]:
+    def mended(model: Any, solver: Any) -> None:
+        from ortools.sat import cp_model_pb2
+
+        message = text_format.Parse(str(model.Proto()), cp_model_pb2.CpModelProto())
+        stock(SimpleNamespace(Proto=lambda: message), solver)
+
+    return mended
 
 
 def mesh_shapes(stock: Any) -> Callable[..., Iterator[list[int]]]:

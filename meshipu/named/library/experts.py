@@ -47,23 +47,6 @@ def layer(stock: Function) -> Function:
     return mended
 
 
-def call(stock: Function) -> Function:
-    """One position at a time is a sequence of length 1, whatever the output's width."""
-
-    @functools.wraps(stock)
-    def mended(self: Any, context: Any, x: Any, losses: Any = None) -> Any:
-        if context.length_dim in x.shape.dims:
-            return stock(self, context, x, losses)
-        context = copy.copy(context)
-        context.length_dim = one = mtf.Dimension("length", 1)
-        y = stock(self, context, mtf.reshape(x, [*x.shape[:-1], one, x.shape[-1]]), losses)
-        if isinstance(y, list):
-            return [mtf.reshape(part, part.shape - one) for part in y]
-        return mtf.reshape(y, y.shape - one)
-
-    return mended
-
-
 def _completed(hparams: Any) -> Any:
     """The hyperparameters, with the default of `MoE1D`'s argument for each that they lack."""
     hparams = copy.copy(hparams)

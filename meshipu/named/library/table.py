@@ -1,7 +1,7 @@
 """Every correction to Mesh TensorFlow's model library, with what stock does wrong."""
 
 from meshipu.named.corrections.entry import LazyCorrection
-from meshipu.named.library import attention, auto, experts, flags, stacks
+from meshipu.named.library import attention, auto, experts, flags, stacks, vocabulary
 
 _PARSES = "Parses the program's whole command line, and fails on arguments that are not its own."
 _NEEDS_MASK = "Fails in training without a padding mask."
@@ -51,20 +51,26 @@ CORRECTIONS = (
     LazyCorrection(
         "transformer.heterogeneous_moe", "transformer_moe_layer_v1", experts.layer, _LAYER
     ),
-    LazyCorrection(
-        "transformer.moe",
-        "MoE1D.call",
-        experts.call,
-        "Fails in decoding if its output is not as wide as its input.",
-    ),
     LazyCorrection("transformer.transformer", "LayerStack.call", stacks.call, _RECOMPUTES),
     LazyCorrection(
         "transformer.transformer", "ReversibleLayerStack.call", stacks.call, _RECOMPUTES
+    ),
+    LazyCorrection(
+        "transformer.vocabulary",
+        "Vocabulary.decode_tf",
+        vocabulary.absent,
+        "Only raises, yet is called off a TPU, so the library's own vocabularies cannot predict.",
     ),
     LazyCorrection(
         "auto_mtf.api",
         "_mesh_shape_iterator",
         auto.mesh_shapes,
         "Never ends unless the number of machines is a power of two.",
+    ),
+    LazyCorrection(
+        "auto_mtf.print_cp_model_solution",
+        "print_solution",
+        auto.print_solution,
+        "Takes the solver's model for a protocol buffer, which it no longer is in OR-Tools 9.15.",
     ),
 )

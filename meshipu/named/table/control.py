@@ -143,7 +143,6 @@ def print_values(t: Translation, op: Any) -> Sequence[Value]:
 
 def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
     """An operation that the table lacks lowers itself, with stock's slice-by-slice calls."""
-    impl = t.impl
     if type(op).lower is mtf.Operation.lower:
         raise UserError(f"Operation {op.name!r} is a {type(op).__name__}, which has no `lower`.")
 
@@ -154,6 +153,7 @@ def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
                     f"Operation {op.name!r} lowers itself, so it needs even splits, but axis "
                     f"{dim.axis!r} ({dim.parts}) does not divide {dim.name!r} ({dim.size})."
                 )
+        impl = t.impl.of_stage(instruction.place)
         lowering = mtf.Lowering(mtf.Graph(), {}, autostack=False)
         lowering.mesh_to_impl = {op.mesh: impl}
         lowering.tensors = {x: impl.LaidOutTensor(list(s)) for x, s in zip(op.inputs, inputs)}
