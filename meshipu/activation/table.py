@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from meshipu.compat import exporting, sessions, tf1, tpu
+from meshipu.compat import exporting, grappler, sessions, summaries, tf1, tpu
 from meshipu.compat.aliases import alias
 from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import stock as stock_hooks
@@ -53,6 +53,11 @@ REROUTES = (
         "Session",
         "A session has one CPU device unless its config asks for more, and programs do not ask.",
         partial(sessions.reroute_sessions, _offer_devices),
+    ),
+    Reroute(
+        "graph optimizer",
+        "It finds nothing to improve in a lowered graph, and takes seconds to look.",
+        grappler.skip_lowered_graphs,
     ),
     _class(
         stock.PlacementMeshImpl,
@@ -113,6 +118,11 @@ REROUTES = (
         "cross_replica_sum",
         "CrossShardOptimizer calls it, and only a TPU has its kernel.",
         tpu.sum_over_one_replica,
+    ),
+    Reroute(
+        "tf.summary.scalar",
+        "Host calls use it, and it fails unless TensorBoard is installed.",
+        summaries.write_scalars_without_tensorboard,
     ),
     _module(
         "tensorflow.python.estimator",

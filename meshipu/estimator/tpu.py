@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import tpu
+from meshipu.compat import exporting, tpu
 from meshipu.compat.estimator import saver_hook_settings
 from meshipu.runtime.host_ops import ancestors
 
@@ -64,6 +64,7 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
         config = given["config"]
         self._context: Context | None = None
         self._loop: _Loop | None = None
+        self._predicting = False
         # Stock explains what is wrong with any other config.
         if isinstance(config, tf.estimator.tpu.RunConfig) and not (
             given["use_tpu"] and tpu.is_named_by(config)
@@ -104,10 +105,11 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
         return super().evaluate(self._fed(input_fn), *args, **kwargs)
 
     def predict(self, input_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return super().predict(self._fed(input_fn), *args, **kwargs)
+        return super().predict(self._fed(input_fn, predicting=True), *args, **kwargs)
 
-    def _fed(self, input_fn: Callable[..., Any]) -> Any:
+    def _fed(self, input_fn: Callable[..., Any], predicting: bool = False) -> Any:
         def with_context(params: Any, **arguments: Any) -> Any:
+            self._predicting = predicting
             return input_fn(params=_extended(params, context=self._context), **arguments)
 
         ours = self._context and callable(input_fn)
@@ -116,6 +118,14 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
     def _on_the_mesh(self, model_fn: Callable[..., Any]) -> Any:
         def with_context(params: Any, **arguments: Any) -> Any:
             params = _extended(params, context=self._context, use_tpu=self._asked["use_tpu"])
+            rows, size = None, self._asked["predict_batch_size"]
+            if (
+                self._predicting
+                and not exporting.in_progress.get()
+                and self._asked["use_tpu"]
+                and size
+            ):
+                arguments["features"], rows = _padded(arguments["features"], size)
             outside = _in_model_fn.set(True)
             try:
                 spec = model_fn(params=params, **arguments)
@@ -123,6 +133,9 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
                 _in_model_fn.reset(outside)
             if isinstance(spec, tf.estimator.tpu.TPUEstimatorSpec):
                 spec = spec.as_estimator_spec()
+            if rows is not None and isinstance(spec, tf.estimator.EstimatorSpec):
+                real = tf.nest.map_structure(lambda x: x[:rows], spec.predictions)
+                return spec._replace(predictions=real)
             if self._loop and getattr(spec, "mode", None) == tf.estimator.ModeKeys.TRAIN:
                 return self._loop.joined(spec)
             return spec
@@ -148,6 +161,24 @@ def with_any_topology(arrange: Callable[..., Any]) -> Callable[..., Any]:
         return arrange(logical_shape, *args, **kwargs)
 
     return in_order
+
+
+def _padded(features: Any, size: int) -> tuple[Any, tf.Tensor | None]:
+    """Fills a batch of unknown length with zeros, as a TPU does. Also returns its true length."""
+    tensors = tf.nest.flatten(features)
+    if not all(isinstance(x, tf.Tensor) and x.shape.rank for x in tensors) or all(
+        x.shape[:1].is_fully_defined() for x in tensors
+    ):
+        return features, None
+    rows = tf.shape(tensors[0])[0]
+    fits = tf.assert_less_equal(rows, size, message="A batch exceeds predict_batch_size.")
+
+    def pad(x: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies([fits]):
+            filling = tf.zeros(tf.concat([[size - rows], tf.shape(x)[1:]], 0), x.dtype)
+        return tf.ensure_shape(tf.concat([x, filling], 0), [size, *x.shape.as_list()[1:]])
+
+    return tf.nest.map_structure(pad, features), rows
 
 
 def _extended(params: Any, **entries: Any) -> Any:

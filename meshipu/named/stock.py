@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import exporting, sessions, tpu
+from meshipu.compat import exporting, grappler, sessions, tpu
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutWarning
 from meshipu.named.lowering import Lowering
@@ -52,6 +52,7 @@ class StockLowering(Lowering):
             ours = {given: _for_a_server(impl, graph) for given, impl in ours.items()}
         meshes = {mesh: ours[impl] for mesh, impl in mesh_to_impl.items()}
         super().__init__(graph, meshes, *args, **kwargs)
+        grappler.mark_lowered()
         assignments = [op for op in graph.operations if isinstance(op, mtf.Assign)]
         self.operations = _OnDemand(assignments, self.lowered_operation)
         self.variables = _OnDemand(graph.all_variables, lambda v: _LaidOutVariable(self, v))

@@ -184,3 +184,30 @@ def test_under_tf1_every_other_import_still_leads_where_it_did():
     assert (program["Saver"], program["placeholder"]) == (tf.train.Saver, tf.placeholder)
     assert program["tensorflow"].__version__ == tf.__version__
     assert library["tf"] is sys.modules["tensorflow"]
+
+
+IPU_PROGRAM = """
+import tensorflow as tf
+from ipu_sparse_ops import layers, optimizers, sparse, sparse_training
+from ipu_tensorflow_addons.layers import rnn_ops
+from tensorflow.compiler.plugin.poplar.ops import gen_ipu_ops
+from tensorflow.python import ipu
+from tensorflow.python.ipu.ops.cross_replica_ops import cross_replica_sum
+from tensorflow.python.ipu.scopes import ipu_scope
+
+config = ipu.config.IPUConfig()
+config.auto_select_ipus = 4
+config.configure_ipu_system()
+x = tf.placeholder(tf.float32, [2])
+with ipu_scope("/device:IPU:0"):
+    (total,) = ipu.ipu_compiler.compile(cross_replica_sum, [x])
+with tf.Session() as session:
+    print(session.run(total, {x: [1, 2]}).tolist())
+"""
+
+
+@pytest.mark.full
+def test_an_ipu_program_runs_with_its_own_imports(tmp_path):
+    (tmp_path / "script.py").write_text(IPU_PROGRAM)
+    (tmp_path / "ipu_sparse_ops.py").write_text("raise OSError('needs an IPU')")
+    assert meshipu_run("--tf1", "script.py", cwd=tmp_path).stdout == "[4.0, 8.0]\n"

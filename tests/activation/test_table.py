@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
 
 import meshipu
 from meshipu import mtf
@@ -30,6 +31,30 @@ def lowered(impl):
 def many_devices():
     with tf.Session(config=tf.ConfigProto(device_count={"CPU": 1})) as session:
         return len(session.list_devices()) > 8
+
+
+def skips_the_graph_optimizer():
+    def is_folded(config):
+        trace, options = tf.RunMetadata(), tf.RunOptions(output_partition_graphs=True)
+        with tf.Session(config=config) as session:
+            session.run(twice_negated, {x: 1.0}, options, trace)
+        return all(node.op != "Neg" for graph in trace.partition_graphs for node in graph.node)
+
+    x = tf.placeholder(tf.float32, [])
+    twice_negated = tf.exp(tf.negative(tf.negative(x)))
+    assert is_folded(None)
+    lowered(MADE_EARLY)
+    assert is_folded(tf.ConfigProto(graph_options={"rewrite_options": {"min_graph_nodes": -1}}))
+    return not is_folded(None)
+
+
+def writes_scalars_without_tensorboard():
+    with mock.patch.dict(sys.modules, {"tensorboard.summary.v2": None}):
+        try:
+            return tf2.summary.scalar("name", 1.0, step=0) is not None
+        except Exception as error:
+            assert "TensorBoard is not installed" in str(error)
+            return False
 
 
 def leaves_variables_unstacked():
@@ -114,6 +139,7 @@ IPU_PATHS = {
 }
 PROBES = {
     "Session": many_devices,
+    "graph optimizer": skips_the_graph_optimizer,
     "PlacementMeshImpl": lambda: isinstance(Placement("x:2", "", ["", ""]), meshipu.MeshImpl),
     "SimdMeshImpl": lambda: isinstance(
         mtf.simd_mesh_impl.SimdMeshImpl("x:2", ""), meshipu.MeshImpl
@@ -138,6 +164,7 @@ PROBES = {
     ),
     "TPUClusterResolver": resolves_without_stock,
     "cross_replica_sum": lambda: tf.tpu.cross_replica_sum(tf.ones([]), [[0]]).op.type == "Identity",
+    "tf.summary.scalar": writes_scalars_without_tensorboard,
     "tensorflow.python.estimator": imports(
         "tensorflow.python.estimator.model_fn", "tensorflow_estimator.python.estimator.model_fn"
     ),

@@ -126,6 +126,30 @@ def test_the_scaffold_the_metrics_and_the_three_batch_sizes(tmp_path):
     assert "context" not in second.params
 
 
+def test_prediction_pads_a_short_batch_and_drops_the_padding(tmp_path):
+    def points(batch):
+        return lambda params: tf.data.Dataset.from_tensor_slices(tf.range(7.0)).batch(batch)
+
+    trained = estimator(tmp_path).train(numbers, steps=1)
+    assert [row["shifted"] for row in trained.predict(points(3))] == list(range(1, 8))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="exceeds predict_batch_size"):
+        next(trained.predict(points(4)))
+
+
+def test_mesh_tensorflows_host_call_writes_each_steps_summary(tmp_path):
+    def model_fn(features, labels, mode, params):
+        spec = adder(features, labels, mode, params)
+        tf.add_to_collection(mtf.utils.SCALAR_SUMMARIES_COLLECTION_KEY, ("number", spec.loss))
+        host_call = mtf.utils.create_host_call(str(tmp_path / "host"))
+        return api.TPUEstimatorSpec(mode, None, spec.loss, spec.train_op, host_call=host_call)
+
+    estimator(tmp_path, model_fn).train(numbers, steps=6)
+    (path,) = (tmp_path / "host").iterdir()
+    values = [x for event in tf.train.summary_iterator(str(path)) for x in event.summary.value]
+    assert {(x.tag, x.metadata.plugin_data.plugin_name) for x in values} == {("number", "scalars")}
+    assert [tf.make_ndarray(x.tensor) for x in values] == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_data_parallel_program_trains_on_whole_batches_and_exports(tmp_path):
     def model_fn(features, mode, params):
         w = tf.get_variable("w", initializer=1.0)
