@@ -36,8 +36,10 @@ class Means(tf.train.SessionRunHook):
         def mean(sums: tf.Tensor, name: str) -> tf.Tensor:
             return tf.div_no_nan(sums[column[name]], sums[1])
 
-        now, then = (sums[0] * mean(sums, "loss") for sums in (after, before))
-        self.loss = tf.cast(tf.where(tf.is_finite(then), now - then, now), tf.float32)
+        # Rounded first, as Estimator's own total is, so that rounding does not build up.
+        now, then = (tf.cast(sums[0] * mean(sums, "loss"), tf.float32) for sums in (after, before))
+        with tf.control_dependencies([update]):
+            self.loss = tf.where(tf.is_finite(then), now - then, now)
         final = totals.read_value()
         self._examples = tf.cast(final[1], tf.int64)
         values = {name: tf.cast(mean(final, name), tf.float32) for name in added if name != "loss"}

@@ -37,7 +37,7 @@ class IPUPipelineEstimatorSpec:
         eval_metrics_fn: Gets the last stage's outputs on the host, each `[micro_batches,
             (replicas,) ...]`. Returns a dict of metrics, and under "loss" a tensor to average.
         optimizer_function: Gets the last stage's outputs. Returns an `OptimizerFunctionOutput`.
-        loss_accumulator_dtype: For the hardware. Losses are always averaged in float32.
+        loss_accumulator_dtype: For the hardware. Losses are always averaged in float32 or wider.
         count_gradient_accumulation_as_iterations: Whether `iterations_per_loop` and steps count
             micro-batches, or weight updates. By default they count micro-batches if
             `gradient_accumulation_count` divides `iterations_per_loop`.
@@ -227,7 +227,7 @@ def _evaluation(spec: IPUPipelineEstimatorSpec, results: Results) -> dict[str, A
     loss = metrics.pop("loss")
     if isinstance(loss, tuple):
         raise UserError("The 'loss' from `eval_metrics_fn` must be a tensor, not a metric's pair.")
-    mean = tf.reduce_mean(tf.cast(loss, tf.float32))
+    mean = tf.reduce_mean(tf.cast(loss, tf.float64))
     return {"losses": tf.fill([results.batches], mean), "eval_metric_ops": metrics}
 
 

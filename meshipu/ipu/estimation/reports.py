@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
@@ -42,7 +43,7 @@ def _training(spec: Any, options: IPURunConfig) -> Report:
         )
     arguments = tf.nest.map_structure(tf.convert_to_tensor, arguments)
     scalars = {
-        tf.compat.as_str(tf.get_static_value(summary.op.inputs[0])): summary.op.inputs[1]
+        np.asarray(tf.get_static_value(summary.op.inputs[0])).item(): summary.op.inputs[1]
         for summary in take_summaries("ScalarSummary")
     }
     replicas = [options.num_replicas] if options.num_replicas > 1 else []

@@ -5,6 +5,7 @@ call can be made as short as the input that is left, and no loop meets the end o
 """
 
 import logging
+import re
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -20,6 +21,11 @@ logger = logging.getLogger("meshipu")
 # A collection whose key is not a string stays out of exported graphs.
 _KEY = ("meshipu_supply",)
 _ENDLESS = tf.data.experimental.INFINITE_CARDINALITY
+# The dataset ops that cannot end an endless input, which is their first.
+_UNENDING = re.compile(
+    r"(Legacy)?(Parallel|Padded)?(Batch|Filter|FlatMap|IgnoreErrors|Interleave|Map|MapAndBatch"
+    r"|Options|Prefetch|Rebatch|Shard|Shuffle|Skip|Unbatch)Dataset(V\d+)?"
+)
 
 
 class Supply(tf.train.SessionRunHook):
@@ -57,7 +63,7 @@ class Supply(tf.train.SessionRunHook):
         self.batches = tf.placeholder(tf.int32, [], "batches")
         self._skip = tf.placeholder(tf.int64, [], "skip")
         self._call_size = tf.placeholder(tf.int64, [], "call_size")
-        self.is_endless = tf.equal(dataset.cardinality(), _ENDLESS)
+        self.is_endless = _is_endless(dataset)
 
         # The infeed reads whichever dataset this variable holds.
         source = tf.raw_ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name="infeed_source")
@@ -161,3 +167,12 @@ class Limit(tf.train.SessionRunHook):
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         if self._steps and self._supply.steps_taken >= self._steps:
             run_context.request_stop()
+
+
+def _is_endless(dataset: tf.data.Dataset) -> tf.Tensor:
+    """Looks upstream, since many steps lose the count, such as the `map` of TensorFlow 1."""
+    chain = [tf.data.experimental.to_variant(dataset)]
+    while _UNENDING.fullmatch(chain[-1].op.type):
+        chain.append(chain[-1].op.inputs[0])
+    counts = [tf.raw_ops.DatasetCardinality(input_dataset=each) for each in chain]
+    return tf.reduce_any(tf.equal(counts, _ENDLESS))
