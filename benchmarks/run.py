@@ -71,6 +71,23 @@ def launch(entry: Entry, workload: str, mesh_shape: str, layout: str) -> Iterato
         yield Worker(process)
 
 
+@contextlib.contextmanager
+def launch_on_cores(module: str, cores: int, **options: Any) -> Iterator[Worker]:
+    """Starts a contestant that takes its options as JSON, and may use only so many cores."""
+    allowed = sorted(os.sched_getaffinity(0))
+    if len(allowed) < cores:
+        sys.exit(f"This benchmark needs {cores} cores.")
+    with subprocess.Popen(
+        [sys.executable, "-m", module, json.dumps(options)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "2"},
+        text=True,
+        preexec_fn=lambda: os.sched_setaffinity(0, allowed[:cores]),
+    ) as process:
+        yield Worker(process)
+
+
 def time_steps(workload: str, devices: int, rounds: int) -> None:
     entries = ENTRIES if devices == 1 else [*ENTRIES, RING]
     count = STEPS_PER_TURN[workload]

@@ -112,11 +112,16 @@ def main() -> None:
         vars(meshipu)["mtf"] = mtf
     else:
         _ = meshipu.Lowering
+    serve(lambda: Contestant(*sys.argv[1:]))
+
+
+def serve(make: Callable[[], Any]) -> None:
+    """Builds a contestant, then calls the method that each command names."""
     tf.disable_eager_execution()
     built = []
 
     def build() -> dict[str, Any]:
-        built.append(Contestant(*sys.argv[1:]))
+        built.append(make())
         return {"nodes": len(tf.get_default_graph().get_operations())}
 
     _answer(build)

@@ -71,7 +71,8 @@ class IPUInfeedQueue:
     def deleter(self) -> Any:
         """An op that drops the position in the data, and what was prefetched."""
         with feeds.on_host():
-            gone = tf.raw_ops.DestroyResourceOp(resource=self._live, ignore_lookup_error=False)
+            with tf.control_dependencies([tf.raw_ops.VariableShape(input=self._live)]):
+                gone = tf.raw_ops.DestroyResourceOp(resource=self._live)
             with tf.control_dependencies([gone]):
                 return self._iterator.make_initializer(self._dataset.take(0))
 

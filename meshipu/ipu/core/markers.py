@@ -161,24 +161,6 @@ def meaning_of(op: Any) -> object:
     return getattr(op, "meshipu_meaning", None)
 
 
-def is_marker(op: Any) -> bool:
-    """Whether `op` only carries values into or out of a program, a loop or a queue."""
-    return isinstance(meaning_of(op), Feed | Given | Loop | Pipeline | Results)
-
-
-def source_of(tensor: Tensor) -> Tensor:
-    """Looks back through the results of programs and loops, and the parameters of loops."""
-    op, position = tensor.op, tensor.value_index
-    if op.type == "Identity" and isinstance(meaning_of(op.inputs[0].op), Results):
-        return source_of(op.inputs[0])
-    meaning = meaning_of(op)
-    if isinstance(meaning, Loop):
-        return source_of(meaning.states[position].next)
-    if isinstance(meaning, Given | Results) and position < len(op.inputs):
-        return source_of(op.inputs[position])
-    return tensor
-
-
 def walk(ops: Iterable[Any]) -> Iterator[Any]:
     """The ops, and those inside their branches, loops and calls."""
     for op in ops:
