@@ -54,7 +54,7 @@ def fuse(
     return needed(_in_dependency_order(sorted(units, key=order.__getitem__)), wanted)
 
 
-def _fusible(instruction: Instruction) -> bool:
+def is_fusible(instruction: Instruction) -> bool:
     """What is fused depends on the size of a slice, so it must not show in the result.
 
     That rules out what XLA computes otherwise than TensorFlow's kernels: it skips rounding to 16
@@ -87,7 +87,7 @@ def _is_extremum(instruction: Instruction) -> bool:
     return instruction.attrs.get("how") in ("max", "min")
 
 
-def _reads_from_memory(instruction: Instruction) -> bool:
+def reads_from_memory(instruction: Instruction) -> bool:
     """A maximum and the comparison in its gradient must see the very same numbers. Computed again
     in another kernel, they might round otherwise.
     """
@@ -121,10 +121,10 @@ def _groups(
 
     for instruction in program:
         depth = max((depths.get(x, 0) for x in instruction.inputs), default=0)
-        if not _fusible(instruction):
+        if not is_fusible(instruction):
             depths.update(dict.fromkeys(instruction.outputs, depth + 1))
             continue
-        depths[instruction.output] = depth = depth + _reads_from_memory(instruction)
+        depths[instruction.output] = depth = depth + reads_from_memory(instruction)
         neighbours = [makers[x] for x in instruction.inputs if x in makers and depths[x] == depth]
         if neighbours or any(x.size >= LARGE for x in (*instruction.inputs, instruction.output)):
             makers[instruction.output] = leaders[instruction] = instruction
@@ -143,7 +143,7 @@ def _stored(
     users = collections.defaultdict(set)
     for instruction in program:
         for x in instruction.inputs:
-            users[x].add(None if _reads_from_memory(instruction) else groups.get(instruction))
+            users[x].add(None if reads_from_memory(instruction) else groups.get(instruction))
     stored, wanted = set(), set(wanted)
     reads: dict[Value, frozenset[Value]] = {}
     for instruction, group in groups.items():

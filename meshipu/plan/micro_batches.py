@@ -18,9 +18,8 @@ from meshipu.plan.rules.convolution import ROLES
 
 BATCH = "batch"
 
-_BY_NAME = frozenset(
-    "after arrange call contract cumsum gather map print reduce scatter top_k window".split()
-)
+# Kinds that work on any part of a dimension, unless it is their attribute `dim`.
+_BY_NAME = frozenset({"arrange", "contract", "cumsum", "gather", "map", "reduce", "scatter"})
 
 
 class Split(NamedTuple):
@@ -93,14 +92,16 @@ class MicroBatches(Algebra):
         for x in instruction.outputs:
             if split := splits.get(x) or self._by_name(x):
                 self._examples[x] = split
-        weights = (x for x in inputs if x in self._learned and x.dims and x not in self._examples)
-        if splits and (in_parts or any(weights)):
+        if splits and (in_parts or self._has_weights(inputs)):
             self._compute_in_parts(instruction, splits)
             self._in_parts.update(x for x in instruction.outputs if x in splits)
         else:
             for x in in_parts:
                 self.join(x, instruction.origin)
             self.instructions.append(instruction)
+
+    def _has_weights(self, operands: Sequence[Value]) -> bool:
+        return any(x in self._learned and x.dims and x not in self._examples for x in operands)
 
     def _without_idle_waits(self, after: Instruction) -> Instruction:
         """`recompute_grad` has every argument wait for the gradient, only to keep it from merging
@@ -217,6 +218,8 @@ def _align(instruction: Instruction, x: Value, split: Split, count: int) -> Spli
         fits = dim.name in attrs["splittable"] and (kept or sums)
     elif kind in ("after", "print"):
         fits = kept
+    elif kind == "top_k":
+        fits = all(dim in y.dims for y in values)
     else:
         fits = kind in _BY_NAME and attrs.get("dim") != dim
     return {y: split for y in values if dim in y.dims} if fits else {}

@@ -7,7 +7,7 @@ Where work on single examples needs a result over the whole batch, a request tak
 
 import collections
 import numbers
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +15,10 @@ from meshipu.errors import UserError
 from meshipu.plan import timetable
 from meshipu.plan.builder import Builder
 from meshipu.plan.pipeline import Carried, pipeline
-from meshipu.plan.program import Block, Instruction, Value, free_values, needed
+from meshipu.plan.program import Instruction, Value, free_values, needed
 from meshipu.plan.rules.arithmetic import neutral
 from meshipu.plan.staging import Staging
+from meshipu.plan.tasks import copied, move, renamed, share_out
 
 _COMBINE = {"sum": "AddV2", "max": "Maximum", "min": "Minimum"}
 
@@ -58,10 +59,12 @@ class Passes(Builder):
         self, program: Sequence[Instruction], staging: Staging, options: Pipelining
     ) -> None:
         super().__init__()
-        self._program, self._staging, self._options = program, staging, options
+        self.origin = "pipeline"
+        self._given, self._staging, self._options = program, staging, options
+        self._program: list[Instruction] = []
         self._index = Value((), "int32")
         self._each: list[Instruction] = []
-        self._totals: list[Instruction] = []
+        self._totals: dict[Value, Instruction] = {}
         self._later: list[Instruction] = []
         self._varying: set[Value] = set()
         self._late: set[Value] = set()
@@ -74,7 +77,7 @@ class Passes(Builder):
         written = [x for write in program if write.kind == "write" for x in write.inputs]
         self._standing = {
             *self._totals_for(written),
-            *(total for total in self._totals if not total.output.dims),
+            *(total for total in self._totals.values() if not total.output.dims),
         }
 
     def provide(self, wanted: Sequence[Value], alone: bool) -> list[Value]:
@@ -85,7 +88,7 @@ class Passes(Builder):
             alone: Whether they are all that a run will fetch. If not, gradients and scalars that
                 need no further input share their pipeline, since they are likely to be fetched too.
         """
-        new = self._program[self._sorted :]
+        new = self._given[self._sorted :]
         self._staging.add(new)
         self._sort(new)
         totals = self._totals_for(wanted)
@@ -112,9 +115,10 @@ class Passes(Builder):
 
     def _sort(self, instructions: Iterable[Instruction]) -> None:
         """Files each instruction as coming before, in, at the end of or after a pipeline."""
-        for instruction in instructions:
+        for instruction in (y for x in instructions for y in self._merge_totals(x)):
+            self._program.append(instruction)
             kind, inputs, outputs = instruction.kind, instruction.inputs, instruction.outputs
-            _move(instruction, self._place(outputs[0]))
+            move(instruction, self._place(outputs[0]))
             own = (
                 [instruction] if kind in ("print", "write") else instruction.attrs.get("needs", ())
             )
@@ -124,7 +128,7 @@ class Passes(Builder):
                 self._index = instruction.output
                 self._varying.update(outputs)
             elif kind == "accumulate":
-                self._totals.append(instruction)
+                self._totals[instruction.output] = instruction
                 self._late.update(outputs)
             elif not self._varying.isdisjoint(inputs):
                 self._each.append(instruction)
@@ -134,7 +138,19 @@ class Passes(Builder):
                 self._late.update(outputs)
             else:
                 self.instructions.append(instruction)
-        self._sorted = len(self._program)
+        self._sorted = len(self._given)
+
+    def _merge_totals(self, add: Instruction) -> Sequence[Instruction]:
+        """A weight that one stage uses many times gets one total, and not one for each use."""
+        if add.attrs.get("op") != "AddV2" or not all(x in self._totals for x in add.inputs):
+            return [add]
+        totals = [self._totals[x] for x in add.inputs]
+        forms = {(self._staging.turn(x), x.dims) for x in (*add.inputs, add.output)}
+        if len(forms) > 1 or any(total.attrs["how"] != "sum" for total in totals):
+            return [add]
+        each = replace(add, inputs=tuple(x.inputs[0] for x in totals), outputs=(add.output.twin(),))
+        self._staging.add([each])
+        return [each, replace(totals[0], inputs=each.outputs, outputs=add.outputs)]
 
     def _place(self, x: Value) -> int:
         return self._staging.stage(self._staging.turn(x))
@@ -147,60 +163,44 @@ class Passes(Builder):
     def _follow(self, wanted: Sequence[Value], version: Version) -> list[Value]:
         """Copies what leads from the pipelines' results to `wanted`."""
         for instruction in needed(self._later, wanted, known=version):
-            copy = _renamed(instruction, version)
-            copy.outputs = tuple(x.twin() for x in instruction.outputs)
-            self.instructions.append(copy)
-            names = self._written if instruction.kind == "write" else version
-            names.update(zip(instruction.outputs, copy.outputs))
+            self.instructions.append(copied(instruction, version))
+            if instruction.kind == "write":
+                self._written[instruction.output] = version[instruction.output]
         return [version.get(x, x) for x in wanted]
 
     def _add_pipeline(self, totals: Sequence[Instruction], version: Version) -> None:
         body = [*needed(self._each, [x for total in totals for x in total.inputs]), *totals]
-        self._follow(free_values(body), version)
-        stages, last = self._staging.stages, self._staging.stages - 1
-        tasks: dict[Any, list[Instruction]] = collections.defaultdict(list)
-        copies: dict[int, dict[Value, Value]] = collections.defaultdict(dict)
-        carried = []
-        for instruction, turn in self._turns(body):
-            self.origin, self.here = instruction.origin, self._staging.stage(turn)
-            for x in instruction.inputs:
-                if x not in self._varying and x.dims and x not in copies[self.here]:
-                    copies[self.here][x] = self._nearby(x, version)
-            instruction = _renamed(instruction, collections.ChainMap(copies[self.here], version))
-            if instruction.kind == "accumulate":
-                instruction, state = self._carry(instruction)
-                carried.append(state)
-            _move(instruction, self.here)
-            # Every schedule has the last stage go back at once, so its two passes may be fused.
-            tasks[self.here, "B" if turn > stages and last else "F"].append(instruction)
-        trains = any(phase == "B" for _, phase in tasks)
-        options = self._options
+        outside = dict.fromkeys(free_values(body, given=[self._index]))
+        self._follow(list(outside), version)
+        tasks, carried = share_out(body, self._staging), {}
+        copies: dict[int, Version] = collections.defaultdict(dict)
+        for (stage, _), own in tasks.items():
+            self.here, names = stage, copies[stage]
+            for x in free_values(own, given=names):
+                names[x] = self._nearby(x, version) if x in outside else x
+            for position, instruction in enumerate(own):
+                own[position] = renamed(instruction, names)
+                if instruction.kind == "accumulate":
+                    own[position], carried[instruction.output] = self._carry(own[position])
+                move(own[position], self.here)
+        options, trains = self._options, any(phase == "B" for _, phase in tasks)
         instruction = pipeline(
-            timetable.build(options.schedule, range(stages), trains),
+            timetable.build(options.schedule, range(self._staging.stages), trains),
             self.literal(options.micro_batches, "int32"),
             self._index,
             tasks,
-            carried,
+            list(carried.values()),
             options.recompute,
         )
         self.instructions.append(instruction)
-        version.update(zip((total.output for total in totals), instruction.outputs))
-
-    def _turns(self, body: Sequence[Instruction]) -> list[tuple[Instruction, int]]:
-        """Brings forward whatever an earlier turn needs, such as a mask that stages share."""
-        due: dict[Value, int] = {}
-        turns = []
-        for instruction in reversed(body):
-            own = self._staging.turn(instruction.outputs[0])
-            turn = min(own, *(due.get(x, own) for x in instruction.outputs))
-            due.update({x: min(due.get(x, turn), turn) for x in instruction.inputs})
-            turns.append((instruction, turn))
-        return turns[::-1]
+        version.update(zip(carried, instruction.outputs))
 
     def _nearby(self, x: Value, version: Version) -> Value:
         """`x` on the stage at hand. A tied weight thus travels once, not for each micro-batch."""
         own = version.get(x, x)
-        return own if self._place(x) == self.here else self.effect("after", [own], [x.twin()])[0]
+        if self._place(x) == self.here:
+            return own
+        return self.effect("after", [own], [x.twin()])[0]
 
     def _carry(self, total: Instruction) -> tuple[Instruction, Carried]:
         """The instruction that takes one more micro-batch into a total."""
@@ -211,30 +211,3 @@ class Passes(Builder):
         op = _COMBINE.get(how, "SelectV2")
         step = Instruction("map", (*total.inputs[::-1], before), (after,), {"op": op}, total.origin)
         return step, Carried(initial, before, after)
-
-
-def _blocks(instruction: Instruction) -> dict[str, Block]:
-    return {name: x for name, x in instruction.attrs.items() if isinstance(x, Block)}
-
-
-def _move(instruction: Instruction, place: int) -> None:
-    instruction.place = place
-    for block in _blocks(instruction).values():
-        for member in block.instructions:
-            _move(member, place)
-
-
-def _renamed(instruction: Instruction, names: Mapping[Value, Value]) -> Instruction:
-    """A copy that has other inputs, also inside a loop."""
-
-    def rename(values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple(names.get(x, x) for x in values)
-
-    blocks = {
-        name: Block(
-            x.parameters, tuple(_renamed(y, names) for y in x.instructions), rename(x.results)
-        )
-        for name, x in _blocks(instruction).items()
-    }
-    attrs = {**instruction.attrs, **blocks} if blocks else instruction.attrs
-    return replace(instruction, inputs=rename(instruction.inputs), attrs=attrs)
