@@ -107,7 +107,7 @@ class PopnnLSTM(_Recurrent):
             c = self._gate(f) * c + self._gate(i) * self._activation(g)
             return [c, self._gate(o) * self._activation(c)]
 
-        cells, outputs = tf.scan(step, projected, [self._start(inputs, s) for s in initial_state])
+        cells, outputs = _scan(step, projected, [self._start(inputs, s) for s in initial_state])
         return outputs, tf.nn.rnn_cell.LSTMStateTuple(cells[-1], outputs[-1])
 
 
@@ -161,5 +161,12 @@ class PopnnGRU(_Recurrent):
                 candidate += (reset * h) @ to_candidate
             return update * h + (1 - update) * self._activation(candidate)
 
-        outputs = tf.scan(step, projected, self._start(inputs, initial_state))
+        outputs = _scan(step, projected, self._start(inputs, initial_state))
         return outputs, outputs[-1]
+
+
+def _scan(step: Callable[[Any, tf.Tensor], Any], sequence: tf.Tensor, state: Any) -> Any:
+    """The state after each time. An agent calls its layer one time at a time, and needs no loop."""
+    if sequence.shape.as_list()[0] == 1:
+        return tf.nest.map_structure(lambda x: x[tf.newaxis], step(state, sequence[0]))
+    return tf.scan(step, sequence, state)
