@@ -171,12 +171,6 @@ def redirect(old: Any, new: Any) -> None:
                 consumer._update_input(index, new)
 
 
-def rewire(identity: Any, new: Any, waits: Iterable[Any]) -> None:
-    """Makes an `Identity` op pass on `new` in place of its input, once `waits` have run."""
-    identity._update_input(0, new)
-    add_control_inputs(identity, waits)
-
-
 def serial_number(op: Any) -> int:
     """A number that is higher for each op that is added to a graph."""
     return int(op._id)
@@ -190,6 +184,20 @@ def fence() -> Any:
 
 def is_newer(op: Any, other: Any) -> bool:
     return op.graph is other.graph and serial_number(op) > serial_number(other)
+
+
+def next_element(iterator: Any) -> list[Any]:
+    """An iterator's next tensors, without the change of threads that `get_next` makes."""
+    specs = tf.nest.flatten(iterator.element_spec)
+    return tf.raw_ops.IteratorGetNextSync(
+        iterator=iterator._iterator_resource,
+        output_types=[x.dtype for x in specs],
+        output_shapes=[x.shape for x in specs],
+    )
+
+
+def replace_input(op: Any, position: int, new: Any) -> None:
+    op._update_input(position, new)
 
 
 def global_step_reads() -> list[Any]:

@@ -25,8 +25,9 @@ from meshipu.runtime.functions import Slices, Tensor, spec
 from meshipu.runtime.random import RunCounter
 from meshipu.runtime.storage import Storage
 
-# A call costs about as much as this many small ops, so a shorter stage of them is not a function.
-_FEW_OPS = 8
+# A call takes as long as dozens of small ops. So a stage of plain ops is copied into the graph if
+# all devices' copies together have no more than this many, which are quickly built.
+_FEW_OPS = 256
 
 
 class Executor:
@@ -181,7 +182,8 @@ class Run:
         given = dict(zip(instruction.inputs, inputs))
         arguments = [given.pop(x) for x in data(instruction.inputs)]
         function = None
-        if len(body) > _FEW_OPS or any(member.kind != "op" for member in body):
+        is_short = len(body) * self._executor.mesh.size <= _FEW_OPS
+        if not is_short or any(member.kind != "op" for member in body):
             function = stages.compute(instruction)
             arguments += [self._everywhere(self._outer(tensor)) for tensor in function.captures]
         results = []

@@ -110,7 +110,7 @@ class _Pipeline:
             made = dict(zip(work.block.results, results))
             parcels = [self._pack(stage, [made[x] for x in v]) for v in work.sends.values()]
             with tf.device(first_device):
-                done = control_flow.token(dict.fromkeys(x.op for x in flatten(results)))
+                done = control_flow.token(flatten(results))
             return [done, *flatten(results[: len(carried)]), *flatten(parcels)]
 
         def skip() -> list[Tensor]:

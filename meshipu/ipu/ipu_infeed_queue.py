@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.graphs import next_element
 from meshipu.compat.variables import named_handle
 from meshipu.errors import UserError
 from meshipu.ipu.core import arguments, binding, feeds, tracing
@@ -50,6 +51,11 @@ class IPUInfeedQueue:
                 lambda: [tf.constant(depth * self._replicas, tf.int64)],
             )
             self._dataset = dataset.prefetch(ahead)
+            # A program waits for its data on one of the session's threads, maybe the only one.
+            if dataset.options().threading.private_threadpool_size is None:
+                own_threads = tf.data.Options()
+                own_threads.threading.private_threadpool_size = 0
+                self._dataset = self._dataset.with_options(own_threads)
             self._iterator = tf.data.make_initializable_iterator(self._dataset)
             # It exists from the initializer to the deleter, whose error names it.
             self._live = named_handle(f"Infeed with id={self._name}", tf.bool)
@@ -105,7 +111,7 @@ class IPUInfeedQueue:
         elements: list[Any] = []
         for _ in range(replicas):
             with tf.control_dependencies(elements[-1][:1] if elements else []):
-                elements.append(tf.nest.flatten(self._iterator.get_next()))
+                elements.append(next_element(self._iterator))
         return list(zip(*elements)), elements[-1][0].op
 
 

@@ -50,17 +50,21 @@ def cond(
 
 def barrier(groups: Iterable[Iterable[Any]], name: str) -> Any:
     """An op that runs once all the tensors and ops in `groups` have."""
-    if tf.executing_eagerly():
-        return None
-    members = (x if isinstance(x, tf.Operation) else x.op for group in groups for x in group)
-    with tf.control_dependencies(list(dict.fromkeys(members))):
+    with _after(x for group in groups for x in group):
         return tf.no_op(name)
 
 
 def token(after: Iterable[Any]) -> Tensor:
     """A tensor that stands for the completion of some tensors and ops."""
-    with tf.control_dependencies(list(after)):
+    with _after(after):
         return tf.constant(True, name="done")
+
+
+def _after(awaited: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    if tf.executing_eagerly():
+        return contextlib.nullcontext()
+    ops = (x if isinstance(x, tf.Operation) else x.op for x in awaited)
+    return tf.control_dependencies(list(dict.fromkeys(ops)))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from meshipu.compat import graphs, sessions
 from meshipu.engine.executor import Executor, Run
 from meshipu.ipu.core import system
 from meshipu.ipu.core.markers import mark
-from meshipu.ipu.core.placement import Placement, place_loose_ops
+from meshipu.ipu.core.placement import Placement, detach_from_shards, place_loose_ops
 from meshipu.ipu.core.program import Program
 from meshipu.ipu.core.replicas import Variables
 from meshipu.ipu.core.translation import Translation
@@ -84,6 +84,7 @@ class _Binding:
                 program = self.programs[0]
                 span = configured.span(program.ordinal or 0)
                 self._place(program, Placement.of(program.shards, [ipus[i] for i in span]))
+                detach_from_shards(op for op in fresh if op in program.region)
                 self._placed_for = configured.ipus
                 del self.programs[0]
             place_loose_ops(fresh, ipus)
@@ -91,7 +92,7 @@ class _Binding:
             stand_in, outputs, build = self.deferred.pop()
             with tf.control_dependencies(stand_in.control_inputs):
                 for output, tensor in zip(outputs, build(), strict=True):
-                    graphs.rewire(output.op, tensor, [])
+                    graphs.replace_input(output.op, 0, tensor)
         if sum(configured.ipus) > 1:
             self._variables.watch_writes(op for op in fresh if op.graph.is_fetchable(op))
 
@@ -104,7 +105,8 @@ class _Binding:
             *results, done = run.slices(translation.results)
             end = control_flow.token(done)
         for output, tensor in zip(program.outputs, [*(slices[0] for slices in results), end]):
-            graphs.rewire(output.op, tensor, [end.op])
+            graphs.replace_input(output.op, 0, tensor)
+            graphs.add_control_inputs(output.op, [end.op])
 
     def _warn_if_reconfigured(self) -> None:
         if system.is_configured() and self._placed_for not in (None, system.current().ipus):

@@ -1,6 +1,6 @@
 """Decides which logical device runs each shard of each replica."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,18 @@ def shard_of(op: Any) -> int | None:
         if shards := tags.shards_of(candidate):
             return shards[0]
     return None
+
+
+def detach_from_shards(template: Iterable[Any]) -> None:
+    """Takes the variables from ops that use those of several devices.
+
+    A template never runs, but a session still has to find a device for each of its ops.
+    """
+    for op in template:
+        handles = {i: x for i, x in enumerate(op.inputs) if x.dtype == tf.resource}
+        if len({x.device for x in handles.values()}) > 1:
+            for position, handle in handles.items():
+                graphs.replace_input(op, position, tf.placeholder(tf.resource, handle.shape))
 
 
 def place_loose_ops(ops: Sequence[Any], ipus: Sequence[str]) -> None:

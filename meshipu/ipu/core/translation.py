@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat import graphs
 from meshipu.compat.tags import attribute
 from meshipu.errors import UserError
-from meshipu.ipu.core import blocks, host, markers, randomness, stages
+from meshipu.ipu.core import blocks, host, markers, randomness, shortcuts, stages
 from meshipu.ipu.core.placement import AXIS, Placement, shard_of
 from meshipu.ipu.core.program import (
     FUNCTIONAL,
@@ -210,7 +210,13 @@ class Translation:
             function = functools.partial(host.run_op, op)
             scope.add("foreign", [*inputs, *waits], [*outputs, token], function=function, **attrs)
         else:
-            scope.add("op", [*inputs, *dict.fromkeys(waits)], [*outputs, token], op=op, **attrs)
+            scope.add(
+                "op",
+                [*inputs, *dict.fromkeys(waits)],
+                [*outputs, token],
+                op=shortcuts.for_op(op),
+                **attrs,
+            )
             if not touched and self.uniform.issuperset(inputs):
                 self.uniform.update(outputs)
         if op.type in _PASS_RESOURCES:

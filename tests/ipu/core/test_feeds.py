@@ -161,6 +161,19 @@ def test_another_thread_reads_while_the_program_runs(mode):
     assert got == (list(range(200)) if mode is IPUOutfeedMode.ALL else sorted(set(got)))
 
 
+@pytest.mark.timeout(60)
+def test_an_infeed_that_computes_needs_no_spare_session_thread():
+    data = tf.data.Dataset.range(50).map(
+        lambda x: tf.reduce_sum(tf.ones([300, 300]) @ tf.fill([300, 1], tf.cast(x, tf.float32)))
+    )
+    infeed = IPUInfeedQueue(data)
+    total = compiled(lambda: ipu.loops.repeat(50, tf.add, 0.0, infeed))
+    one_thread = tf.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
+    with tf.Session(config=one_thread) as session:
+        session.run(infeed.initializer)
+        assert session.run(total) == [pytest.approx(90000 * 1225, rel=1e-5)]
+
+
 def test_entries_need_no_static_shape():
     outfeed, size = IPUOutfeedQueue(), tf.placeholder(tf.int32, [])
     program = compiled(lambda: ipu.loops.repeat(2, lambda: outfeed.enqueue(tf.range(size))))

@@ -299,6 +299,18 @@ def test_shards_hold_their_ops_gradients_variables_and_slots(ipus):
     assert homes == {"a": "0", "a/Momentum": "0", "b": "1", "b/Momentum": "1"}
 
 
+def test_a_branch_may_use_variables_of_several_shards():
+    def program(x):
+        two_shards(x)
+        a, b = tf.trainable_variables()
+        return tf.cond(x[0, 0] > 0, lambda: a.assign(a * 9) @ b, lambda: b + 0), a @ b
+
+    configure(4)
+    results = compiled(program, np.ones((1, 2), np.float32))
+    with started() as session:
+        np.testing.assert_allclose(session.run(results), [[[-1.5], [-2.5]]] * 2, rtol=1e-6)
+
+
 def test_two_programs_may_place_one_variable_differently():
     configure(2)
     train = compiled(two_shards, np.ones((1, 2), np.float32))

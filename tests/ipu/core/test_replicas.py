@@ -152,7 +152,9 @@ def test_a_program_may_be_added_after_the_session_has_run():
         assert session.run(total) == [8]
 
 
-def test_each_replica_multiplies_on_its_own_device_and_gradients_travel_together():
+def test_each_replica_multiplies_on_its_own_device_and_gradients_travel_together(monkeypatch):
+    monkeypatch.setattr("meshipu.engine.executor._FEW_OPS", 0)
+
     def step(x):
         loss = tf.reduce_sum(tf.layers.dense(tf.layers.dense(x, 3), 2))
         pairs = tf.train.GradientDescentOptimizer(0.1).compute_gradients(loss)
