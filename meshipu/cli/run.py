@@ -16,7 +16,7 @@ import sys
 import types
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from meshipu.activation import activate
 from meshipu.cli import console
@@ -39,12 +39,12 @@ class Program(NamedTuple):
     def prepared(self) -> Self:
         """Activates meshipu, and sets `sys.path` and `sys.argv` as `python` would."""
         activate(tf1=self.tf1)
-        if not sys.flags.safe_path:
-            del sys.path[0]
-            if self.is_module:
-                sys.path.insert(0, os.getcwd())
-            elif self._is_source:
-                sys.path.insert(0, os.path.dirname(os.path.realpath(self.name)))
+        first = [] if sys.flags.safe_path else [os.path.dirname(os.path.realpath(self.name))]
+        if self.is_module:
+            first = [os.getcwd()] * len(first)
+        elif _importer(self.name):
+            first = [os.path.abspath(self.name)]
+        sys.path[: 0 if sys.flags.safe_path else 1] = first
         sys.argv = ["-m" if self.is_module else self.name, *self.arguments]
         if self.is_module:
             _require_module(self.name)
@@ -62,23 +62,22 @@ class Program(NamedTuple):
                 return 1
         return 0
 
-    @property
-    def _is_source(self) -> bool:
-        return pkgutil.get_importer(self.name) is None
-
     def _execute(self) -> None:
         if self.is_module:
             runpy.run_module(self.name, run_name="__main__", alter_sys=True)
-        elif self._is_source:
-            # Unlike `runpy`, `python` keeps the module for exit handlers, and makes `__file__`
-            # absolute while `sys.argv[0]` stays as it was typed.
-            path = os.path.abspath(self.name)
-            loader = importlib.machinery.SourceFileLoader("__main__", path)
-            main = sys.modules["__main__"] = types.ModuleType("__main__")
-            main.__file__, main.__loader__ = path, loader
-            exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+            return
+        # Unlike `runpy.run_path`, `python` keeps the module for exit handlers, and makes
+        # `__file__` absolute while `sys.argv[0]` stays as it was typed.
+        if importer := _importer(self.name):
+            spec = importer.find_spec("__main__")
+            main, code = importlib.util.module_from_spec(spec), spec.loader.get_code("__main__")
         else:
-            runpy.run_path(self.name, run_name="__main__")
+            main, path = types.ModuleType("__main__"), os.path.abspath(self.name)
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            main.__file__, main.__loader__ = path, loader
+            code = loader.source_to_code(loader.get_data(path), path)
+        sys.modules["__main__"] = main
+        exec(code, vars(main))
 
     def _report(self, error: Exception) -> None:
         from meshipu.compat.tf1 import would_mend
@@ -89,6 +88,11 @@ class Program(NamedTuple):
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         if not self.tf1 and would_mend(error):
             print(_TF1_HINT, file=sys.stderr)
+
+
+def _importer(path: str) -> Any:
+    """What finds the modules in a folder or zip file. A plain script has none."""
+    return pkgutil.get_importer(os.path.abspath(path))
 
 
 def _require_module(name: str) -> None:
@@ -124,9 +128,9 @@ def parse(words: Sequence[str]) -> Program | None:
 
 
 def _require_script(path: str) -> None:
-    if os.path.isdir(path):
-        if not os.path.isfile(os.path.join(path, "__main__.py")):
-            raise UserError(f"'{path}' is a folder with no __main__.py. Name a script in it.")
+    if importer := _importer(path):
+        if importer.find_spec("__main__") is None:
+            raise UserError(f"'{path}' holds no __main__.py. Name a script, or use -m.")
     elif path in ("python", "python3") and not os.path.exists(path):
         raise UserError(f"Leave out '{path}'. Write: {USAGE}")
     elif not os.access(path, os.R_OK):

@@ -30,7 +30,7 @@ def divert_construction(stock: type, divert: Callable[..., Any]) -> Undo:
     """
     if stock.__new__ is object.__new__:
         # CPython cannot give a class `object.__new__` back, so this equivalent stays for good.
-        stock.__new__ = staticmethod(_allocate)  # type: ignore[assignment]
+        stock.__new__ = staticmethod(_allocate)  # type: ignore[method-assign]
     before: Callable[..., Any] = stock.__new__
 
     def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:

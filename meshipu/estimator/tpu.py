@@ -206,10 +206,10 @@ class _Loop(tf.train.SessionRunHook):
         steps: int | None,
         max_steps: int | None,
     ) -> None:
-        timed = str(iterations).endswith(("s", "m", "h"))
-        unit = {"s": 1, "m": 60, "h": 3600}.get(str(iterations)[-1], 1)
-        amount = int(str(iterations).rstrip("smh")) * unit
-        self._count, self._seconds = (math.inf, amount) if timed else (amount, math.inf)
+        amount = int(str(iterations).rstrip("smh"))
+        unit = {"s": 1, "m": 60, "h": 3600}.get(str(iterations)[-1])
+        self._count = math.inf if unit else amount
+        self._seconds = amount * unit if unit else math.inf
         self._config, self._hooks = config, list(hooks)
         self._steps, self._max_steps = steps, max_steps
 

@@ -144,7 +144,7 @@ def _off_the_tpu(
 
 def lowering(
     cls: type, /, graph: Any = None, mesh_to_impl: Any = None, *args: Any, **kwargs: Any
-) -> Lowering | None:
+) -> Any:
     """Leaves the lowering to stock if the program has classes of its own, or a TPU."""
     if issubclass(cls, Lowering) or not isinstance(mesh_to_impl, Mapping) or not mesh_to_impl:
         return None
