@@ -85,7 +85,7 @@ def _labels(column: Column, params: Mapping[str, Any]) -> np.ndarray | None:
         return None
     values = column.numbers(params["decimal"])
     for row in np.flatnonzero(~(values >= 0)):
-        raise column.refuse(row, "but the target must be a number, and not negative.")
+        raise column.refuse(int(row), "but the target must be a number, and not negative.")
     return values.astype(np.float32)
 
 

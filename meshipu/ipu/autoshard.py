@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import tensorflow.compat.v1 as tf
 
@@ -17,7 +18,7 @@ from meshipu.plan.cuts import balanced_cuts, pieces_between
 
 __all__ = ["automatic_sharding", "ipu_autoshard"]
 
-_Op = tf.Operation
+_Op: TypeAlias = tf.Operation
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow.compat.v1 as tf
 
@@ -10,7 +10,7 @@ from meshipu.errors import UserError
 
 __all__ = ["GradientAccumulationReductionMethod"]
 
-DTypeChoice = tf.DType | Callable[[Any], tf.DType] | None
+DTypeChoice: TypeAlias = tf.DType | Callable[[Any], tf.DType] | None
 
 
 class GradientAccumulationReductionMethod(enum.Enum):

@@ -10,7 +10,11 @@ from meshipu.ipu.ops import rand_ops
 
 __all__ = ["GRU", "LSTM", "Dropout", "PopnnGRU", "PopnnLSTM"]
 
+# Otherwise a saved or cloned model would get the stock layers of the same names.
+_registered = tf.keras.utils.register_keras_serializable("meshipu")
 
+
+@_registered
 class Dropout(tf.keras.layers.Layer):
     """Applies `rand_ops.dropout` in training. A seed is two integers, and fixes the mask."""
 
@@ -64,8 +68,9 @@ class _Recurrent(tf.keras.layers.RNN):
     ) -> None:
         rand_ops.check_rate(dropout)
         if seed is not None:
-            kwargs.setdefault("kernel_initializer", tf.keras.initializers.glorot_uniform(seed))
-            kwargs.setdefault("recurrent_initializer", tf.keras.initializers.orthogonal(seed=seed))
+            for weight, kind in ("kernel", "glorot_uniform"), ("recurrent", "orthogonal"):
+                seeded = {"class_name": kind, "config": {"seed": seed}}
+                kwargs.setdefault(f"{weight}_initializer", seeded)
         super().__init__(units, activation, recurrent_activation, **kwargs)
         self._input_dropout = dropout
         self._dropout_seed = _plain(dropout_seed)
@@ -86,10 +91,12 @@ class _Recurrent(tf.keras.layers.RNN):
         return super().get_config() | own
 
 
+@_registered
 class LSTM(_Recurrent, tf.keras.layers.LSTM):
     """`tf.keras.layers.LSTM`, with one dropout mask for all times and gates."""
 
 
+@_registered
 class GRU(_Recurrent, tf.keras.layers.GRU):
     """`tf.keras.layers.GRU`, with one dropout mask for all times and gates."""
 

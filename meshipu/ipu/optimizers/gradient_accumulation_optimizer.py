@@ -40,7 +40,7 @@ class _Accumulating(IpuOptimizer):
         self, opt: Any, count: Any, dtype: DTypeChoice, method: Any, name: str | None
     ) -> None:
         super().__init__(opt, name)
-        if not tf.is_tensor(count) and not (isinstance(count, numbers.Integral) and count > 0):
+        if not tf.is_tensor(count) and not (isinstance(count, numbers.Integral) and int(count) > 0):
             raise UserError(f"num_mini_batches must be a positive number, but it is {count!r}.")
         self._count = count
         self._dtype = dtype
