@@ -42,7 +42,8 @@ class Contestant:
                 )
         else:
             source = tf.data.make_initializable_iterator(dataset)
-            self._fetches = self._step(*source.get_next(), optimizer)
+            x, y = source.get_next()
+            self._fetches = self._step(x, y, optimizer)
         self._session = tf.Session(config=tf.ConfigProto(intra_op_parallelism_threads=threads))
         self._session.run([tf.global_variables_initializer(), source.initializer])
 

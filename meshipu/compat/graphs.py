@@ -186,16 +186,6 @@ def is_newer(op: Any, other: Any) -> bool:
     return op.graph is other.graph and serial_number(op) > serial_number(other)
 
 
-def next_element(iterator: Any) -> list[Any]:
-    """An iterator's next tensors, without the change of threads that `get_next` makes."""
-    specs = tf.nest.flatten(iterator.element_spec)
-    return tf.raw_ops.IteratorGetNextSync(
-        iterator=iterator._iterator_resource,
-        output_types=[x.dtype for x in specs],
-        output_shapes=[x.shape for x in specs],
-    )
-
-
 def replace_input(op: Any, position: int, new: Any) -> None:
     op._update_input(position, new)
 

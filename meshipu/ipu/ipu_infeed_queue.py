@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.graphs import next_element
+from meshipu.compat.datasets import next_element, with_own_threads
 from meshipu.compat.variables import named_handle
 from meshipu.errors import UserError
 from meshipu.ipu.core import arguments, binding, feeds, tracing
@@ -50,12 +50,7 @@ class IPUInfeedQueue:
                 [tf.TensorSpec([], tf.int64)],
                 lambda: [tf.constant(depth * self._replicas, tf.int64)],
             )
-            self._dataset = dataset.prefetch(ahead)
-            # A program waits for its data on one of the session's threads, maybe the only one.
-            if dataset.options().threading.private_threadpool_size is None:
-                own_threads = tf.data.Options()
-                own_threads.threading.private_threadpool_size = 0
-                self._dataset = self._dataset.with_options(own_threads)
+            self._dataset = with_own_threads(dataset.prefetch(ahead))
             self._iterator = tf.data.make_initializable_iterator(self._dataset)
             # It exists from the initializer to the deleter, whose error names it.
             self._live = named_handle(f"Infeed with id={self._name}", tf.bool)

@@ -75,7 +75,7 @@ class _Binding:
         self._warn_if_reconfigured()
         if not fresh:
             return
-        configured = system.current()
+        configured, templates = system.current(), {op for p in self.programs for op in p.ops}
         if self.programs or any(system.ordinal_of(op.device) is not None for op in fresh):
             mesh = Mesh((("ipu", sum(configured.ipus)),))
             ipus = assign_devices(mesh, None, self.session_config, _ADVICE)
@@ -94,7 +94,7 @@ class _Binding:
                 for output, tensor in zip(outputs, build(), strict=True):
                     graphs.replace_input(output.op, 0, tensor)
         if sum(configured.ipus) > 1:
-            self._variables.watch_writes(op for op in fresh if op.graph.is_fetchable(op))
+            self._variables.watch_writes(op for op in fresh if op not in templates)
 
     def _place(self, program: Program, placement: Placement) -> None:
         translation = Translation(program, placement, self._variables)

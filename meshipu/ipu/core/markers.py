@@ -161,6 +161,13 @@ def meaning_of(op: Any) -> object:
     return getattr(op, "meshipu_meaning", None)
 
 
+def region_of(op: Any) -> Region | None:
+    """The ops that a loop's or a pipeline's marker stands for."""
+    meaning = meaning_of(op)
+    loop = meaning.loop if isinstance(meaning, Pipeline) else meaning
+    return loop.region if isinstance(loop, Loop) else None
+
+
 def walk(ops: Iterable[Any]) -> Iterator[Any]:
     """The ops, and those inside their branches, loops and calls."""
     for op in ops:

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import control_flow, graphs
 from meshipu.ipu.core import system, tags
-from meshipu.ipu.core.markers import Loop, Pipeline, Region, meaning_of, walk
+from meshipu.ipu.core.markers import Pipeline, Region, meaning_of, region_of, walk
 from meshipu.runtime.functions import Tensor
 
 # The ops that use a variable without changing it.
@@ -83,8 +83,7 @@ def needed_ops(roots: Iterable[Any], region: Container[Any]) -> list[Any]:
 
 def own_ops(ops: Sequence[Any]) -> list[Any]:
     """Leaves out the ops inside loops and pipelines, for which their markers stand."""
-    meanings = [x.loop if isinstance(x, Pipeline) else x for x in map(meaning_of, ops)]
-    regions = [x.region for x in meanings if isinstance(x, Loop)]
+    regions = list(filter(None, map(region_of, ops)))
     return [op for op in ops if not any(op in region for region in regions)]
 
 

@@ -69,6 +69,7 @@ def add_pipeline(
         (x, t.places[c.after]) for x, c in zip(made.outputs, carried) if c.after in t.places
     )
     scope.join(made.outputs[-len(ends) :], done)
+    scope.tokens.update(dict.fromkeys(all_ops, (done,)))
     scope.bind([*nexts, *last], made.outputs[: -len(ends)])
     return made.outputs[: len(nexts)], [done]
 

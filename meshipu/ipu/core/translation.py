@@ -61,8 +61,10 @@ class Translation:
     def given(self) -> dict[Value, Slices]:
         """Emits the slices of all that the instructions take from outside."""
         used = free_values(self.instructions, self.results)
-        given = {x: [self._captured[x]] * self.replicas for x in used if x in self._captured}
-        given |= self._handles
+        given = dict(self._handles)
+        for x in used:
+            if x in self._captured:
+                given.setdefault(x, [self._captured[x]] * self.replicas)
         with tf.control_dependencies(self._awaited):
             variables = [handles[0].op for handles in self._handles.values()]
             ready = self._variables.refresh(variables, self.replicas)
@@ -95,10 +97,7 @@ class Translation:
         if tensor.op.type == "Const" and is_inside:
             return self.literal(tf.make_ndarray(tensor.op.get_attr("value")), tensor)
         if is_made_in(tensor.op, self.program.region):
-            raise UserError(
-                f"{tensor.name!r} is made inside a loop's body and used after the loop. Return it "
-                "from the body, or send it through an outfeed queue."
-            )
+            raise _leak(tensor)
         if graphs.is_reference(tensor):
             raise UserError(
                 f"{tensor.op.name!r} is a reference variable, which an IPU program cannot change. "
@@ -122,7 +121,9 @@ class Translation:
         for op in ops:
             if op in scope.tokens:
                 waits += scope.tokens[op]
-            elif op not in self.program.region and not op.graph.building_function:
+            elif is_made_in(op, self.program.region):
+                raise _leak(op)
+            elif not op.graph.building_function and op not in self.program.region:
                 self._awaited.append(op)
         return waits
 
@@ -159,8 +160,10 @@ class Translation:
             follow_inputs: Whether the shard of its inputs counts for more than the hint.
         """
         meaning = markers.meaning_of(op)
-        waits = self.tokens(scope, op.control_inputs)
+        inside = markers.region_of(op) or ()
+        waits = self.tokens(scope, (x for x in op.control_inputs if x not in inside))
         if meaning == markers.Given("parameter") or (op.type == "Const" and not waits):
+            scope.tokens[op] = waits
             return
         if isinstance(meaning, markers.Loop):
             outputs, done = blocks.add_loop(self, scope, meaning, waits, op.name)
@@ -306,6 +309,13 @@ def _hints(ops: Sequence[Any], default: int) -> list[int]:
         if (shard := hints.get(op) if shard is None else shard) is not None:
             hints.update(dict.fromkeys(sources(op), shard))
     return [hints.get(op, default) for op in ops]
+
+
+def _leak(x: Any) -> UserError:
+    return UserError(
+        f"{x.name!r} is made inside a loop's body and used after the loop. Return it from the "
+        "body, or send it through an outfeed queue."
+    )
 
 
 def _identity(x: Tensor) -> list[Tensor]:

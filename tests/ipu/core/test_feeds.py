@@ -122,6 +122,36 @@ def test_an_enqueue_under_cond_adds_entries_when_its_branch_is_taken(replicas):
     assert got["weight"].reshape(3, -1)[:, 0].tolist() == [2, 16, 128]
 
 
+def test_a_metric_and_a_loss_reach_the_outfeed_in_each_training_step():
+    """Nothing orders the metric's value against its update, or the loss against the weights."""
+    rng = np.random.default_rng(0)
+    xs, labels = rng.normal(size=(6, 5, 4)).astype(np.float32), rng.integers(3, size=(6, 5))
+    infeed, outfeed = infeed_of(xs, labels), IPUOutfeedQueue()
+    weights = rng.normal(size=(4, 3)).astype(np.float32)
+
+    def body(x, label):
+        logits = x @ tf.get_variable("w", initializer=weights)
+        accuracy, count = tf.metrics.accuracy(label, tf.argmax(logits, 1))
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=label, logits=logits)
+        update = tf.train.GradientDescentOptimizer(0.1).minimize(losses)
+        with tf.control_dependencies([update, count]):
+            loss = tf.reduce_mean(losses)
+        return outfeed.enqueue({"loss": loss, "accuracy": accuracy})
+
+    program = compiled(lambda: ipu.loops.repeat(6, body, [], infeed))
+    with started(infeed) as session:
+        session.run(program)
+        got = session.run(outfeed.dequeue())
+    hits, losses = [], []
+    for x, label in zip(xs, labels):
+        p = np.exp(x @ weights) / np.exp(x @ weights).sum(1, keepdims=True)
+        hits.append(np.mean(p.argmax(1) == label))
+        losses.append(-np.log(p[np.arange(5), label]).mean())
+        weights = weights - 0.1 * x.T @ (p - np.eye(3)[label])
+    np.testing.assert_allclose(got["loss"], losses, rtol=1e-5)
+    np.testing.assert_allclose(got["accuracy"], np.cumsum(hits) / np.arange(1, 7), rtol=1e-6)
+
+
 def test_replicas_that_disagree_about_a_shared_branch_get_an_error():
     configure(2)
     outfeed = IPUOutfeedQueue()

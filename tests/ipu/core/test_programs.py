@@ -162,11 +162,12 @@ def test_wrong_bodies_are_refused(body, error, message):
         compiled(lambda: ipu.loops.repeat(2, body, [1]))
 
 
-def test_a_tensor_that_leaks_from_a_loop_is_named():
+@pytest.mark.parametrize("use", [lambda x: x + 1, lambda x: x.op])
+def test_a_tensor_or_op_that_leaks_from_a_loop_is_named(use):
     def program():
         inner = []
         end = ipu.loops.repeat(2, lambda x: inner.append(tf.add(x, 1, "leak")) or x, 1)
-        return end + inner[0]
+        return end, use(inner[0])
 
     result = compiled(program)
     with pytest.raises(UserError, match=r"leak.*after the loop"):

@@ -7,6 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from meshipu import UserError, ipu
+from meshipu.compat import control_flow
 from meshipu.ipu.cross_replica_ops import cross_replica_mean, cross_replica_sum
 from meshipu.ipu.replication_ops import replication_index
 from tests.ipu.running import compiled, configure, devices_of, infeed_of, started, traced
@@ -139,6 +140,17 @@ def test_a_host_write_after_a_program_in_one_run_reaches_the_replicas():
         advance = step.assign_add(5)
     with started() as session:
         assert [session.run([total, advance])[0] for _ in range(20)] == list(range(0, 200, 10))
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_host_write_inside_a_branch_reaches_the_replicas(functional):
+    configure(2)
+    v = tf.get_variable("v", initializer=3, use_resource=True)
+    total = compiled(lambda: cross_replica_sum(v))
+    with control_flow.functional(functional):
+        write = tf.cond(v > 0, lambda: v.assign_add(1), lambda: v + 0)
+    with started() as session:
+        assert [session.run(x) for x in (total, write, total)] == [[6], 4, [8]]
 
 
 def test_a_program_may_be_added_after_the_session_has_run():
