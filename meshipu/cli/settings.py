@@ -50,7 +50,7 @@ class Settings:
                 f"The settings in {folder} are not of version {_VERSION}, the one that this "
                 "meshipu reads. Upgrade meshipu."
             )
-        return cls(**{field.name: stored.get(field.name) for field in fields})
+        return cls(**{field.name: stored[field.name] for field in fields if field.name in stored})
 
     def changes_from(self, earlier: "Settings") -> list[str]:
         """Describes each difference that would make a resumed run depart from the first one."""

@@ -220,7 +220,7 @@ def _unpack(batch: Any) -> tuple[Any, Any]:
             f"The input function gives {len(batch)} values for each batch. Give features, or "
             "(features, labels) pairs; the features may be a dict."
         )
-    return (*batch, None)[:2]
+    return batch[0], batch[1] if len(batch) == 2 else None
 
 
 def _check_host_function(name: str, pair: Any) -> None:

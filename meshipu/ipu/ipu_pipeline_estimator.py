@@ -80,7 +80,9 @@ class IPUPipelineEstimatorSpec:
             )
         self.mode = mode
         self.computational_stages = computational_stages
-        self.gradient_accumulation_count = check_count("gradient_accumulation_count", *counts) or 1
+        self.gradient_accumulation_count = (
+            check_count("gradient_accumulation_count", counts.pop()) or 1
+        )
         self.eval_metrics_fn = eval_metrics_fn
         self.optimizer_function = optimizer_function
         self.device_mapping = device_mapping

@@ -12,6 +12,7 @@ from typing import Any, Self
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.files import PathLike
+from meshipu.compat.global_step import ResourceStep
 from meshipu.compat.graphs import set_device
 from meshipu.errors import UserError
 from meshipu.estimator import features as feature_records
@@ -36,7 +37,7 @@ EVAL = tf.estimator.ModeKeys.EVAL
 PREDICT = tf.estimator.ModeKeys.PREDICT
 
 
-class LoopEstimator(SafeEstimator, abc.ABC):
+class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
     """Sees to devices, input, the global step and results. A subclass traces the loop."""
 
     def __init__(
@@ -165,7 +166,7 @@ class LoopEstimator(SafeEstimator, abc.ABC):
         with self._seeded_keras():
             if supply is None:
                 return self._serving_spec(features, mode, params, config)
-            if self._options.ipu_options is not None or system.current().ipus[0] > 1:
+            if self._options.ipu_options is not None or system.current().ipus != (1,):
                 system.configure(self._system)
             binding.offer_devices(tf.get_default_graph(), config.session_config)
             call = Call(supply, tf.identity(tf.train.get_global_step()), mode, params, config)

@@ -72,6 +72,7 @@ class Supply(tf.train.SessionRunHook):
             tf.data.experimental.from_variant(held, dataset.element_spec),
             device_ordinal=options.ordinal,
             prefetch_depth=options.prefetch_depth,
+            replication_factor=options.num_replicas,
         )
         self._start_queue = self.queue.initializer
 
@@ -86,7 +87,11 @@ class Supply(tf.train.SessionRunHook):
         calls = tf.data.make_initializable_iterator(rest.enumerate().batch(self._call_size))
         self._start_reading = calls.initializer
         self.positions, ahead = calls.get_next()
-        self._read_ahead = hold(tf.data.Dataset.from_tensor_slices(ahead).repeat())
+        plain = tf.data.Options()  # Tuning it anew for each call would take longer than it saves.
+        plain.autotune.enabled = plain.experimental_optimization.apply_default_optimizations = False
+        self._read_ahead = hold(
+            tf.data.Dataset.from_tensor_slices(ahead).repeat().with_options(plain)
+        )
 
     @classmethod
     def current(cls) -> "Supply | None":

@@ -124,6 +124,20 @@ def test_batch_sizes_are_shared_among_the_replicas(tmp_path):
     assert_allclose(predicted, x @ w, **CLOSE)
 
 
+def test_all_modes_work_where_variables_are_references_by_default(tmp_path):
+    x, y = batches(4)
+    w, _ = descend(x, y, together=2)
+    tf.disable_resource_variables()
+    try:
+        estimator = IPUEstimator(regression, config=config(tmp_path, 2, 2)).train(input_of(x, y))
+        loss = estimator.evaluate(input_of(x, y))["loss"]
+        predicted = [row["y"] for row in estimator.predict(input_of(x))]
+    finally:
+        tf.enable_resource_variables()
+    assert loss == pytest.approx(np.mean((x @ w - y) ** 2), rel=1e-5)
+    assert_allclose(predicted, x @ w, **CLOSE)
+
+
 def test_an_export_serves_any_batch_size_without_an_ipu_device(tmp_path):
     def model_fn(features, labels, mode):
         with ipu.scopes.ipu_scope("/device:IPU:0"), ipu.scopes.ipu_shard(1):
