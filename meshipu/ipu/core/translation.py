@@ -11,6 +11,7 @@ from meshipu.compat import graphs
 from meshipu.compat.tags import attribute
 from meshipu.errors import UserError
 from meshipu.ipu.core import blocks, host, markers, randomness, shortcuts, stages
+from meshipu.ipu.core.inputs import Inputs
 from meshipu.ipu.core.placement import AXIS, Placement, shard_of
 from meshipu.ipu.core.program import (
     FUNCTIONAL,
@@ -22,10 +23,9 @@ from meshipu.ipu.core.program import (
     own_ops,
     sources,
 )
-from meshipu.ipu.core.replicas import Variables, device_of
+from meshipu.ipu.core.replicas import Variables
 from meshipu.ipu.core.scope import Scope, new_token, value_like
 from meshipu.plan.program import Dim, Value, free_values, needed
-from meshipu.runtime import control_flow
 from meshipu.runtime.functions import Slices, Tensor
 
 # An op's result that is a resource is the one that came in at the same position.
@@ -43,36 +43,23 @@ class Translation:
     """
 
     def __init__(self, program: Program, placement: Placement, variables: Variables) -> None:
-        self.program, self.placement, self._variables = program, placement, variables
-        self.replicas = placement.replicas
+        self.program, self.replicas, self._shards = (
+            program,
+            placement.replicas,
+            len(placement.shards),
+        )
+        self._inputs = Inputs(program, placement, variables)
         self.uniform: set[Value] = set()
-        self._start, self._key, self._replica = new_token(), Value((), "uint64"), Value((), "int32")
-        self._captures: dict[Tensor, Value] = {}
-        self._captured: dict[Value, Tensor] = {}
-        self._handles: dict[Value, Slices] = {}
-        self._awaited = [program.start]
         self.places: dict[Value, int] = {}
         self._random_ops = itertools.count()
-        scope = Scope(self._start)
+        scope = Scope(self._inputs.start)
         results, end = self.translate(scope, program.region, program.results, program.effects)
         self.results = [*results, end]
         self.instructions = needed(scope.instructions, self.results)
 
     def given(self) -> dict[Value, Slices]:
         """Emits the slices of all that the instructions take from outside."""
-        used = free_values(self.instructions, self.results)
-        given = dict(self._handles)
-        for x in used:
-            if x in self._captured:
-                given.setdefault(x, [self._captured[x]] * self.replicas)
-        with tf.control_dependencies(self._awaited):
-            variables = [handles[0].op for handles in self._handles.values()]
-            ready = self._variables.refresh(variables, self.replicas)
-            given[self._start] = [control_flow.token(ready)] * self.replicas
-        given[self._replica] = [tf.constant(replica) for replica in range(self.replicas)]
-        if self._key in used:
-            given[self._key] = randomness.run_keys(self.program, self.placement.shards[0])
-        return given
+        return self._inputs.emit(free_values(self.instructions, self.results))
 
     def translate(
         self,
@@ -98,16 +85,9 @@ class Translation:
             return self.literal(tf.make_ndarray(tensor.op.get_attr("value")), tensor)
         if is_made_in(tensor.op, self.program.region):
             raise _leak(tensor)
-        if graphs.is_reference(tensor):
-            raise UserError(
-                f"{tensor.op.name!r} is a reference variable, which an IPU program cannot change. "
-                "Create it inside ipu_scope, or with use_resource=True."
-            )
-        if tensor not in self._captures:
-            self._captures[tensor] = value = value_like(tensor)
-            self._captured[value] = tensor
-            self.uniform.add(value)
-        return self._captures[tensor]
+        value = self._inputs.capture(tensor)
+        self.uniform.add(value)
+        return value
 
     def literal(self, number: Any, like: Any = None) -> Value:
         value = Value((), "int32") if like is None else value_like(like)
@@ -124,7 +104,7 @@ class Translation:
             elif is_made_in(op, self.program.region):
                 raise _leak(op)
             elif not op.graph.building_function and op not in self.program.region:
-                self._awaited.append(op)
+                self._inputs.awaited.append(op)
         return waits
 
     def compute(
@@ -190,38 +170,29 @@ class Translation:
         if op.type == "Identity" and op.outputs[0].dtype == tf.resource:
             return inputs, waits
         if isinstance(meaning, markers.Given):
-            known = {"replica": self._replica, "replicas": self.literal(self.replicas)}
+            known = {"replica": self._inputs.replica, "replicas": self.literal(self.replicas)}
             return [known.get(meaning.name) or self._next_key(scope)], waits
         if isinstance(meaning, markers.Collective):
             result = self._collective(scope, meaning, inputs[0], outputs[0], waits, op.name)
             return [result], [scope.join([result])]
 
         token, touched = new_token(), self._touched(op, inputs)
-        waits = [scope.gate, *waits, *scope.order(touched, token)]
-        attrs = {"origin": op.name, "stateful": bool(touched), "keep": meaning == markers.Keep()}
+        waits = list(dict.fromkeys([scope.gate, *waits, *scope.order(touched, token)]))
+        kind, how = "op", {}
         if isinstance(meaning, markers.Feed):
-            function = functools.partial(host.transfer, meaning)
-            scope.add("foreign", [*inputs, *waits], [*outputs, token], function=function, **attrs)
+            kind, how["function"] = "foreign", functools.partial(host.transfer, meaning)
             scope.meets, scope.gate = True, token if meaning.gates else scope.gate
         elif randomness.is_random(op):
-            operands, build = (
-                [self._next_key(scope), *inputs],
-                functools.partial(randomness.redraw, op),
-            )
-            scope.add("op", [*operands, *waits], [*outputs, token], op=build, **attrs)
+            inputs = [self._next_key(scope), *inputs]
+            how["op"] = functools.partial(randomness.redraw, op)
         elif self._runs_on_host(op, inputs, scope.place):
-            function = functools.partial(host.run_op, op)
-            scope.add("foreign", [*inputs, *waits], [*outputs, token], function=function, **attrs)
+            kind, how["function"] = "foreign", functools.partial(host.run_op, op)
         else:
-            scope.add(
-                "op",
-                [*inputs, *dict.fromkeys(waits)],
-                [*outputs, token],
-                op=shortcuts.for_op(op),
-                **attrs,
-            )
+            how["op"] = shortcuts.for_op(op)
             if not touched and self.uniform.issuperset(inputs):
                 self.uniform.update(outputs)
+        attrs = {"origin": op.name, "stateful": bool(touched), "keep": meaning == markers.Keep()}
+        scope.add(kind, [*inputs, *waits], [*outputs, token], **how, **attrs)
         if op.type in _PASS_RESOURCES:
             outputs = [x if x.dtype == "resource" else y for x, y in zip(inputs, outputs)]
         return outputs, [token]
@@ -261,20 +232,15 @@ class Translation:
             first = self.value(scope, self.program.first_iteration)
             counters[:1] = [self.compute(scope, _total, [first, *counters[:1]], Value((), "int64"))]
         build = functools.partial(randomness.derive, next(self._random_ops))
-        return self.compute(scope, build, [self._key, *counters], Value((), "uint64"))
-
-    def _variable(self, x: Value) -> Any:
-        tensor = self._captured.get(x)
-        return tensor.op if tensor is not None and tensor.op.type == "VarHandleOp" else None
+        return self.compute(scope, build, [self._inputs.key, *counters], Value((), "uint64"))
 
     def _place(self, op: Any, inputs: Sequence[Value], hint: int, follow_inputs: bool) -> int:
         """An op runs where its variable lives, else on its own shard, else with its inputs."""
-        count = len(self.placement.shards)
-        variables = [] if op.type in FUNCTIONAL else list(filter(None, map(self._variable, inputs)))
-        options = [*map(self._variables.shard, variables), shard_of(op)]
+        homes = [] if op.type in FUNCTIONAL else map(self._inputs.home, inputs)
+        options = [*homes, shard_of(op)]
         if follow_inputs:
             options += [self.places.get(x) for x in sorted(inputs, key=lambda x: -x.size)]
-        return next((k for k in options if k is not None and k < count), hint)
+        return next((k for k in options if k is not None and k < self._shards), hint)
 
     def _touched(self, op: Any, inputs: Sequence[Value]) -> dict[Hashable, bool]:
         meaning = markers.meaning_of(op)
@@ -289,16 +255,9 @@ class Translation:
 
     def _runs_on_host(self, op: Any, inputs: Sequence[Value], place: int) -> bool:
         """A stage is a function of one device, and an error in it may show as a cancelled run."""
-        elsewhere = False
-        for x in (x for x in inputs if x.dtype == "resource"):
-            if variable := self._variable(x):
-                if x not in self._handles:
-                    home = self._variables.shard(variable)
-                    home = home if home is not None and home < len(self.placement.shards) else place
-                    self._handles[x] = self._variables.handles(variable, home, self.placement)
-                devices = list(map(device_of, self._handles[x]))
-            elsewhere |= not variable or devices != list(self.placement.shards[place])
-        return elsewhere or op.type in host.OP_TYPES or attribute(op, host.ATTRIBUTE) is not None
+        at_hand = [self._inputs.claim(x, place) for x in inputs if x.dtype == "resource"]
+        is_asked = attribute(op, host.ATTRIBUTE) is not None
+        return is_asked or op.type in host.OP_TYPES or not all(at_hand)
 
 
 def _hints(ops: Sequence[Any], default: int) -> list[int]:
