@@ -82,7 +82,7 @@ def _hidden_layer(number: int, inputs: int, params: Mapping[str, Any]) -> Any:
 
 class Network:
     def __init__(self, inputs: int, params: Mapping[str, Any]) -> None:
-        self.layers = [
+        self.layers: list[Any] = [
             _hidden_layer(1, inputs, params),
             _hidden_layer(2, params["hidden_1"], params),
             layers.DenseFcLayer(params["classes"], "logits", use_bias=True),
@@ -111,11 +111,12 @@ def _whole_batch(name: str, x: tf.Tensor, micro_batches: int) -> tf.Tensor:
         return tf.identity(latest)
 
 
-def _rewire(network: Network, x: tf.Tensor, labels: tf.Tensor, params: Mapping[str, Any]) -> Any:
+def _rewire(network: Network, batch: list[tf.Tensor], params: Mapping[str, Any]) -> Any:
     """Prunes and grows if the step that has just been taken is due."""
     every, end = params["update_every"], _REWIRING_SHARE * params["decay_steps"]
     steps = range(0, math.ceil(end), every)
     shares = [sparse_training.cosine_prune_function(step, end, _FALLING) for step in steps]
+    x, labels = batch
     taken = tf.train.get_global_step() + 1
 
     def move() -> Any:
@@ -177,7 +178,7 @@ def model(features: tf.Tensor, labels: tf.Tensor, mode: str, params: Mapping[str
         for name, part in (("recent_images", x), ("recent_labels", labels))
     ]
     rewires = network.sparse_layers and params["growth"] != "none"
-    then = (lambda: _rewire(network, *batch, params)) if rewires else tf.no_op
+    then = (lambda: _rewire(network, batch, params)) if rewires else tf.no_op
     with tf.control_dependencies(batch):
         train_op = spread(_Momentum(network, then, params), params).minimize(loss)
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)

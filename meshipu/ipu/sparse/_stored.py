@@ -59,7 +59,7 @@ class HostCopy:
     def __init__(self, spec: MatmulSpec, triplets: Sequence[Any]) -> None:
         self.spec = spec
         self.slots: dict[str, Triplets] = {}
-        self._patterns_held: list[int] = []
+        self._patterns_held: set[int] = set()
         self._pattern_assumed = False
         self.replace(triplets)
 
@@ -74,7 +74,7 @@ class HostCopy:
         order = np.argsort(positions_of(triplets, self.spec.grid))
         rows, columns, values = (part[order] for part in triplets)
         self.triplets = Triplets(rows, columns, values.astype(self.spec.data_type.as_numpy_dtype))
-        self._patterns_held.append(_checksum(self.metainfo()))
+        self._patterns_held.add(_checksum(self.metainfo()))
 
     def metainfo(self) -> np.ndarray:
         return np.concatenate([header(self.spec), np.stack(self.triplets[:2], 1)], dtype=np.int32)
@@ -91,7 +91,7 @@ class HostCopy:
         Values that come without their pattern are taken to lie as the host thinks they do. After
         a restore they do not, and writing them back would scramble a trained layer.
         """
-        return self._patterns_held if self._pattern_assumed else []
+        return list(self._patterns_held) if self._pattern_assumed else []
 
     def read(self, values: Any, slots: Mapping[str, Any], metainfo: Any) -> None:
         """Takes over the contents of the variables."""
