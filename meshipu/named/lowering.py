@@ -88,8 +88,7 @@ class Lowering(mtf.Lowering):
         # for the variables' initializers before it runs, so any one variable can tell us when.
         for variable in graph.all_variables[:1]:
             variable.get_master().before_first_run.append(self._grouped_steps.order)
-        for name, tensor in self.summaries.items():
-            entry = (name, self.export_to_tf_tensor(tensor))
+        for entry in self.export_to_tf_tensor(self.summaries).items():
             tf.add_to_collection(mtf.utils.SCALAR_SUMMARIES_COLLECTION_KEY, entry)
         if log_file:
             self._list_variables(log_file)

@@ -63,8 +63,9 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
             return self
         part, mesh = copy.copy(self), self.plan.mesh.of_one_stage
         part.plan = dataclasses.replace(self.plan, mesh=mesh)
-        part.stage_devices = [self.stage_devices[stage]]
-        super(MeshImpl, part).__init__(list(mesh.axes), list(self.plan.rules), *part.stage_devices)
+        devices = self.stage_devices[stage]
+        part.stage_devices = [devices]
+        super(MeshImpl, part).__init__(list(mesh.axes), list(self.plan.rules), list(devices))
         return part
 
     @classmethod

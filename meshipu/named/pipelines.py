@@ -16,6 +16,16 @@ from meshipu.plan.staging import Outline, Staging
 _LOG = logging.getLogger("meshipu")
 # Each further pass repeats the model up to some point. Batch norm would take four for each layer.
 _MOST_PASSES = 2
+_STATISTIC = (
+    "combines the examples of a batch, and work on each example needs its result",
+    "Use one micro-batch. Or replace batch norm by layer_norm, or by statistics over groups of "
+    f"examples along a dimension other than {BATCH!r}.",
+)
+_WHOLE_BATCH = (
+    "needs all examples at once",
+    "Use one micro-batch. Or, if it reshapes the batch into groups, use a number of micro-batches "
+    "that divides the groups.",
+)
 
 
 def outline_of(graph: Any, operations: Sequence[Any]) -> Outline:
@@ -73,21 +83,18 @@ def check_stages(staging: Staging, outline: Outline, trains: bool) -> None:
 
 def check_passes(passes: Sequence[Sequence[Instruction]]) -> None:
     """Refuses a training step that would go through its batch over and over."""
-    names = list(dict.fromkeys(repr(own[0].attrs["reason"]) for own in passes[:-1]))
+    if len(passes) < 2:
+        return
+    attrs = passes[0][0].attrs
+    cause, advice = _WHOLE_BATCH if attrs["how"] == "stack" else _STATISTIC
     if len(passes) > _MOST_PASSES:
         raise LayoutError(
-            f"Cannot train this model in micro-batches: operation {names[0]} combines the examples "
-            "of a batch, and work on each example needs its result, as in batch norm. With "
-            f"others like it, a step would take {len(passes)} passes over the batch. Use one "
-            "micro-batch, a norm within each example such as layer_norm, or statistics over groups "
-            f"of examples along a dimension other than {BATCH!r}."
+            f"Cannot train this model in micro-batches: operation {attrs['reason']!r} {cause}. In "
+            f"all, a step would take {len(passes)} passes over the batch. {advice}"
         )
-    if names:
-        _LOG.warning(
-            "Each step goes through its micro-batches twice, since the gradients need the result "
-            "of operation %s, which combines all examples.",
-            names[0],
-        )
+    _LOG.warning(
+        "Each step goes through its micro-batches twice: operation %r %s.", attrs["reason"], cause
+    )
 
 
 def warn_of_idle_options(options: Pipelining, stages: int) -> None:

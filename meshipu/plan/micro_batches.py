@@ -89,6 +89,9 @@ class MicroBatches(Algebra):
         splits = _align(instruction, lead, self._examples[lead], self.count) if lead else {}
         if any(splits.get(x) != self._examples[x] for x in in_parts):
             splits = {}
+        # Work on the whole batch stays whole until it meets weights, or else it would cost a pass.
+        if self._joined.issuperset(in_parts) and any(map(self._is_whole_activation, inputs)):
+            in_parts = []
         for x in instruction.outputs:
             if split := splits.get(x) or self._by_name(x):
                 self._examples[x] = split
@@ -99,6 +102,9 @@ class MicroBatches(Algebra):
             for x in in_parts:
                 self.join(x, instruction.origin)
             self.instructions.append(instruction)
+
+    def _is_whole_activation(self, x: Value) -> bool:
+        return x in self._learned and x in self._examples and x not in self._in_parts
 
     def _has_weights(self, operands: Sequence[Value]) -> bool:
         return any(x in self._learned and x.dims and x not in self._examples for x in operands)

@@ -66,6 +66,7 @@ class Passes(Builder):
         self._each: list[Instruction] = []
         self._totals: dict[Value, Instruction] = {}
         self._later: list[Instruction] = []
+        # The values that depend on the micro-batch, and those that depend on a total.
         self._varying: set[Value] = set()
         self._late: set[Value] = set()
         self._needs: dict[Value, frozenset[Hashable]] = {}
@@ -75,9 +76,14 @@ class Passes(Builder):
         self._sorted = 0
         self._sort(program)
         written = [x for write in program if write.kind == "write" for x in write.inputs]
-        self._standing = {
-            *self._totals_for(written),
-            *(total for total in self._totals.values() if not total.output.dims),
+        scalars = [x for instruction in self._later for x in instruction.outputs if not x.dims]
+        riders = self._totals_for([*scalars, *(x for x in self._totals if not x.dims)])
+        # What a program that builds its own step is likely to fetch: updates, and scalars that
+        # cost no further pass.
+        self._standing = self._totals_for(written) | {
+            total
+            for total in riders
+            if total.attrs["how"] != "stack" and self._late.isdisjoint(total.inputs)
         }
 
     def provide(self, wanted: Sequence[Value], alone: bool) -> list[Value]:
@@ -124,18 +130,18 @@ class Passes(Builder):
             )
             needs = frozenset(own).union(*(self._needs.get(x, ()) for x in inputs))
             self._needs.update(dict.fromkeys(outputs, needs))
+            if kind == "accumulate" or not self._late.isdisjoint(inputs):
+                self._late.update(outputs)
             if kind == "micro_batch":
                 self._index = instruction.output
                 self._varying.update(outputs)
             elif kind == "accumulate":
                 self._totals[instruction.output] = instruction
-                self._late.update(outputs)
             elif not self._varying.isdisjoint(inputs):
                 self._each.append(instruction)
                 self._varying.update(outputs)
-            elif not self._late.isdisjoint(inputs):
+            elif outputs[0] in self._late:
                 self._later.append(instruction)
-                self._late.update(outputs)
             else:
                 self.instructions.append(instruction)
         self._sorted = len(self._given)

@@ -41,7 +41,7 @@ def traffic(
     # Inputs and keys come from the host, which is no stage.
     makers = {x: y for y in program for x in y.outputs if y.kind == "read" or y.kind not in SOURCES}
     steps = [step.instruction for step in steps_for(schedule.provide(wanted))]
-    found = []
+    found: list[Collective] = []
     for step in (step for step in steps if step.kind == "pipeline"):
         count, work = step.inputs[0].literal, step.attrs["work"]
         for task in step.attrs["timetable"].tasks:
