@@ -10,13 +10,13 @@ import meshipu
 from meshipu import mtf
 
 
-def lower(mesh, mesh_shape="all:1", layout="", folded=False, seed=0, transport="auto"):
+def lower(mesh, mesh_shape="all:1", layout="", folded=False, seed=0, transport="auto", **more):
     """Returns the lowering of a mesh's graph, and the configuration for its session."""
     config = meshipu.session_config("all:1" if folded else mesh_shape)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", meshipu.LayoutWarning)
         impl = meshipu.MeshImpl(mesh_shape, layout, session_config=config, transport=transport)
-        return meshipu.Lowering(mesh.graph, {mesh: impl}, seed=seed), config
+        return meshipu.Lowering(mesh.graph, {mesh: impl}, seed=seed, **more), config
 
 
 @contextlib.contextmanager

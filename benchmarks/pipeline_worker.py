@@ -1,0 +1,86 @@
+"""One two-stage pipeline in a process of its own. It answers as `benchmarks.worker` does."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshipu.compat.process import prepare_process
+
+prepare_process()
+
+import tensorflow.compat.v1 as tf  # noqa: E402
+
+import meshipu  # noqa: E402
+from benchmarks.worker import serve  # noqa: E402
+from meshipu.estimator.model import TRAIN, build_model  # noqa: E402
+from meshipu.models import gpt  # noqa: E402
+
+# Two layers a stage. With bytes for tokens, the embedding and the logits add little to either.
+GPT = {"layers": 4, "width": 256, "heads": 8, "d_ff": 1024, "length": 128}
+MICRO_BATCH_SIZE = 4
+_MESH = "stage:2"
+_SLOT = re.compile(r"/stage_(\d)_([FB])/.*/stage(_\d+)?$")
+_COLUMNS = 90
+
+
+class Pipeline:
+    """Training steps of `gpt`, with dropout and Adam. `threads` is for each kernel; 0 means all."""
+
+    def __init__(self, micro_batches: int, threads: int = 0, **options: Any) -> None:
+        shape = (micro_batches * MICRO_BATCH_SIZE, GPT["length"] + 1)
+        text = np.random.default_rng(0).integers(256, size=shape, dtype=np.int32)
+        tokens = tf.placeholder(tf.int32, shape)
+        tf.train.get_or_create_global_step()
+        built = build_model(gpt.model, tokens[:, :-1], tokens[:, 1:], TRAIN, GPT)
+        config = meshipu.session_config(_MESH)
+        config.intra_op_parallelism_threads = threads
+        meshes = {built.mesh: meshipu.MeshImpl(_MESH, "", session_config=config)}
+        lowering = meshipu.Lowering(
+            built.graph, meshes, seed=0, micro_batches=micro_batches, **options
+        )
+        self._run = lowering.train_step(built.updates, [built.loss]), {tokens: text}
+        self._session = tf.Session(config=config)
+        self._session.run(tf.global_variables_initializer())
+
+    def step(self, count: int) -> dict[str, Any]:
+        losses = [self._session.run(*self._run)[1][0] for _ in range(count)]
+        return {"loss": float(losses[-1])}
+
+    def memory(self, count: int) -> dict[str, Any]:
+        """The most that TensorFlow's allocator hands out during steps, beyond the variables."""
+        self.step(1)
+        resting = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        self.step(count)
+        return {"mb": (tf.config.experimental.get_memory_info("CPU:0")["peak"] - resting) / 1e6}
+
+    def trace(self, path: str | None) -> dict[str, Any]:
+        """Traces a step, and finds when each stage was inside a forward or a backward pass."""
+        metadata, options = tf.RunMetadata(), tf.RunOptions(trace_level="SOFTWARE_TRACE")
+        self._session.run(*self._run, options=options, run_metadata=metadata)
+        nodes = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
+        start = min(node.all_start_micros for node in nodes)
+        length = max(node.all_start_micros + node.all_end_rel_micros for node in nodes) - start
+        rows, events = np.full((2, length), "."), []
+        for node in nodes:
+            if slot := _SLOT.search(node.node_name):
+                begin, micros = node.all_start_micros - start, node.all_end_rel_micros
+                # The last stage goes forward and back in one task.
+                stage, name = int(slot[1]), slot[2] if slot[1] == "0" else "X"
+                rows[stage, begin : begin + micros] = name
+                events.append({"name": name, "ph": "X", "pid": stage, "ts": begin, "dur": micros})
+        if path:
+            Path(path).write_text(json.dumps({"traceEvents": events}))
+        samples = rows[:, np.linspace(0, length - 1, _COLUMNS).astype(int)]
+        return {
+            "overlap": float((rows != ".").all(axis=0).mean()),
+            "picture": "\n".join(f"stage {i}  {''.join(row)}" for i, row in enumerate(samples)),
+        }
+
+
+if __name__ == "__main__":
+    serve(lambda: Pipeline(**json.loads(sys.argv[1])))
