@@ -5,6 +5,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
+HUGGING_FACE = ["huggingface-hub>=1,<3", "safetensors>=0.6,<1", "tokenizers>=0.22,<1"]
 
 setup(
     name="meshipu",
@@ -32,7 +33,9 @@ setup(
     ],
     extras_require={
         "auto": ["ortools>=9.10,<10"],
+        "huggingface": HUGGING_FACE,
         "dev": [
+            *HUGGING_FACE,
             "build",
             "hypothesis>=6.100,<7",
             "import-linter>=2,<3",

@@ -1,7 +1,9 @@
 """The errors and warnings that a user's own input can cause."""
 
 import difflib
+import importlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class UserError(ValueError):
@@ -24,6 +26,16 @@ class LayoutError(UserError):
 
 class LayoutWarning(UserWarning):
     """A mesh axis or layout rule that has no effect."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Returns a module that only an optional extra installs, or says how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{purpose} needs the package {error.name}. Run: pip install 'meshipu[{extra}]'"
+        ) from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,10 +1,13 @@
-"""GPT-2's architecture, on bytes: a pre-norm decoder with learned positions and a tied embedding.
+"""GPT-2's architecture: a pre-norm decoder with learned positions and a tied embedding.
+
+It reads bytes, unless it is given a tokenizer. `meshipu import` fills it with GPT-2's own weights.
 
 Split `batch`, `heads`, `d_ff` or `vocab`. The last three never meet in one tensor, so they can
 share a mesh axis. A pipeline stage may end after each attention or feed-forward block.
 """
 
-import codecs
+import itertools
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,9 +19,10 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
-from meshipu.data import Text, read_text
+from meshipu.data import Text, Tokenizer, read_text
 
 from ._common import adam, check_params, weight
+from ._decoding import Cache, Predict, draw, sample
 
 PARAMS: dict[str, Any] = {
     "layers": 2,
@@ -26,7 +30,9 @@ PARAMS: dict[str, Any] = {
     "heads": 4,
     "d_ff": 512,
     "length": 64,
+    "context": 0,  # How many positions have an embedding; 0 stands for `length`.
     "vocab": 256,
+    "tokenizer": "",  # A Hugging Face tokenizer.json.
     "dropout": 0.1,
     "precision": "float32",
     "learning_rate": 0.005,
@@ -36,10 +42,12 @@ PARAMS: dict[str, Any] = {
 }
 
 _STDDEV = 0.02
-_BYTES = 256
+_LOG = logging.getLogger("meshipu")
 
 
-def decoder(tokens: mtf.Tensor, params: Mapping[str, Any], training: bool) -> mtf.Tensor:
+def decoder(
+    tokens: mtf.Tensor, params: Mapping[str, Any], training: bool, cache: Cache | None = None
+) -> mtf.Tensor:
     """Predicts each next token from those before it. It runs on stock Mesh TensorFlow too.
 
     Splitting `heads` or `d_ff` costs one all-reduce a layer going forward, and one going back.
@@ -48,9 +56,10 @@ def decoder(tokens: mtf.Tensor, params: Mapping[str, Any], training: bool) -> mt
         tokens: Integers, `[batch, length]`.
         params: The sizes, `dropout` and `precision`, as in `PARAMS`.
         training: Whether dropout applies.
+        cache: For sampling: what came before `tokens`, which are then the cache's chunk.
 
     Returns:
-        Logits in float32, `[batch, length, vocab]`.
+        Logits in float32, `[batch, length, vocab]`. With a cache they are the last token's alone.
     """
     mesh, dtype = tokens.mesh, tf.as_dtype(params["precision"])
     batch, length = tokens.shape.dims
@@ -66,16 +75,28 @@ def decoder(tokens: mtf.Tensor, params: Mapping[str, Any], training: bool) -> mt
         return mtf.layers.layer_norm(x, embed, epsilon=1e-5, name=name)
 
     embedding = weight(mesh, "embedding", [vocab, embed], _STDDEV, dtype)
-    positions = weight(mesh, "positions", [length, embed], _STDDEV, dtype)
+    if cache:
+        context = mtf.Dimension("context", _context(params))
+        positions = weight(mesh, "positions", [context, embed], _STDDEV, dtype)
+        positions = mtf.gather(positions, cache.places, context, [batch, length, embed])
+    else:
+        context = mtf.Dimension(length.name, params["context"] or length.size)
+        positions = weight(mesh, "positions", [context, embed], _STDDEV, dtype)
+        if context != length:
+            positions = mtf.slice(positions, 0, length.size, length.name)
     x = dropout(mtf.gather(embedding, tokens, vocab, [batch, length, embed]) + positions)
     for layer in range(params["layers"]):
         with tf.variable_scope(f"layer_{layer}"):
-            x += dropout(_attention(norm(x, "attention_norm"), heads, dropout, output_stddev))
+            x += dropout(
+                _attention(norm(x, "attention_norm"), heads, dropout, output_stddev, cache)
+            )
             x = meshipu.stage_boundary(x)
             hidden = mtf.gelu(_linear(norm(x, "mlp_norm"), "expand", [embed], [d_ff]))
             x += dropout(_linear(hidden, "contract", [d_ff], [embed], output_stddev))
             x = meshipu.stage_boundary(x)
-    logits = mtf.einsum([norm(x, "final_norm"), embedding], [batch, length, vocab])
+    if cache:
+        x = cache.finish(x)
+    logits = mtf.einsum([norm(x, "final_norm"), embedding], [*x.shape.dims[:-1], vocab])
     return mtf.cast(logits, tf.float32)
 
 
@@ -84,17 +105,22 @@ def _attention(
     heads: mtf.Dimension,
     dropout: Callable[[mtf.Tensor], mtf.Tensor],
     output_stddev: float,
+    cache: Cache | None,
 ) -> mtf.Tensor:
     """Causal self-attention, from and to `[batch, length, embed]`."""
     batch, length, embed = x.shape.dims
     d_head = mtf.Dimension("d_head", embed.size // heads.size)
-    memory = mtf.Dimension("memory_length", length.size)
     query, key, value = (
         _linear(x, name, [embed], [heads, d_head]) for name in ("query", "key", "value")
     )
-    key, value = (mtf.rename_dimension(t, length.name, memory.name) for t in (key, value))
+    if cache:
+        key, value, places = cache.extend(key, "key"), cache.extend(value, "value"), cache.places
+    else:
+        key, value = (mtf.rename_dimension(t, length.name, "memory_length") for t in (key, value))
+        places = mtf.range(x.mesh, length, tf.int32)
+    memory = key.shape[1]
     scores = mtf.einsum([query * d_head.size**-0.5, key], [batch, heads, length, memory])
-    future = mtf.less(mtf.range(x.mesh, length, tf.int32), mtf.range(x.mesh, memory, tf.int32))
+    future = mtf.less(places, mtf.range(x.mesh, memory, tf.int32))
     weights = mtf.softmax(
         mtf.cast(scores, tf.float32) + mtf.cast(future, tf.float32) * -1e9, memory
     )
@@ -115,6 +141,10 @@ def _linear(
     return mtf.einsum([x, kernel], kept + outputs) + bias
 
 
+def _context(params: Mapping[str, Any]) -> int:
+    return params["context"] or params["length"]
+
+
 def _check(params: Mapping[str, Any]) -> None:
     check_params(params, "layers", "width", "heads", "d_ff", "length", "vocab")
     width, heads = params["width"], params["heads"]
@@ -123,6 +153,21 @@ def _check(params: Mapping[str, Any]) -> None:
             f"Parameter width ({width}) must be a multiple of heads ({heads}), such as "
             f"{width + -width % heads}."
         )
+    if params["length"] > _context(params):
+        raise meshipu.UserError(
+            f"Parameter length ({params['length']}) must be at most context ({params['context']}), "
+            "the number of positions that the model knows."
+        )
+
+
+def _encode(text: str, source: str, tokenizer: Tokenizer, params: Mapping[str, Any]) -> np.ndarray:
+    tokens = tokenizer.encode(text)
+    if tokens.max(initial=0) >= params["vocab"]:
+        raise meshipu.UserError(
+            f"There is a {tokenizer.unit} {tokens.max()} in {source}, but parameter vocab is "
+            f"{params['vocab']}. A vocab of {tokenizer.size} holds any text."
+        )
+    return tokens
 
 
 def load(path: Path | None, params: Mapping[str, Any]) -> Text:
@@ -131,53 +176,61 @@ def load(path: Path | None, params: Mapping[str, Any]) -> Text:
     if path is None:
         # The topics quote one another, which would put held-out text into training.
         paragraphs = "\n".join(topics[name] for name in sorted(topics)).split("\n\n")
-        contents = "\n\n".join(dict.fromkeys(paragraphs))
-        text = Text(contents, params["length"], "Python's language reference")
+        text, source = "\n\n".join(dict.fromkeys(paragraphs)), "Python's language reference"
     else:
-        text = Text(read_text(path), params["length"], str(path))
-    if int(text.tokens.max()) >= params["vocab"]:
-        raise meshipu.UserError(
-            f"There is a byte {text.tokens.max()} in {text.source}, but parameter vocab is "
-            f"{params['vocab']}. A vocab of {_BYTES} holds any text."
-        )
-    return text
+        text, source = read_text(path), str(path)
+    tokens = _encode(text, source, Tokenizer(params["tokenizer"]), params)
+    return Text(tokens, params["length"], source)
 
 
 def generate(
-    predict: Callable[[np.ndarray], Mapping[str, np.ndarray]],
+    predict: Predict,
     params: Mapping[str, Any],
     *,
     prompt: str,
     tokens: int,
     temperature: float,
+    top_k: int | None,
     seed: int,
 ) -> Iterator[str]:
-    """Continues `prompt`, or an empty line, by `tokens` bytes."""
-    context = list((prompt or "\n").encode(errors="surrogateescape"))
-    if max(context) >= params["vocab"]:
-        raise meshipu.UserError(
-            f"The prompt has the byte {max(context)}, but the model's vocab is {params['vocab']}."
-        )
+    """Continues `prompt`, or starts a text, for `tokens` tokens or until the model ends it."""
+    _check(params)
+    tokenizer, context = Tokenizer(params["tokenizer"]), _context(params)
+    start = _encode(prompt, "the prompt", tokenizer, params).tolist()
+    if not start:
+        start = tokenizer.encode("\n").tolist() if tokenizer.end is None else [tokenizer.end]
+    if len(start) > context:
+        _LOG.warning("The model reads only the prompt's last %d %ss.", context, tokenizer.unit)
     rng = np.random.default_rng(seed)
-    utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    for _ in range(tokens):
-        recent = context[-params["length"] :]
-        window = np.zeros((1, params["length"]), np.uint8)
-        window[0, : len(recent)] = recent
-        logits = predict(window)["logits"][0, len(recent) - 1, :_BYTES]
-        # The largest logit under Gumbel noise is a sample from the softmax.
-        context.append(int(np.argmax(logits + temperature * rng.gumbel(size=logits.shape))))
-        yield utf8.decode(bytes(context[-1:]))
-    yield utf8.decode(b"", final=True)
+
+    def choose(logits: np.ndarray) -> int:
+        return draw(logits[: tokenizer.size], temperature, top_k, rng)
+
+    sampled = sample(predict, start, tokens, context, choose)
+    return tokenizer.stream(itertools.takewhile(lambda x: x != tokenizer.end, sampled), start)
 
 
-@meshipu.recipe(data=load, params=PARAMS, batch_size=32, train_steps=1000, generate=generate)
+@meshipu.recipe(
+    data=load,
+    params=PARAMS,
+    batch_size=32,
+    train_steps=1000,
+    generate=generate,
+    files=["tokenizer"],
+)
 def model(
-    mesh: mtf.Mesh, features: tf.Tensor, labels: tf.Tensor, mode: str, params: Mapping[str, Any]
+    mesh: mtf.Mesh, features: Any, labels: tf.Tensor, mode: str, params: Mapping[str, Any]
 ) -> "meshipu.ModelOutput":
-    """Features are tokens, `[batch, length]`, and labels are the tokens that follow them."""
+    """Features are tokens, `[batch, length]`, and labels are the tokens that follow them.
+
+    When `generate` calls it, the features are those of a `Cache`.
+    """
     params = {**PARAMS, **params}
     _check(params)
+    if isinstance(features, Mapping):
+        cache = Cache(mesh, features)
+        logits = decoder(cache.tokens, params, False, cache)
+        return meshipu.ModelOutput(predictions={"logits": logits})
     shape = mtf.Shape(list(map(mtf.Dimension, ("batch", "length"), features.shape.as_list())))
     tokens = mtf.import_tf_tensor(mesh, tf.cast(features, tf.int32), shape)
     training = mode == tf.estimator.ModeKeys.TRAIN
@@ -189,6 +242,6 @@ def model(
     loss = mtf.reduce_mean(losses, reduced_dim=shape[-1])
     return meshipu.ModelOutput(
         loss=loss,
-        metrics={"bits_per_byte": loss / math.log(2)},
+        metrics={"bits_per_token" if params["tokenizer"] else "bits_per_byte": loss / math.log(2)},
         optimizer=adam(mesh, params) if training else None,
     )

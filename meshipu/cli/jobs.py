@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -134,6 +135,7 @@ class Job:
             seed=self.seed,
             loss_scale=self.loss_scale,
             train_steps=train_steps,
+            files=[name for name in self.recipe.files if self.params[name]],
             **self.pipelining,
         )
 
@@ -194,12 +196,11 @@ def create(options: JobOptions, stored: Settings | None = None) -> Job:
         from meshipu.cli.ipu_jobs import IpuJob  # It loads TensorFlow.
 
         kind = IpuJob
+    params = resolve_params(source, recipe.params, stored.params if stored else {}, options.params)
     return kind(
         source=source,
         function=function,
-        params=resolve_params(
-            source, recipe.params, stored.params if stored else {}, options.params
-        ),
+        params=params | {name: os.path.expanduser(str(params[name])) for name in recipe.files},
         data_path=options.data or fallback.data,
         batch_size=options.batch_size or fallback.batch_size or recipe.batch_size,
         seed=secrets.randbelow(LARGEST_SEED) if seed is None else seed,

@@ -1,6 +1,7 @@
 """The flags that commands share, and the typed values that they become. Loads no TensorFlow."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -145,6 +146,12 @@ def path(values: flags.FlagValues, name: str) -> Path | None:
         raise UserError(f"--{name}={text} is a URL. Give a path on a mounted file system.")
     # A shell leaves the tilde of --flag=~/path alone.
     return Path(text).expanduser()
+
+
+def check_model_dir(folder: Path) -> None:
+    for place in (folder, *folder.parents):
+        if os.path.isfile(place):
+            raise UserError(f"--model_dir must be a folder, but {place} is a file.")
 
 
 def job(values: flags.FlagValues, wrong_rules: list[str] | None = None) -> JobOptions:

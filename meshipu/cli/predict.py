@@ -12,7 +12,7 @@ from absl import flags
 from meshipu.cli import console, options, trained
 from meshipu.errors import UserError
 
-_SAMPLING_FLAGS = ("prompt", "tokens", "temperature", "seed")
+_SAMPLING_FLAGS = ("prompt", "tokens", "temperature", "top_k", "seed")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -22,6 +22,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("tokens", 200, "The length of a sample.", 1, flag_values=values)
     text = "Lower is more predictable, and 0 always takes the likeliest token."
     flags.DEFINE_float("temperature", 0.8, text, 0, flag_values=values)
+    text = "Sample among this many of the likeliest tokens. Default: among all."
+    flags.DEFINE_integer("top_k", None, text, 1, flag_values=values)
     options.define_seed(values, "Fixes the sample. Default: the seed of the training run.")
     options.define_layout(values)
 
@@ -64,11 +66,16 @@ def _sample(model: trained.Trained, values: flags.FlagValues) -> None:
             prompt=prompt,
             tokens=values.tokens,
             temperature=values.temperature,
+            top_k=values.top_k,
             seed=job.seed,
         )
         # The prompt waits for the first piece, so that messages and errors come before it.
         for piece in pieces:
-            text, prompt = prompt + piece, ""
-            encoding = sys.stdout.encoding or "utf-8"
-            print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
-    print()
+            print(_printable(prompt + piece), end="", flush=True)
+            prompt = ""
+    print(_printable(prompt))
+
+
+def _printable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)

@@ -35,6 +35,7 @@ class Recipe:
     generate: Callable[..., Iterator[str]] | None = None
     evaluate: Callable[..., Mapping[str, Any]] | None = None
     loop: Callable[..., "TrainingLoop | None"] | None = None
+    files: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def recipe(
     generate: Callable[..., Iterator[str]] | None = None,
     evaluate: Callable[..., Mapping[str, Any]] | None = None,
     loop: Callable[..., TrainingLoop | None] | None = None,
+    files: Sequence[str] = (),
 ) -> Callable[[Function], Function]:
     """Decorates a model function with what the `meshipu` command needs to run it.
 
@@ -83,14 +85,19 @@ def recipe(
         batch_size: The default of `--batch_size`.
         train_steps: The default of `--train_steps`.
         generate: Makes `meshipu predict` write text. Called as
-            `generate(predict, params, prompt=, tokens=, temperature=, seed=)`, where `predict`
-            maps a batch of features to the model's predictions. Yields pieces of text.
+            `generate(predict, params, prompt=, tokens=, temperature=, top_k=, seed=)`, where
+            `predict` maps a batch of features to the model's predictions. Yields pieces of text.
         evaluate: Replaces the pass over held-out examples. Called as `evaluate(predict, params)`.
             Returns a dict of results.
         loop: Trains an IPU model in place of the function. Called as
             `loop(infeed, iterations, params)`, where `iterations` is the count for its outermost
             loop. Returns a `TrainingLoop`, or None to train with the function after all.
+        files: The `params` whose values are the paths of files, or "" for none. The model
+            directory keeps a copy of each, and later commands are given the path of that.
     """
+    for name in files:
+        if not isinstance((params or {}).get(name), str):
+            raise UserError(f"`files` lists {name!r}, so `params` needs a str of that name.")
     for name, default in (params or {}).items():
         if not isinstance(default, Param):
             raise UserError(
@@ -100,7 +107,7 @@ def recipe(
 
     def decorate(function: Function) -> Function:
         details = Recipe(
-            data, dict(params or {}), batch_size, train_steps, generate, evaluate, loop
+            data, dict(params or {}), batch_size, train_steps, generate, evaluate, loop, files
         )
         setattr(function, _ATTRIBUTE, details)
         return function

@@ -1,13 +1,16 @@
 """What the command line keeps in a checkpoint's record, so that later commands need no flags."""
 
 import dataclasses
+import hashlib
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from meshipu.cli.recipes import Param
+from meshipu.data.files import read_bytes
 from meshipu.errors import UserError, suggest
 
 _VERSION_KEY = "command_line"
@@ -32,10 +35,16 @@ class Settings:
     micro_batches: int | None = None
     schedule: str | None = None
     recompute: bool | None = None
+    files: Sequence[str] | None = None  # The params that name a file in the model directory.
+
+    @property
+    def is_import(self) -> bool:
+        """Whether `meshipu import` wrote them, so that there has been no data."""
+        return not self.data_fingerprint
 
     def to_json(self) -> dict[str, Any]:
         optional = {field.name for field in dataclasses.fields(self) if field.default is None}
-        items = dataclasses.asdict(self).items()
+        items = (dataclasses.asdict(self) | {"params": self._stored_params()}).items()
         return {_VERSION_KEY: _VERSION, **{k: v for k, v in items if v or k not in optional}}
 
     @classmethod
@@ -50,19 +59,49 @@ class Settings:
                 f"The settings in {folder} are not of version {_VERSION}, the one that this "
                 "meshipu reads. Upgrade meshipu."
             )
-        return cls(**{field.name: stored[field.name] for field in fields if field.name in stored})
+        known = {field.name: stored[field.name] for field in fields if field.name in stored}
+        params = dict(stored["params"])
+        for name in stored.get("files", ()):
+            params[name] = str(folder / Path(params[name]).name)
+        return cls(**known | {"params": params})
+
+    def keep_files(self, folder: Path) -> None:
+        """Copies the files that `params` name into the model directory, which then stands alone."""
+        stored = self._stored_params()
+        for name in self.files or ():
+            if not (kept := folder / str(stored[name])).exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                scratch = kept.with_suffix(f".{os.getpid()}.tmp")
+                with scratch.open("wb") as file:
+                    file.write(read_bytes(str(self.params[name])))
+                    file.flush()
+                    os.fsync(file.fileno())
+                scratch.replace(kept)
+
+    def _stored_params(self) -> dict[str, Param]:
+        """A file is named after its contents, so each checkpoint finds the one that it had."""
+        params = dict(self.params)
+        for name in self.files or ():
+            path = Path(str(params[name]).removesuffix(".gz"))
+            digest = hashlib.sha256(read_bytes(str(params[name]))).hexdigest()[:16]
+            params[name] = f"{name}-{digest}{path.suffix}"
+        return params
 
     def changes_from(self, earlier: "Settings") -> list[str]:
         """Describes each difference that would make a resumed run depart from the first one."""
+        before = {
+            name: Path(str(value)).name if name in (earlier.files or ()) else value
+            for name, value in earlier.params.items()
+        }
         pairs = {
             "--model": (model_name(earlier.model), model_name(self.model)),
             "--batch_size": (earlier.batch_size, self.batch_size),
             "--seed": (earlier.seed, self.seed),
             "--loss_scale": (earlier.loss_scale or "the default", self.loss_scale or "the default"),
             **{
-                f"parameter {name}": (earlier.params[name], value)
-                for name, value in self.params.items()
-                if name in earlier.params
+                f"parameter {name}": (before[name], value)
+                for name, value in self._stored_params().items()
+                if name in before
             },
         }
         changes = [

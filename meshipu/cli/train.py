@@ -6,7 +6,6 @@ out keep the values that the run had.
 
 import dataclasses
 import numbers
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,7 @@ def run(values: flags.FlagValues) -> int:
     wrong_rules: list[str] = []
     wanted = options.job(values, wrong_rules)
     folder = options.path(values, "model_dir") or _default_folder(wanted.model)
-    _check_folder(folder)
+    options.check_model_dir(folder)
     warm_start = _warm_start(values)
     job, settings, step = _plan(values, wanted, folder)
     if wrong_rules:
@@ -83,6 +82,7 @@ def run(values: flags.FlagValues) -> int:
             job.batch_size,
             job.seed,
         )
+        _keep_files(settings, folder)
         _train(estimator, job, folder, settings.train_steps, values.log_every)
     results = evaluate(job, estimator, [held_out])
     what = "Evaluated" if job.recipe.evaluate else f"On {len(held_out):,} held-out examples"
@@ -97,12 +97,6 @@ def _default_folder(model: str | None) -> Path:
     return Path("runs", model_name(model).replace(".py:", "_"))
 
 
-def _check_folder(folder: Path) -> None:
-    for path in (folder, *folder.parents):
-        if os.path.isfile(path):
-            raise UserError(f"--model_dir must be a folder, but {path} is a file.")
-
-
 def _plan(
     values: flags.FlagValues, wanted: options.JobOptions, folder: Path
 ) -> tuple[jobs.Job, Settings, int | None]:
@@ -115,6 +109,11 @@ def _plan(
     stored = Settings.from_json(record.settings, folder) if record else None
     if not (stored or wanted.model):
         raise UserError(f"--model is required: {folder} has no run of `meshipu train` to resume.")
+    if stored and stored.is_import:
+        raise UserError(
+            f"{folder} holds an imported model, which training leaves as it is. Give another "
+            f"--model_dir, with --model={stored.model} --warm_start_from={folder}."
+        )
     allow_changes = values.allow_changes
     if stored and wanted.model and not allow_changes:
         old, new = model_name(stored.model), model_name(wanted.model)
@@ -126,8 +125,9 @@ def _plan(
         wanted = dataclasses.replace(wanted, layout=Layout.parse(record.mesh_shape, record.layout))
     if record and not stored and wanted.seed is None:
         wanted = dataclasses.replace(wanted, seed=record.seed)
-    job = jobs.create(wanted, stored)
-    default_steps = stored.train_steps if stored else job.recipe.train_steps
+    defaults = stored if prefix else _inherited(options.path(values, "warm_start_from"), wanted)
+    job = jobs.create(wanted, defaults)
+    default_steps = defaults.train_steps if defaults else job.recipe.train_steps
     settings = job.settings(values.train_steps or default_steps)
     if stored and (changes := settings.changes_from(stored)):
         listed = "".join(f"\n  - {change}" for change in changes)
@@ -140,6 +140,21 @@ def _plan(
         log.warning("The run goes on with other settings:%s", listed)
     step = (record.step if record else checkpoint.inspect(prefix).step) if prefix else None
     return job, settings, step
+
+
+def _inherited(source: Path | None, wanted: options.JobOptions) -> Settings | None:
+    """The settings that a new run takes over with the weights of the same model."""
+    from meshipu import checkpoint
+
+    if source is None:
+        return None
+    prefix = checkpoint.find(source)
+    record = checkpoint.read_record(prefix)
+    theirs = Settings.from_json(record.settings, Path(prefix).parent) if record else None
+    if not (theirs and wanted.model and model_name(theirs.model) == model_name(wanted.model)):
+        return None
+    own: dict[str, Any] = dict.fromkeys(("data", "seed", "loss_scale", *options.PIPELINING))
+    return dataclasses.replace(theirs, **own)
 
 
 def _misfits(job: jobs.Job) -> list[str]:
@@ -180,6 +195,13 @@ def _warm_start(values: flags.FlagValues) -> Any:
 
     mend_imports()
     return tf.estimator.WarmStartSettings(str(source), pattern, var_name_to_prev_var_name=renames)
+
+
+def _keep_files(settings: Settings, folder: Path) -> None:
+    from meshipu.checkpoint.errors import writing
+
+    with writing("the model's files", folder):
+        settings.keep_files(folder)
 
 
 def _train(

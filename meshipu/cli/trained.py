@@ -48,7 +48,7 @@ def load(values: flags.FlagValues) -> Trained:
 
     prefix = checkpoint.find(str(folder))
     record = checkpoint.read_record(prefix)
-    stored = Settings.from_json(record.settings, folder) if record else None
+    stored = Settings.from_json(record.settings, Path(prefix).parent) if record else None
     if stored is None and wanted.model is None:
         raise UserError(
             f"`meshipu train` did not write {prefix}, so it does not say which model it holds. "
@@ -72,6 +72,8 @@ def load(values: flags.FlagValues) -> Trained:
 def examples(trained: Trained, values: flags.FlagValues) -> list[Examples]:
     """The examples that `--data` and `--split` select."""
     job, stored = trained.job, trained.stored
+    if stored and stored.is_import:
+        stored = None
     source = job.parts[0].source
     if stored and job.example != stored.example:
         raise UserError(

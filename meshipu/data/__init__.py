@@ -6,5 +6,6 @@ The batch of a step is a function of the seed and the step, so a resumed run see
 from meshipu.data.arrays import read_arrays
 from meshipu.data.examples import Data, Examples, Text
 from meshipu.data.files import read_text
+from meshipu.data.tokenizer import Tokenizer
 
-__all__ = ["Data", "Examples", "Text", "read_arrays", "read_text"]
+__all__ = ["Data", "Examples", "Text", "Tokenizer", "read_arrays", "read_text"]

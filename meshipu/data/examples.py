@@ -147,9 +147,9 @@ class Text(Examples):
     """
 
     def __init__(self, tokens: str | np.ndarray, length: int, source: str = "the text"):
-        self._unit = "bytes" if isinstance(tokens, str) else "tokens"
         if isinstance(tokens, str):
             tokens = np.frombuffer(tokens.encode(), np.uint8)
+        self._unit = "bytes" if tokens.dtype == np.uint8 else "tokens"
         self.tokens, self.length, self.source = tokens, length, source
         self._require(length + 1, f"One window of {length}")
         self._windows = sliding_window_view(tokens, length + 1)

@@ -43,24 +43,34 @@ def test_the_decoder_is_gpt2():
 
 
 def sample(predict, **options):
-    options = {"prompt": "", "tokens": 8, "temperature": 0.0, "seed": 0} | options
-    return "".join(gpt.generate(predict, gpt.PARAMS | {"length": 4}, **options))
+    options = {"prompt": "", "tokens": 8, "temperature": 0.0, "top_k": None, "seed": 0} | options
+    return "".join(gpt.generate(predict, gpt.PARAMS | {"length": 20}, **options))
 
 
-def test_sampling_reads_the_last_token_as_the_window_slides():
-    def successor(window):
-        return {"logits": np.eye(256)[window + 1]}
+def test_sampling_reads_each_token_once_until_the_window_is_full():
+    read = []
 
-    assert sample(successor, prompt="a") == "bcdefghi"
-    assert sample(successor, prompt="longer than a window: A") == "BCDEFGHI"
+    def successor(features):
+        (text,), (start,), (stop,) = (features[name] for name in ("text", "start", "stop"))
+        read.append((start, bytes(text[start:stop].tolist()).decode()))
+        return {"logits": np.eye(256)[[text[stop - 1] + 1]]}
+
+    assert sample(successor, prompt="ABCDEFGHIJKLMNOPQR", tokens=5) == "STUVW"
+    prompt = [(0, "ABCDEFGH"), (8, "IJKLMNOP"), (16, "QR")]
+    assert read == [*prompt, (18, "S"), (19, "T"), (0, "LMNOPQRS"), (8, "TU"), (10, "V")]
+    assert sample(successor, prompt="a good deal longer than a window: A") == "BCDEFGHI"
 
 
-@pytest.mark.parametrize(("temperature", "share"), [(1.0, 0.75), (0.5, 0.9)])
-def test_samples_follow_the_softmax(temperature, share):
-    logits = np.full((1, 4, 256), -np.inf)
-    logits[..., [ord("a"), ord("b")]] = np.log([3, 1])
-    text = sample(lambda _: {"logits": logits}, tokens=4000, temperature=temperature)
-    assert text.count("a") / 4000 == pytest.approx(share, abs=0.02)
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "shares"),
+    [(1.0, None, [3, 2, 1]), (0.5, None, [9, 4, 1]), (1.0, 2, [3, 2, 0]), (1.0, 999, [3, 2, 1])],
+)
+def test_samples_follow_the_softmax(temperature, top_k, shares):
+    logits = np.full((1, 256), -np.inf)
+    logits[0, list(b"abc")] = np.log([3, 2, 1])
+    text = sample(lambda _: {"logits": logits}, tokens=4000, temperature=temperature, top_k=top_k)
+    counts = np.array([text.count(letter) for letter in "abc"])
+    np.testing.assert_allclose(counts / 4000, np.divide(shares, sum(shares)), atol=0.02)
 
 
 def test_the_held_out_text_is_not_in_the_training_text():

@@ -1,0 +1,1 @@
+"""Reads models that other libraries have trained. See docs/pretrained.md."""

@@ -1,0 +1,175 @@
+"""A model in Hugging Face's layout, from a folder or from the Hub. Loads no TensorFlow.
+
+Only JSON, plain text and safetensors are read, so nothing that a model brings is ever run.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshipu.data.files import read_bytes
+from meshipu.errors import UserError, import_extra
+
+CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_OLDER_TOKENIZER = ("vocab.json", "merges.txt")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+def _library(name: str) -> Any:
+    return import_extra(name, "huggingface", "Importing a model")
+
+
+class Repository:
+    """A model's files. Those on the Hub are downloaded to its cache when they are asked for.
+
+    Args:
+        source: A folder, or else a name such as "distilbert/distilgpt2".
+        revision: A branch, tag or commit on the Hub.
+    """
+
+    def __init__(self, source: str, revision: str | None = None) -> None:
+        self.name, self._revision = source, revision
+        self._folder = Path(source).expanduser()
+        self._is_local = bool(source) and self._folder.is_dir()
+        for name in ("safetensors", "tokenizers"):  # Say so before a long download.
+            _library(name)
+        if self._is_local and revision:
+            raise UserError(f"{source} is a folder, which has no revisions. Drop --revision.")
+        if self._folder.is_file():
+            raise UserError(f"{source} is a file. Name the folder that has the model's {CONFIG}.")
+        if not self._is_local and not _HUB_NAME.fullmatch(source):
+            raise UserError(
+                f"{source!r} is neither a folder nor the name of a model on Hugging Face, such as "
+                "distilbert/distilgpt2."
+            )
+
+    def config(self) -> dict[str, Any]:
+        if not self._fetch(CONFIG):
+            raise UserError(f"{self.name} has no {CONFIG}, so it is not a Hugging Face model.")
+        return self._json(CONFIG)
+
+    def tokenizer(self, scratch: Path) -> Path:
+        """The model's tokenizer.json. GPT-2's older pair of files is joined in `scratch`."""
+        if self._fetch(TOKENIZER):
+            return self._folder / TOKENIZER
+        if not self._fetch(*_OLDER_TOKENIZER):
+            raise UserError(
+                f"{self.name} has neither {TOKENIZER} nor {' and '.join(_OLDER_TOKENIZER)}. Import "
+                "a folder that has the model together with the tokenizer that it was trained with."
+            )
+        build = _library("tokenizers").ByteLevelBPETokenizer
+        try:
+            tokenizer = build(*(str(self._folder / name) for name in _OLDER_TOKENIZER))
+        except Exception as error:  # The library raises no narrower type.
+            raise UserError(f"Cannot read the tokenizer of {self.name}: {error}.") from None
+        if tokenizer.token_to_id("<|endoftext|>") is not None:
+            tokenizer.add_special_tokens(["<|endoftext|>"])
+        tokenizer.save(str(scratch / TOKENIZER), pretty=False)
+        return scratch / TOKENIZER
+
+    def weights(self) -> "Weights":
+        names = [_WEIGHTS]
+        if not self._fetch(_WEIGHTS):
+            if not self._fetch(_INDEX):
+                raise UserError(
+                    f"{self.name} has no {_WEIGHTS}. Other formats, such as pytorch_model.bin, can "
+                    "run code as they load, so they are not read. If you trust the model, load it "
+                    "with transformers, call save_pretrained, and import that folder."
+                )
+            files = self._json(_INDEX).get("weight_map")
+            names = sorted(set(map(str, files.values()))) if isinstance(files, dict) else []
+            if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", name) for name in names):
+                raise UserError(
+                    f"{self._folder / _INDEX} does not list safetensors files beside it."
+                )
+            if not self._fetch(*names):
+                raise UserError(f"{self.name} lacks some of the files {', '.join(names)}.")
+        return Weights([self._folder / name for name in names])
+
+    def _json(self, name: str) -> dict[str, Any]:
+        path = self._folder / name
+        contents = read_bytes(path)
+        try:
+            value = json.loads(contents)
+        except ValueError as error:
+            raise UserError(f"{path} is not JSON: {error}.") from None
+        if not isinstance(value, dict):
+            raise UserError(f"{path} does not hold a JSON object.")
+        return value
+
+    def _fetch(self, *names: str) -> bool:
+        """Returns whether the model has all of these files, which are then in its folder."""
+        if self._is_local:
+            return all((self._folder / name).is_file() for name in names)
+        return all(map(self._download, names))
+
+    def _download(self, name: str) -> bool:
+        hub = _library("huggingface_hub")
+        try:
+            path = Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+        except hub.errors.RemoteEntryNotFoundError:
+            return False
+        except Exception as error:  # Its HTTP client's errors differ between its versions.
+            cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
+            if not isinstance(cached, str | None):  # The cache knows that there is no such file.
+                return False
+            reason = next(filter(None, str(error).splitlines()), type(error).__name__)
+            raise UserError(
+                f"There is no folder {self.name}, and Hugging Face did not supply {name} for a "
+                f"model of that name: {reason.rstrip('.')}. Check the name and the network. A "
+                "private model needs `hf auth login`."
+            ) from error
+        # The folder is named after the commit. A branch could move on between two files.
+        self._folder, self._revision = path.parent, path.parent.name
+        return True
+
+
+class Weights:
+    """The tensors of some safetensors files, to be read a block at a time.
+
+    Attributes:
+        shapes: Each tensor's shape, by name.
+    """
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 (It is no dict.)
+                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self._paths[name] = path
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        """Returns a block of one tensor, in float32."""
+        path = self._paths[name]
+        # Opened for each block: the pages of a file that stayed mapped would add up to the model.
+        with _opened(path) as file:
+            tensor = file.get_slice(name)
+            if tensor.get_dtype() not in _FLOATS:
+                raise UserError(
+                    f"{name} in {path} has the type {tensor.get_dtype()}. Import a model that is "
+                    "not quantized."
+                )
+            block = np.asarray(tensor[index], np.float32)
+        if not np.isfinite(block).all():
+            raise UserError(f"{name} in {path} holds a NaN or an infinity.")
+        return block
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    safetensors = _library("safetensors")
+    _library("ml_dtypes")  # It teaches NumPy bfloat16.
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            yield file
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from None
