@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.run import Worker, launch_on_cores, print_table
 
 STEPS_PER_TURN = 3
-DENSITIES = {16: (0.01, 0.05, 0.2, 0.4, 0.6), 1: (0.01, 0.05, 0.1, 0.2)}
+DENSITIES = {16: (0.01, 0.05, 0.2, 0.4), 1: (0.01, 0.05, 0.1)}
 
 
 def launch(block: int, density: float) -> Any:
