@@ -70,7 +70,20 @@ def convolve(instruction: Instruction, *operands: Tensor) -> Tensor:
         dy = tf.reshape(a, geometry.response)
         y = op(input_sizes=geometry.resized, filter=b, out_backprop=dy, **options)
         y = _resize(y, [-lead for lead in geometry.leads], geometry.image)
+    elif options["strides"] == [1] * 5:
+        dy, same = tf.reshape(b, geometry.response), options["padding"] == "SAME"
+        y = filter_gradient_3d(geometry.prepare(a), tf.constant(geometry.kernel), dy, same)
     else:
         dy = tf.reshape(b, geometry.response)
         y = op(input=geometry.prepare(a), filter_sizes=geometry.kernel, out_backprop=dy, **options)
     return tf.reshape(y, result.shape)
+
+
+def filter_gradient_3d(image: Tensor, sizes: Tensor, response: Tensor, same: bool) -> Tensor:
+    """For strides of 1. oneDNN's own kernel takes 10 to 40 times as long as this convolution."""
+    if same:
+        extra = tf.pad(sizes[:3] - 1, [[1, 1]])
+        image = tf.pad(image, tf.stack([extra // 2, extra - extra // 2], 1))
+    # The batch is what is summed over, so it trades places with the channels.
+    image, response = tf.transpose(image, [4, 1, 2, 3, 0]), tf.transpose(response, [1, 2, 3, 0, 4])
+    return tf.transpose(tf.nn.conv3d(image, response, [1] * 5, "VALID"), [1, 2, 3, 0, 4])
