@@ -1,0 +1,1 @@
+"""Explains and compares layouts: what a run will cost, as values, text, JSON and HTML."""

@@ -1,0 +1,177 @@
+"""What one training step costs under one layout, as plain data.
+
+Sizes are in bytes and times in seconds. All devices of a stage hold and do the same.
+"""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from meshipu.plan.program import Dim
+from meshipu.plan.timetable import Span
+from meshipu.plan.traffic import Collective
+
+FORMAT = "meshipu-explanation"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a model is to run. Each field is the Estimator's argument, and the flag, of its name."""
+
+    mesh_shape: str = ""
+    layout: str = ""
+    micro_batches: int = 1
+    schedule: str = "interleaved"
+    recompute: bool = False
+    shard_state: str | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        """The flags that ask for it. Options that have their default are left out."""
+        flags = [f"--mesh_shape={self.mesh_shape}", f"--layout={self.layout}"]
+        for field in dataclasses.fields(self)[2:]:
+            if (value := getattr(self, field.name)) != field.default:
+                flags.append(f"--{field.name}" if value is True else f"--{field.name}={value}")
+        return flags
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The part of a variable that each device of `stage` holds.
+
+    Attributes:
+        role: "weight", "optimizer" or "statistic".
+        dims: The whole variable's dimensions, each with the mesh axis that splits it.
+        copies: How many devices hold each part.
+    """
+
+    name: str
+    role: str
+    dtype: str
+    dims: tuple[Dim, ...]
+    stage: int
+    bytes: int
+    copies: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What each device of one stage holds and does. A mesh with no `stage` axis has one stage.
+
+    Attributes:
+        weights: Weights and statistics.
+        activations: The predicted peak of all else: activations, gradients and buffers.
+        flops: Floating-point operations in a step.
+    """
+
+    weights: int
+    optimizer_state: int
+    activations: int
+    flops: float
+
+    @property
+    def memory(self) -> int:
+        return self.weights + self.optimizer_state + self.activations
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A predicted timetable.
+
+    Attributes:
+        spans: Each pass of each stage over each micro-batch, with its start and end.
+        idle_share: The share of the time for which the average stage waits.
+        held: For each stage, the most micro-batches whose activations it holds at once.
+    """
+
+    spans: tuple[Span, ...]
+    idle_share: float
+    held: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """A predicted step time, in parts that add up.
+
+    Attributes:
+        compute: Arithmetic and passes over memory, repeated work included.
+        communication: Collectives, and sends between stages.
+        overhead: The fixed costs of starting steps and kernels.
+        waiting: Stages that wait for each other.
+    """
+
+    compute: float
+    communication: float
+    overhead: float
+    waiting: float
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.communication + self.overhead + self.waiting
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """One training step of a model under one choice.
+
+    Slices and collectives are what the engine will hold and issue. Activations and times are
+    predictions.
+
+    Attributes:
+        mesh: Each axis with its size.
+        rules: Each split dimension with its axis.
+        hardware: Describes the hardware that the times are for.
+        flops: Floating-point operations in a step, over all devices.
+        repeated_share: The share of those that one device alone would not do: copies of the same
+            work, padding and recomputation.
+        pipeline: None with one stage and one micro-batch.
+        notes: Warnings, and what the figures leave out.
+    """
+
+    model: str
+    choice: Choice
+    mesh: tuple[tuple[str, int], ...]
+    rules: tuple[tuple[str, str], ...]
+    hardware: str
+    variables: tuple[Slice, ...]
+    stages: tuple[Stage, ...]
+    flops: float
+    repeated_share: float
+    collectives: tuple[Collective, ...]
+    pipeline: Pipeline | None
+    time: StepTime
+    notes: tuple[str, ...] = ()
+
+    @property
+    def memory(self) -> int:
+        """The predicted peak of the fullest device."""
+        return max(stage.memory for stage in self.stages)
+
+    @property
+    def total_memory(self) -> int:
+        """The sum of all devices' peaks, which is what logical CPU devices take together."""
+        each = math.prod(size for _, size in self.mesh) // len(self.stages)
+        return each * sum(stage.memory for stage in self.stages)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON's types, with the format's name and version and the totals."""
+        totals = {
+            "step_seconds": self.time.total,
+            "memory": self.memory,
+            "total_memory": self.total_memory,
+        }
+        return {"format": FORMAT, "version": VERSION, **totals, **_plain(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {x.name: _plain(getattr(value, x.name)) for x in dataclasses.fields(value)}
+    if hasattr(value, "_asdict"):
+        return {name: _plain(x) for name, x in value._asdict().items()}
+    return [_plain(x) for x in value] if isinstance(value, tuple) else value
