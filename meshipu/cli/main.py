@@ -1,30 +1,34 @@
 """Picks the command, parses its flags, and turns a user's mistake into a message and status 2."""
 
 import importlib
+import keyword
 import os
 import shutil
 import signal
 import sys
 import textwrap
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, flag_files, recipes, run
+from meshipu.cli import console, flag_files, launch, recipes, run
 from meshipu.compat.process import prepare_process
 from meshipu.errors import UserError, suggest
 
-# Each is a module of this package that fits `Command`, except `run`, whose flags are a program's.
+# Each is a module of this package that fits `Command`, except those that run another program.
 COMMANDS = {
     "train": "Train a model, or resume its training.",
     "eval": "Print a trained model's loss and metrics as JSON.",
     "predict": "Print a trained model's predictions, or sample text from it.",
     "export": "Write a SavedModel that plain TensorFlow serves.",
+    "import": "Turn a GPT-2 from Hugging Face into a model directory.",
     "run": "Run an existing Mesh TensorFlow, Estimator or IPU program unchanged.",
     "check": "Check that a model trains the same under other layouts as on one device.",
+    "launch": "Run one of these commands on worker processes, here or on other hosts.",
+    "worker": "Serve this host's devices to a run that another host controls.",
     "checkpoint": "List or verify what a model directory stores.",
 }
 
@@ -43,10 +47,14 @@ class Command(Protocol):
     def run(self, values: flags.FlagValues, *operands: str) -> int: ...
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs `meshipu` with these arguments, or else the process's, and returns the exit status."""
+def main(argv: Sequence[str] | None = None, connect: Callable[[], None] | None = None) -> int:
+    """Runs `meshipu` with these arguments, or else the process's, and returns the exit status.
+
+    A command that asks for workers replaces this process with their supervisor. That runs the
+    command again in a controller, which passes `connect` to join them.
+    """
     try:
-        outcome = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        outcome = _dispatch(list(sys.argv[1:] if argv is None else argv), connect)
         sys.stdout.flush()
     except UserError as error:
         print(f"meshipu: error: {error}", file=sys.stderr)
@@ -62,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return outcome.run() if isinstance(outcome, run.Program) else outcome
 
 
-def _dispatch(words: list[str]) -> int | run.Program:
+def _dispatch(words: list[str], connect: Callable[[], None] | None) -> int | run.Program:
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     if not words:
@@ -79,15 +87,16 @@ def _dispatch(words: list[str]) -> int | run.Program:
         )
     if name == "run":
         if program := run.parse(rest):
+            if connect:
+                prepare_process()
+                connect()
             return program.prepared()
         print(f"usage: {run.USAGE}\n\n{run.__doc__}", end="")
         return 0
-    command = cast(Command, importlib.import_module(f"meshipu.cli.{name}"))
+    if name == "launch":
+        return _launch(rest)
+    command, values = _load(name)
     expected = getattr(command, "OPERANDS", ())
-    values = flags.FlagValues()
-    command.define_flags(values)
-    text = "Show TensorFlow's log, and the traceback of an error."
-    flags.DEFINE_bool("verbose", False, text, flag_values=values)
     if _HELP_FLAGS & set(rest):
         print(_help(" ".join([name, *expected]), command.__doc__ or "", values))
         return 0
@@ -103,11 +112,16 @@ def _dispatch(words: list[str]) -> int | run.Program:
     verbose = values.verbose
     if verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+    takes_workers = "workers" in values and not connect
+    if takes_workers and (planned := launch.plan(values, words, required=False)):
+        planned.take_over()
     prepare_process()
     # Left unparsed, the global flags would parse our arguments when a library first reads one.
     flags.FLAGS.mark_as_parsed()
     with console.messages(verbose):
         try:
+            if connect:
+                connect()
             return command.run(values, *operands)
         except Exception as error:
             mistake = _as_mistake(error)
@@ -116,6 +130,48 @@ def _dispatch(words: list[str]) -> int | run.Program:
             if verbose:
                 traceback.print_exc()
             raise mistake from None
+
+
+def _load(name: str) -> tuple[Command, flags.FlagValues]:
+    """A command and its flags. One that takes a mesh also takes the flags of `launch`."""
+    module = f"{name}_" if keyword.iskeyword(name) else name
+    command = cast(Command, importlib.import_module(f"meshipu.cli.{module}"))
+    values = flags.FlagValues()
+    command.define_flags(values)
+    if "mesh_shape" in values:
+        launch.define_flags(values)
+    text = "Show TensorFlow's log, and the traceback of an error."
+    flags.DEFINE_bool("verbose", False, text, flag_values=values)
+    return command, values
+
+
+def _launch(words: list[str]) -> int | run.Program:
+    """`launch FLAGS -- COMMAND` is `COMMAND FLAGS`, but a program's flags are all its own."""
+    end = words.index("--") if "--" in words else len(words)
+    own, command = words[:end], words[end + 1 :]
+    _, values = _load("launch")
+    if _HELP_FLAGS & set(own):
+        print(_help(launch.USAGE, launch.__doc__ or "", values))
+        return 0
+    if not command or _parse("launch", values, flag_files.expand(own)):
+        raise UserError("Write: meshipu launch --processes=N -- train [--flag=value ...]")
+    name, *rest = command
+    if name not in COMMANDS or (name != "run" and _HELP_FLAGS & set(rest)):
+        return _dispatch(command, None)
+    if name == "run":
+        if not run.parse(rest):
+            return _dispatch(command, None)
+    else:
+        _, values = _load(name)
+        if "workers" not in values or name == "launch":
+            raise UserError(f"`meshipu {name}` uses no mesh, so run it without `launch`.")
+        command = [name, *own, *rest]
+        _parse(name, values, flag_files.expand(command[1:]))
+    if values.verbose:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+    planned = launch.plan(values, command, required=True)
+    assert planned, "It was required."
+    planned.take_over()
 
 
 def _as_mistake(error: Exception) -> UserError | None:
@@ -196,5 +252,6 @@ def _help(usage: str, description: str, values: flags.FlagValues) -> str:
         )
         for name, text in entries.items()
     ]
-    heading = f"usage: meshipu {usage} [--flag=value ...]\n\n{description.strip()}\n"
+    usage += "" if "--flag" in usage else " [--flag=value ...]"
+    heading = f"usage: meshipu {usage}\n\n{description.strip()}\n"
     return "\n".join([heading, *lines])

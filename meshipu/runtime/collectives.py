@@ -1,7 +1,9 @@
 """The one set of collectives.
 
 Devices that share memory form a *site*. A site combines its members' tensors once, and they all
-use the result. All-reduces between sites are TensorFlow's ring collectives.
+use the result. All-reduces between the sites of one process are TensorFlow's ring collectives. On
+workers they are plain transfers: a ring's membership outlives the run that formed it, so a worker
+could neither outlast a failed run nor join a smaller cluster.
 """
 
 import functools
@@ -13,7 +15,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Instruction, Value
-from meshipu.runtime import slicing
+from meshipu.runtime import shards, slicing
+from meshipu.runtime.devices import is_remote
 from meshipu.runtime.functions import DeviceFunction, Slices, Tensor, spec
 
 # "auto" makes one site of the CPU devices in a process; "ring" makes one of each device.
@@ -23,6 +26,8 @@ TIMEOUT_SECONDS = 600.0
 
 _COMBINE = {"sum": tf.add, "max": tf.maximum, "min": tf.minimum}
 _RING_OPS = {"sum": "Add", "max": "Max", "min": "Min"}
+# Below this many bytes, a second round of transfers costs more than it saves.
+_SCATTER_BYTES = 2**18
 _RING_TYPES = frozenset({"float32", "float64", "int32", "int64"})
 # Far above the keys that tf.distribute hands out.
 _keys = itertools.count(2**24)
@@ -72,20 +77,21 @@ class Collectives:
         self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
         values, how = instruction.outputs, instruction.attrs["how"]
-        fits_ring = values[0].dtype in _RING_TYPES and all(x.static for x in values)
-        sites = self._by_site(group) if fits_ring else [list(range(len(group)))]
+        remote, static = is_remote(self._devices[group[0]]), all(x.static for x in values)
+        apart = remote or (static and values[0].dtype in _RING_TYPES)
+        sites = self._by_site(group) if apart else [list(range(len(group)))]
         devices = [self._devices[group[site[0]]] for site in sites]
         totals = [
             self._combine(device, [offered[position] for position in site], values, how)
             for device, site in zip(devices, sites)
         ]
         if len(sites) > 1:
-            totals = self._ring(devices, totals, values, how)
+            totals = (self._transfer if remote else self._ring)(devices, totals, values, how)
         by_position = {position: total for site, total in zip(sites, totals) for position in site}
         return [by_position[position] for position in range(len(group))]
 
     def _combine(
-        self, device: str, buckets: list[list[Tensor]], values: Sequence[Value], how: str
+        self, device: str, buckets: Sequence[Sequence[Tensor]], values: Sequence[Value], how: str
     ) -> Sequence[Tensor]:
         """Reduces in a fixed order, so that every run rounds alike. `AddN` would not."""
         if len(buckets) == 1:
@@ -99,6 +105,41 @@ class Collectives:
             how, combine, [spec(x) for x in values] * len(buckets), len(values)
         )
         return function(device, [tensor for bucket in buckets for tensor in bucket])
+
+    def _transfer(
+        self, devices: list[str], buckets: list[Sequence[Tensor]], values: Sequence[Value], how: str
+    ) -> list[Sequence[Tensor]]:
+        """Each site reduces one share of the bucket for all, so it sends less than twice its own.
+
+        Two sites send no more by swapping their buckets whole.
+        """
+        count, size = len(devices), sum(x.size for x in values if x.static)
+        is_small = (
+            not all(x.static for x in values) or sum(x.bytes for x in values) < _SCATTER_BYTES
+        )
+        if count == 2 or is_small:
+            return [self._combine(device, buckets, values, how) for device in devices]
+        length = -(-size // count)
+        sizes = [*(x.size for x in values), length * count - size]
+
+        def scatter(*tensors: Tensor) -> list[Tensor]:
+            runs = [tf.reshape(tensor, [-1]) for tensor in tensors]
+            return list(tf.split(tf.concat([*runs, tf.zeros(sizes[-1:], runs[0].dtype)], 0), count))
+
+        def reduce(*shares: Tensor) -> list[Tensor]:
+            return [functools.reduce(_COMBINE[how], shares)]
+
+        def gather(*shares: Tensor) -> list[Tensor]:
+            runs = tf.split(tf.concat(shares, 0), sizes)
+            return [tf.reshape(run, x.shape) for run, x in zip(runs, values)]
+
+        shares = [tf.TensorSpec([length], values[0].dtype)] * count
+        scatterer = self._function("scatter", scatter, [spec(x) for x in values], count)
+        reducer = self._function(how, reduce, shares, 1)
+        gatherer = self._function("gather", gather, shares, tuple(x.shape for x in values))
+        sent = [scatterer(device, bucket) for device, bucket in zip(devices, buckets)]
+        totals = [reducer(device, own)[0] for device, own in zip(devices, zip(*sent))]
+        return [gatherer(device, totals) for device in devices]
 
     def _ring(
         self, devices: list[str], buckets: list[Sequence[Tensor]], values: Sequence[Value], how: str
@@ -141,9 +182,35 @@ class Collectives:
         with tf.control_dependencies([tf.group(reduced)]):
             return [unpacker(device, [total]) for device, total in zip(devices, reduced)]
 
+    def _reduce_scatter(
+        self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
+    ) -> list[Sequence[Tensor]]:
+        """TensorFlow has no such op for CPUs. Each site sends each member its part of the sum."""
+        values, (axis,) = instruction.inputs, instruction.attrs["axes"]
+        dealt = []
+        for site in self._by_site(group):
+            device = self._devices[group[site[0]]]
+            total = self._combine(device, [offered[position] for position in site], values, "sum")
+            dealt.append(shards.dealer(shards.forms(instruction.outputs), axis)(device, total))
+        adder = shards.adder(shards.forms(instruction.outputs), len(dealt))
+        return [adder(self._devices[member], own) for member, own in zip(group, zip(*dealt))]
+
+    def _gather_bucket(
+        self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
+    ) -> list[Sequence[Tensor]]:
+        forms, (axis,) = shards.forms(instruction.inputs), instruction.attrs["axes"]
+        sent = [shards.packer(forms)(self._devices[x], own)[0] for x, own in zip(group, offered)]
+        results = {}
+        for site in self._by_site(group):
+            whole = shards.collector(forms, axis)(self._devices[group[site[0]]], sent)
+            results.update(dict.fromkeys(site, whole))
+        return [results[position] for position in range(len(group))]
+
     def _all_gather(
         self, instruction: Instruction, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
+        if len(instruction.inputs) > 1:
+            return self._gather_bucket(instruction, group, offered)
         results = {}
         for site in self._by_site(group):
             with tf.device(self._devices[group[site[0]]]):

@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import LayoutError
-from meshipu.plan.layout import Mesh, Pairs
+from meshipu.plan.layout import STAGE_AXIS, Mesh, Pairs
+from meshipu.runtime import servers
 
 _LOG = logging.getLogger("meshipu")
 _LOCAL_TASK = "/job:localhost/replica:0/task:0"
@@ -73,6 +74,8 @@ def assign_devices(
             f"Mesh '{mesh}' has {mesh.size} devices, but {len(named)} are named. "
             f"Name at most {mesh.size}, or enlarge the mesh."
         )
+    if servers.workers() and not (named and all("/job:" in str(name) for name in named)):
+        return spread(mesh)
     offered = _offered(config)
     if named and any(named):
         devices = [full_name(device) for device in named]
@@ -93,6 +96,41 @@ def assign_devices(
     else:
         _LOG.info("Running on %s.", describe(distinct))
     return [devices[i * len(devices) // mesh.size] for i in range(mesh.size)]
+
+
+def spread(mesh: Mesh, order: Sequence[str] | None = None) -> list[str]:
+    """Returns a device on some worker for each device of the mesh.
+
+    Args:
+        mesh: The mesh. Each worker gets an equal run of its devices.
+        order: Its axes, such that devices along the last one are the likeliest to share a worker.
+            By default the stages come first, and the others as the mesh lists them.
+    """
+    if tf.executing_eagerly_outside_functions():
+        raise LayoutError(
+            "An eager program cannot use workers. Build it in a tf.Graph, use an Estimator, or "
+            "launch it with `run --tf1`."
+        )
+    workers = servers.workers()
+    order = order or sorted(mesh.sizes, key=lambda axis: axis != STAGE_AXIS)
+    ranked = sorted(range(mesh.size), key=lambda i: [mesh.coordinates[i][axis] for axis in order])
+    used = min(len(workers), mesh.size)
+    devices = {}
+    for index, worker in enumerate(workers[:used]):
+        own = ranked[index * mesh.size // used : (index + 1) * mesh.size // used]
+        count = min(len(own), len(worker.devices))
+        devices |= {x: worker.devices[i * count // len(own)] for i, x in enumerate(own)}
+    if used < len(workers):
+        _LOG.warning(
+            "The mesh has %s, so %d of the %d workers stay idle. Give a larger mesh shape.",
+            "1 device" if mesh.size == 1 else f"{mesh.size} devices",
+            *(len(workers) - used, len(workers)),
+        )
+    return [devices[number] for number in range(mesh.size)]
+
+
+def is_remote(device: str) -> bool:
+    return not device.startswith(_LOCAL_TASK)
 
 
 def require_devices(wanted: Iterable[str], present: Sequence[str]) -> None:

@@ -1,0 +1,59 @@
+"""The process in which a launch runs its command. Its arguments are the cluster, then that."""
+
+import atexit
+import os
+import sys
+from collections.abc import Sequence
+
+from meshipu.cli.main import main
+from meshipu.cluster import health
+from meshipu.cluster.addresses import Cluster
+from meshipu.cluster.supervisor import FAULT
+from meshipu.compat.process import load_tensorflow
+
+
+def control(cluster: Cluster, command: Sequence[str]) -> int:
+    """Runs the command. If a worker is at fault, the supervisor is left to say so."""
+
+    def connect() -> None:
+        load_tensorflow()
+        from meshipu.runtime import servers
+
+        servers.control(cluster)
+
+    try:
+        status = main(command, connect)
+    except Exception as error:
+        is_broken = type(error).__name__ in ("AbortedError", "UnavailableError")
+        if any(map(health.probe, cluster.workers)):
+            return FAULT
+        if not is_broken:
+            raise
+        print(f"meshipu: {str(error).strip().splitlines()[0]}", file=sys.stderr)
+        return FAULT
+    # A program, or the code that saves, may have put a lost worker's error in its own words.
+    return FAULT if status in (1, 2) and _has_lost_worker(cluster) else status
+
+
+def _has_lost_worker(cluster: Cluster) -> bool:
+    servers = sys.modules.get("meshipu.runtime.servers")
+    return bool(servers and servers.workers() and any(map(health.probe, cluster.workers)))
+
+
+def _leave_now(status: int) -> None:
+    """After a failure, freeing a session may wait forever for its servers."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    outcome = 1
+    # The first handler to be registered is the last to run.
+    atexit.register(lambda: outcome and _leave_now(outcome))
+    try:
+        outcome = control(Cluster.from_json(sys.argv[1]), sys.argv[2:])
+    except SystemExit as request:
+        outcome = request.code if isinstance(request.code, int) else int(request.code is not None)
+        raise
+    sys.exit(outcome)

@@ -1,0 +1,126 @@
+"""TensorFlow's servers: the one that a worker runs, and the controller's, which joins them.
+
+A worker knows only its own port. Each session of the controller tells it who the others are, and
+has variables of its own there. So a worker serves one run after another, in clusters of any size.
+"""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+import meshipu
+from meshipu.cluster import health
+from meshipu.cluster.addresses import Cluster
+from meshipu.compat.kernels import has_onednn
+from meshipu.compat.servers import redirect_sessions
+from meshipu.compat.sessions import CPU_DEVICES
+from meshipu.errors import UserError
+
+# The controller's devices keep the names that they have in a process of their own.
+_CONTROLLER_JOB = "localhost"
+_WORKER_JOB = "worker"
+
+
+class Worker(NamedTuple):
+    """One worker of the cluster that this process controls, and the devices that a mesh may use."""
+
+    name: str
+    host: str
+    devices: Sequence[str]
+
+
+_workers: list[Worker] = []
+_servers: list[Any] = []
+
+
+def workers() -> Sequence[Worker]:
+    """The workers that this process controls, those of one host side by side. Usually none."""
+    return _workers
+
+
+def serve(port: int) -> None:
+    """Starts a worker's server, which listens on every interface until the process ends."""
+    server = _start(f"localhost:{port}", {})
+    with tf.Graph().as_default(), tf.Session(server.target) as session:
+        about = {"software": _software(), "host": socket.gethostname()}
+        session.run(tf.raw_ops.AssignVariableOp(resource=_about(), value=json.dumps(about)))
+
+
+def control(cluster: Cluster) -> None:
+    """Makes every later session of this process span the cluster. It waits for the workers.
+
+    Raises:
+        UserError: A worker runs other software than this process.
+    """
+    server = _start(str(cluster.controller), {"GPU": 0})
+    found = [_meet(cluster, index) for index in range(len(cluster.workers))]
+    hosts = [worker.host for worker in found]
+    _workers[:] = sorted(found, key=lambda worker: hosts.index(worker.host))
+    jobs = {_CONTROLLER_JOB: [cluster.controller], _WORKER_JOB: cluster.workers}
+    members = tf.train.ClusterSpec({job: list(map(str, tasks)) for job, tasks in jobs.items()})
+
+    def configure(config: Any) -> None:
+        config.cluster_def.CopyFrom(members.as_cluster_def())
+        config.isolate_session_state = True
+
+    redirect_sessions(server.target, configure)
+
+
+def _start(address: str, counts: dict[str, int]) -> Any:
+    # gRPC would send the cluster's traffic to the proxy that is meant for downloads.
+    os.environ.setdefault("no_grpc_proxy", "*")
+    config = tf.ConfigProto(device_count={"CPU": CPU_DEVICES, **counts})
+    # TensorFlow refuses a session that gives a server the job that it started with.
+    _servers.append(tf.distribute.Server({"unassigned": [address]}, config=config))
+    return _servers[-1]
+
+
+def _software() -> dict[str, str]:
+    """All that has to agree for a graph to run on a worker, and to round alike."""
+    return {
+        "meshipu": meshipu.__version__,
+        "TensorFlow": tf.__version__,
+        "oneDNN": "on" if has_onednn() else "off",
+    }
+
+
+def _about() -> Any:
+    """Where a worker describes itself, in JSON. Every version of meshipu looks here."""
+    with tf.device("CPU:0"):
+        return tf.raw_ops.VarHandleOp(dtype=tf.string, shape=[], shared_name="meshipu_worker")
+
+
+def _meet(cluster: Cluster, index: int) -> Worker:
+    name, address = cluster.name(index), cluster.workers[index]
+    while health.probe(address):  # The supervisor ends this wait if it takes too long.
+        time.sleep(0.1)
+    with tf.Graph().as_default(), tf.Session(f"grpc://{address}") as session:
+        about = _read_about(session, name)
+        specs = [tf.DeviceSpec.from_string(device.name) for device in session.list_devices()]
+    for part, ours in _software().items():
+        if (theirs := about["software"].get(part)) != ours:
+            raise UserError(
+                f"{name} has {part} {theirs}, but the controller has {part} {ours}. "
+                "Make them the same on every host, and start that worker again."
+            )
+    kind = "GPU" if any(spec.device_type == "GPU" for spec in specs) else "CPU"
+    count = sum(spec.device_type == kind for spec in specs)
+    task = f"/job:{_WORKER_JOB}/replica:0/task:{index}"
+    return Worker(name, about["host"], [f"{task}/device:{kind}:{i}" for i in range(count)])
+
+
+def _read_about(session: Any, name: str) -> Any:
+    about = tf.raw_ops.ReadVariableOp(resource=_about(), dtype=tf.string)
+    for _ in range(100):  # A worker's port opens a moment before it has described itself.
+        try:
+            return json.loads(session.run(about))
+        except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
+            time.sleep(0.2)
+    raise UserError(
+        f"{name} is a TensorFlow server of unknown version. Run `meshipu worker` there."
+    )
