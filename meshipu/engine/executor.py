@@ -241,12 +241,13 @@ class Run:
             return [self._everywhere(tf.constant(True))]
 
     def _emit_after(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
-        copies = []
-        with tf.control_dependencies([barrier(inputs[1:], "after")]):
-            for device, tensor in zip(self._executor.places[instruction.place], inputs[0]):
+        """Passes on as many inputs as there are outputs, once the other inputs exist."""
+        count, copies = len(instruction.outputs), []
+        with tf.control_dependencies([barrier(inputs[count:], "after")]):
+            for device, *own in zip(self._executor.places[instruction.place], *inputs[:count]):
                 with tf.device(device):
-                    copies.append(tf.identity(tensor))
-        return [copies]
+                    copies.append([tf.identity(tensor) for tensor in own])
+        return list(zip(*copies))
 
     def _emit_print(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         attrs, shown = instruction.attrs, [slices[0] for slices in inputs[1:]]

@@ -38,6 +38,7 @@ def check_layouts(
     micro_batches: int | None = None,
     schedule: str | None = None,
     recompute: bool = False,
+    shard_state: str | None = None,
 ) -> CheckReport:
     """Trains `model` on one device and under each layout, and compares the steps.
 
@@ -51,12 +52,12 @@ def check_layouts(
             uses float16, or 1e-1 if it uses bfloat16.
         check_indices: Whether to refuse labels and gather indices out of range, other than -1.
 
-    `micro_batches`, `schedule` and `recompute` are as for `Lowering`. They apply to each layout,
-    and not to the one device.
+    `micro_batches`, `schedule`, `recompute` and `shard_state` are as for `Lowering`. They apply
+    to each layout, and not to the one device.
     """
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise UserError(f"The tolerance must be a positive number, not {tolerance}.")
-    pipelining = Pipelining.parse(micro_batches, schedule, recompute)
+    pipelining = Pipelining.parse(micro_batches, schedule, recompute, shard_state)
     wanted = None if layouts is None else [_parse(pair) for pair in layouts]
     batches = list(batches)
     arrays = _arrays(batches)

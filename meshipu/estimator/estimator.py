@@ -51,7 +51,7 @@ class Estimator(SafeEstimator):
         config: A RunConfig. Unless it has a `session_config`, it is given the mesh's devices.
 
     `seed`, `steps_per_run`, `settings` and `warm_start_from` are as for `SafeEstimator`, and
-    `micro_batches`, `schedule` and `recompute` as for `Lowering`.
+    `micro_batches`, `schedule`, `recompute` and `shard_state` as for `Lowering`.
     """
 
     def __init__(
@@ -69,6 +69,7 @@ class Estimator(SafeEstimator):
         micro_batches: int | None = None,
         schedule: str | None = None,
         recompute: bool = False,
+        shard_state: str | None = None,
         settings: Any = None,
         warm_start_from: Any = None,
         config: Any = None,
@@ -82,6 +83,7 @@ class Estimator(SafeEstimator):
             micro_batches=micro_batches,
             schedule=schedule,
             recompute=recompute,
+            shard_state=shard_state,
         )
         if config is None:
             config = run_config(mesh_shape)

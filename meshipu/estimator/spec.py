@@ -54,6 +54,7 @@ def model_fn(
     micro_batches: int | None = None,
     schedule: str | None = None,
     recompute: bool = False,
+    shard_state: str | None = None,
 ) -> Callable[..., Any]:
     """Returns a `model_fn` for an Estimator or a TPUEstimator, with its hooks wired.
 
@@ -70,7 +71,7 @@ def model_fn(
         strict: Whether a rule for a dimension that the model lacks is an error, or a warning.
         skip_input: Whether resumed training skips the batches that it has already taken.
 
-    `micro_batches`, `schedule` and `recompute` are as for `Lowering`.
+    `micro_batches`, `schedule`, `recompute` and `shard_state` are as for `Lowering`.
     """
     model_arguments(model)
     options = _Options(
@@ -80,7 +81,7 @@ def model_fn(
         check_count("batch_size", batch_size),
         strict,
         skip_input,
-        Pipelining.parse(micro_batches, schedule, recompute),
+        Pipelining.parse(micro_batches, schedule, recompute, shard_state),
     )
 
     def named_model_fn(features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:

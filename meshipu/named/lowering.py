@@ -12,7 +12,6 @@ from meshipu.engine.steps import GroupedSteps, repeat_steps
 from meshipu.errors import LayoutError, UserError
 from meshipu.named.graph import layout_problems
 from meshipu.named.mesh_impl import MeshImpl
-from meshipu.named.pipelines import warn_of_idle_options
 from meshipu.named.program import MeshProgram
 from meshipu.plan.passes import Pipelining
 from meshipu.plan.program import Value
@@ -42,7 +41,9 @@ class Lowering(mtf.Lowering):
         micro_batches: The number of parts in which the dimension `batch` goes through the model.
             The default is 1. With no `stage` axis, more than one is gradient accumulation.
         schedule: "interleaved" (the default), "grouped" or "sequential".
-        recompute: Whether a stage keeps only its inputs for the backward pass.
+        recompute: Whether the backward pass computes most activations again, to save memory.
+        shard_state: "optimizer" splits the optimizer's state among the replicas, which are the
+            devices along the axis that splits `batch`. "weights" splits the weights too.
 
     Raises:
         LayoutError: With every problem of the layout.
@@ -60,10 +61,11 @@ class Lowering(mtf.Lowering):
         micro_batches: int | None = None,
         schedule: str | None = None,
         recompute: bool = False,
+        shard_state: str | None = None,
     ) -> None:
         if not isinstance(mesh_to_impl, Mapping):
             raise UserError("Give the meshes as a dict: Lowering(graph, {mesh: impl}).")
-        options = Pipelining.parse(micro_batches, schedule, recompute)
+        options = Pipelining.parse(micro_batches, schedule, recompute, shard_state)
         self.graph, self.seed = graph, _choose_seed(seed)
         self._home = graphs.Context()
         self._saw_global_step = tf.train.get_global_step() is not None
@@ -75,7 +77,6 @@ class Lowering(mtf.Lowering):
             problems += impl.problems + layout_problems(impl.plan, own, strict, not impl.problems)
         if problems:
             raise LayoutError(*problems)
-        warn_of_idle_options(options, max((x.plan.mesh.stages for x in operations), default=1))
         self._programs = {
             impl: MeshProgram(graph, own, impl, self.seed, options)
             for impl, own in operations.items()

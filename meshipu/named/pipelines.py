@@ -9,7 +9,6 @@ from typing import Any
 from meshipu.errors import LayoutError, LayoutWarning
 from meshipu.marks import is_marked
 from meshipu.plan.micro_batches import BATCH, MicroBatches, largest_batch
-from meshipu.plan.passes import Pipelining
 from meshipu.plan.program import Instruction
 from meshipu.plan.staging import Outline, Staging
 
@@ -95,14 +94,3 @@ def check_passes(passes: Sequence[Sequence[Instruction]]) -> None:
     _LOG.warning(
         "Each step goes through its micro-batches twice: operation %r %s.", attrs["reason"], cause
     )
-
-
-def warn_of_idle_options(options: Pipelining, stages: int) -> None:
-    if options.recompute and (stages == 1 or options.micro_batches == 1):
-        warnings.warn(
-            "recompute has no effect: it drops the activations of micro-batches that wait for a "
-            "later stage, so it needs a 'stage' axis and several micro-batches. To recompute "
-            "within a stage, use mtf.recompute_grad.",
-            LayoutWarning,
-            stacklevel=3,
-        )

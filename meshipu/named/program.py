@@ -6,7 +6,7 @@ from typing import Any
 
 from meshipu.engine.executor import Executor, Run
 from meshipu.errors import UserError
-from meshipu.named import pipelines
+from meshipu.named import memory, pipelines
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation, dims_of
@@ -33,14 +33,15 @@ class MeshProgram:
         self.whole.add(operations)
         self._split: MicroBatches | None = None
         self._passes: Passes | None = None
-        if operations and (options.micro_batches > 1 or impl.plan.mesh.stages > 1):
-            self._passes = self._plan_pipelines(pipelines.outline_of(graph, operations), options)
+        is_pipelined = options.micro_batches > 1 or impl.plan.mesh.stages > 1
+        if operations and (is_pipelined or options.recompute or options.shard_state):
+            self._plan(pipelines.outline_of(graph, operations), options, is_pipelined)
         else:
             self.local = partition(self.whole.instructions, self._layout)
         self._instructions = (self._passes or self.local).instructions
-        reads = [x for x in self._instructions if x.kind == "read"]
-        self.stages = {read.attrs["variable"]: read.place for read in reads}
-        self._storages = {variable: self._place(variable, seed) for variable in self.whole.stored}
+        reads = {x.attrs["variable"]: x for x in self._instructions if x.kind == "read"}
+        self.stages = {variable: read.place for variable, read in reads.items()}
+        self._storages = {v: self._place(v, reads[v], seed) for v in self.whole.stored}
         devices = [device for stage in impl.stage_devices for device in stage]
         self._executor = Executor(
             self._layout.mesh, devices, impl.transport, seed, trains=bool(self.whole.writes)
@@ -50,30 +51,30 @@ class MeshProgram:
         # Planning the whole step first lets the forward pass hand on what the backward pass needs.
         self.schedule.provide(self.provide(self._written(), alone=False))
 
-    def _plan_pipelines(self, outline: Outline, options: Pipelining) -> Passes:
+    def _plan(self, outline: Outline, options: Pipelining, is_pipelined: bool) -> None:
         """Splits the batch over time, the tensors over the mesh, and the work over the stages."""
         trains, places = bool(outline.gradients and self.whole.writes), self.impl.stage_devices
         self._split = pipelines.split_batch(self.whole.instructions, options.micro_batches, trains)
-        self.local = partition((self._split or self.whole).instructions, self._layout)
+        program = (self._split or self.whole).instructions
+        self.local = memory.lay_out(program, self._layout, outline, options)
         # Another graph that shares a variable may have cut the model elsewhere.
         held = {v: _master(v).storage.distribution.devices for v in self.whole.stored}
         homes = {v: places.index(devices) for v, devices in held.items() if devices in places}
         staging = Staging(self.local.instructions, len(places), outline, homes)
         pipelines.check_stages(staging, outline, trains)
         options = replace(options, micro_batches=self._split.count if self._split else 1)
-        passes = Passes(self.local.instructions, staging, options)
-        pipelines.check_passes(passes.passes(self._written()))
-        return passes
+        memory.defer(self.local, staging, self._written(), outline, options)
+        if is_pipelined:
+            self._passes = Passes(self.local.instructions, staging, options)
+            pipelines.check_passes(self._passes.passes(self._written()))
 
     def _written(self) -> list[Value]:
         return [x for op in self.whole.writes for x in self.write(op).inputs]
 
-    def _place(self, variable: Any, seed: int) -> Storage:
+    def _place(self, variable: Any, read: Instruction, seed: int) -> Storage:
         # Two graphs may share a variable under other names, as long as they split it alike.
-        dims = tuple(
-            dim._replace(name="") for dim in place(self._layout, dims_of(variable)).values()
-        )
-        devices = self.impl.stage_devices[self.stages[variable]]
+        dims = tuple(dim._replace(name="") for dim in read.output.dims)
+        devices = self.impl.stage_devices[read.place]
         distribution = Distribution(dims, self._layout.mesh, devices, variable.slice_dtype)
         return _master(variable).place(distribution, seed)
 

@@ -18,6 +18,7 @@ from meshipu.plan.pipeline import Carried, pipeline
 from meshipu.plan.program import Instruction, Value, free_values, needed
 from meshipu.plan.rules.arithmetic import neutral
 from meshipu.plan.staging import Staging
+from meshipu.plan.state_sharding import check_level
 from meshipu.plan.tasks import copied, move, renamed, share_out
 
 _COMBINE = {"sum": "AddV2", "max": "Maximum", "min": "Minimum"}
@@ -28,14 +29,17 @@ Version = MutableMapping[Value, Value]
 
 @dataclass(frozen=True)
 class Pipelining:
-    """How a batch goes through the stages."""
+    """How a batch goes through the stages, and how they save memory."""
 
     micro_batches: int = 1
     schedule: str = "interleaved"
     recompute: bool = False
+    shard_state: str | None = None
 
     @classmethod
-    def parse(cls, micro_batches: Any, schedule: Any, recompute: Any) -> "Pipelining":
+    def parse(
+        cls, micro_batches: Any, schedule: Any, recompute: Any, shard_state: Any = None
+    ) -> "Pipelining":
         """Checks a user's arguments. None stands for the default."""
         count = cls.micro_batches if micro_batches is None else micro_batches
         if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1:
@@ -43,7 +47,7 @@ class Pipelining:
         if recompute not in (None, False, True):
             raise UserError(f"recompute is {recompute!r}; it must be True or False.")
         name = timetable.check_name(cls.schedule if schedule is None else schedule)
-        return cls(int(count), name, bool(recompute))
+        return cls(int(count), name, bool(recompute), check_level(shard_state))
 
 
 class Passes(Builder):
@@ -196,7 +200,7 @@ class Passes(Builder):
             self._index,
             tasks,
             list(carried.values()),
-            options.recompute,
+            recompute=False,  # `plan.recomputation` has put the copies in place already.
         )
         self.instructions.append(instruction)
         version.update(zip(carried, instruction.outputs))

@@ -6,13 +6,13 @@ instructions into fused blocks and stages. `docs/architecture.md` lists the kind
 """
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 _ITEM_SIZES = {"bool": 1, "token": 0, "complex64": 8, "complex128": 16}
 
-COLLECTIVES = frozenset({"all_reduce", "all_gather", "all_to_all", "exchange"})
+COLLECTIVES = frozenset({"all_reduce", "all_gather", "all_to_all", "exchange", "reduce_scatter"})
 SOURCES = frozenset({"coordinate", "input", "key", "read"})
 EFFECTS = frozenset({"after", "call", "cond", "foreign", "loop", "pipeline", "print", "write"})
 # Element-wise ops that, on integers, fail for some right-hand sides.
@@ -146,6 +146,17 @@ def needed(
             kept.append(instruction)
             missing.update(value for value in instruction.inputs if value not in known)
     return kept[::-1]
+
+
+def descendants(
+    instructions: Sequence[Instruction], starts: Callable[[Instruction], bool]
+) -> set[Value]:
+    """The outputs of the instructions for which `starts` holds, and all that depends on them."""
+    found: set[Value] = set()
+    for instruction in instructions:
+        if starts(instruction) or not found.isdisjoint(instruction.inputs):
+            found.update(instruction.outputs)
+    return found
 
 
 def free_values(

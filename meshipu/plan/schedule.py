@@ -131,8 +131,8 @@ def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[l
         if not _is_local(instruction):
             level += 1
             kin = instruction
-            if instruction.kind == "all_reduce":
-                kin = (*instruction.attrs.items(), instruction.output.dtype)
+            if instruction.kind == "all_reduce" or instruction.attrs.get("bucket"):
+                kin = (instruction.kind, *instruction.attrs.items(), instruction.output.dtype)
         levels.update(dict.fromkeys(instruction.outputs, level + level % 2))
         places.update(dict.fromkeys(instruction.outputs, place))
         waves.setdefault((level, needs[instruction.outputs[0]], kin, place), []).append(instruction)
@@ -156,7 +156,7 @@ def _chunks(wave: Sequence[Instruction], limit: int) -> Iterator[list[Instructio
 
 
 def _package(chunks: Iterable[list[Instruction]], exposed: set[Value]) -> list[Instruction]:
-    """Makes one instruction of each chunk: a stage, a bucket of all-reduces, or its only member."""
+    """Makes one instruction of each chunk: a stage, a bucket of collectives, or its only member."""
     packages = []
     for chunk in reversed(list(chunks)):
         first, made = chunk[0], [x for instruction in chunk for x in instruction.outputs]

@@ -75,6 +75,20 @@ class Staging:
     def stage(self, turn: int) -> int:
         return min(turn, 2 * self.stages - 1 - turn)
 
+    def is_fed(self, x: Value) -> bool:
+        """Whether `x` depends on data or on random numbers, and not just on weights."""
+        return x in self._fed
+
+    def is_backward(self, x: Value) -> bool:
+        return x in self._backward
+
+    def put_beside(self, instruction: Instruction, other: Instruction) -> None:
+        """Gives a new instruction the turn of another."""
+        for members in (self._learned, self._fed, self._backward):
+            if not members.isdisjoint(instruction.inputs):
+                members.update(instruction.outputs)
+        self._set(instruction, self.turn(other.outputs[0]))
+
     def _find_anchored(self, program: Sequence[Instruction]) -> dict[Instruction, int]:
         """The anchored instructions, with their ranks."""
         anchored = {}
