@@ -84,6 +84,15 @@ def test_old_mesh_shapes_and_layouts(graph, text, rules):
         assert Descent(impl).check(session) == list(range(6))
 
 
+def test_a_program_can_name_its_loss_and_look_it_up(graph):
+    mesh = mtf.Mesh(mtf.Graph(), "mesh")
+    logits, labels = mtf.zeros(mesh, "batch:2,classes:3"), mtf.zeros(mesh, "batch:2", tf.int32)
+    loss = mtf.layers.softmax_cross_entropy_with_logits(logits, labels, logits.shape[1])
+    lowering = mtf.Lowering(mesh.graph, {mesh: Placement("all:2", "batch:all", [""] * 2)})
+    for name in ("cross_entropy", "loss"):
+        assert tf.identity(lowering.outfeed(loss), name).op.name == name
+
+
 def test_the_lowering_has_stocks_attributes(graph):
     descent = Descent(Placement("rows:2,cols:2", RULES, [""] * 4))
     lowering, variable = descent.lowering, descent.w.operation

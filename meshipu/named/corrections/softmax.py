@@ -105,7 +105,8 @@ def softmax_cross_entropy_with_logits(
             f"With logits of {logits.shape}, {targets.dtype.name} targets must have {expected}, "
             f"not {targets.shape}."
         )
-    with tf.variable_scope(None, default_name="cross_entropy"):
+    # Not "cross_entropy": programs give that name to their loss, and then look it up.
+    with tf.variable_scope(None, default_name="softmax_cross_entropy_with_logits"):
         rows = _Exponentials(logits, vocab_dim)
         log_total = rows.log(rows.divisor)
         if hard:

@@ -56,6 +56,7 @@ def model_fn(features, labels, mode, params):
         )
     loss = lowering.outfeed(loss)
     tf.summary.scalar("loss", loss)
+    tf.identity(loss, "cross_entropy")
     accuracy = tf.metrics.accuracy(labels, tf.argmax(scores, 1))
     if mode == Modes.EVAL:
         return tf.estimator.EstimatorSpec(
@@ -81,7 +82,8 @@ def main(_):
     config = tf.estimator.RunConfig(FLAGS.model_dir, tf_random_seed=1)
     estimator = tf.estimator.Estimator(model_fn, config=config)
     start = estimator.get_variable_value("global_step") if estimator.latest_checkpoint() else 0
-    estimator.train(lambda: batches(start, 8), max_steps=FLAGS.steps)
+    logging = tf.train.LoggingTensorHook(["cross_entropy"], every_n_iter=100)
+    estimator.train(lambda: batches(start, 8), [logging], max_steps=FLAGS.steps)
     report = {k: float(x) for k, x in estimator.evaluate(lambda: batches(8, 2)).items()}
     rows = [row["probabilities"].tolist() for row in estimator.predict(lambda: batches(8, 1))]
 
