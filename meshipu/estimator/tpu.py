@@ -13,12 +13,20 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import exporting, tpu
+from meshipu.compat import exporting, graphs, tpu
 from meshipu.compat.estimator import saver_hook_settings
+from meshipu.errors import UserError
+from meshipu.estimator.run import Run, check_count
 from meshipu.runtime.host_ops import ancestors
 
 TPUEstimator = tf.estimator.tpu.TPUEstimator
 
+_Modes = tf.estimator.ModeKeys
+_BATCH_SIZES = {
+    _Modes.TRAIN: "train_batch_size",
+    _Modes.EVAL: "eval_batch_size",
+    _Modes.PREDICT: "predict_batch_size",
+}
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 _STOCK_ARGUMENTS = inspect.signature(TPUEstimator.__init__)
 _in_model_fn = contextvars.ContextVar("in_model_fn", default=False)
@@ -64,13 +72,15 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
         config = given["config"]
         self._context: Context | None = None
         self._loop: _Loop | None = None
-        self._predicting = False
+        self._mode: str | None = None
         # Stock explains what is wrong with any other config.
         if isinstance(config, tf.estimator.tpu.RunConfig) and not (
             given["use_tpu"] and tpu.is_named_by(config)
         ):
             self._context = Context(config.tpu_config.num_shards or 1)
             self._asked = dict(given)
+            for name in _BATCH_SIZES.values() if given["use_tpu"] else ():
+                check_count(name, given[name])
             whole_batches = config.tpu_config._replace(
                 eval_training_input_configuration=tf.estimator.tpu.InputPipelineConfig.PER_HOST_V1
             )
@@ -97,34 +107,39 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
             if self._asked["use_tpu"] or iterations != tf.estimator.tpu.TPUConfig()[0]:
                 self._loop = _Loop(iterations, self.config, hooks, steps, max_steps)
         try:
-            return super().train(self._fed(input_fn), hooks, steps, max_steps, saving_listeners)
+            input_fn = self._fed(input_fn, _Modes.TRAIN)
+            return super().train(input_fn, hooks, steps, max_steps, saving_listeners)
         finally:
             self._loop = None
 
     def evaluate(self, input_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(self._fed(input_fn), *args, **kwargs)
+        return super().evaluate(self._fed(input_fn, _Modes.EVAL), *args, **kwargs)
 
     def predict(self, input_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return super().predict(self._fed(input_fn, predicting=True), *args, **kwargs)
+        return super().predict(self._fed(input_fn, _Modes.PREDICT), *args, **kwargs)
 
-    def _fed(self, input_fn: Callable[..., Any], predicting: bool = False) -> Any:
+    def _fed(self, input_fn: Callable[..., Any], mode: str) -> Any:
+        if not self._context or not callable(input_fn):
+            return input_fn
+        if self._means_a_tpu(mode) and self._asked[_BATCH_SIZES[mode]] is None:
+            raise UserError(f"With use_tpu, TPUEstimator needs its {_BATCH_SIZES[mode]}.")
+
         def with_context(params: Any, **arguments: Any) -> Any:
-            self._predicting = predicting
+            self._mode = mode
             return input_fn(params=_extended(params, context=self._context), **arguments)
 
-        ours = self._context and callable(input_fn)
-        return tpu.with_signature_of(input_fn, with_context) if ours else input_fn
+        return tpu.with_signature_of(input_fn, with_context)
+
+    def _means_a_tpu(self, mode: str | None) -> bool:
+        """Whether the program expects a TPU to run this mode."""
+        return bool(self._asked["use_tpu"] and (mode != _Modes.EVAL or self._asked["eval_on_tpu"]))
 
     def _on_the_mesh(self, model_fn: Callable[..., Any]) -> Any:
         def with_context(params: Any, **arguments: Any) -> Any:
-            params = _extended(params, context=self._context, use_tpu=self._asked["use_tpu"])
-            rows, size = None, self._asked["predict_batch_size"]
-            if (
-                self._predicting
-                and not exporting.in_progress.get()
-                and self._asked["use_tpu"]
-                and size
-            ):
+            use_tpu = self._means_a_tpu(self._mode) and not exporting.in_progress.get()
+            params, rows = _extended(params, context=self._context, use_tpu=use_tpu), None
+            if use_tpu and self._mode == _Modes.PREDICT:
+                size = self._asked["predict_batch_size"]
                 arguments["features"], rows = _padded(arguments["features"], size)
             outside = _in_model_fn.set(True)
             try:
@@ -132,11 +147,11 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
             finally:
                 _in_model_fn.reset(outside)
             if isinstance(spec, tf.estimator.tpu.TPUEstimatorSpec):
-                spec = spec.as_estimator_spec()
+                spec = _off_the_tpu(spec)
             if rows is not None and isinstance(spec, tf.estimator.EstimatorSpec):
                 real = tf.nest.map_structure(lambda x: x[:rows], spec.predictions)
                 return spec._replace(predictions=real)
-            if self._loop and getattr(spec, "mode", None) == tf.estimator.ModeKeys.TRAIN:
+            if self._loop and getattr(spec, "mode", None) == _Modes.TRAIN:
                 return self._loop.joined(spec)
             return spec
 
@@ -161,6 +176,20 @@ def with_any_topology(arrange: Callable[..., Any]) -> Callable[..., Any]:
         return arrange(logical_shape, *args, **kwargs)
 
     return in_order
+
+
+def _off_the_tpu(spec: Any) -> Any:
+    """Converts a `TPUEstimatorSpec`. Its host call reads the step before the step advances."""
+    # Stock keeps the host calls of the last spec that was constructed, even after `_replace`.
+    spec = tf.estimator.tpu.TPUEstimatorSpec(*spec).as_estimator_spec()
+    if spec.mode == _Modes.TRAIN:
+        uses = set(tf.train.get_global_step().op.outputs[0].consumers())
+        called = tf.nest.flatten(tpu.host_call_ops(spec.training_hooks))
+        reads = [op for op in ancestors(called) if op in uses and op.type == "ReadVariableOp"]
+        for write in uses.intersection(ancestors([spec.train_op])):
+            if write.type.startswith("Assign"):
+                graphs.add_control_inputs(write, [x for x in reads if write not in ancestors([x])])
+    return spec
 
 
 def _padded(features: Any, size: int) -> tuple[Any, tf.Tensor | None]:
@@ -195,7 +224,7 @@ def _extended(params: Any, **entries: Any) -> Any:
 class _Loop(tf.train.SessionRunHook):
     """Takes all but the last step of each loop, so that other hooks run once a loop, as on a TPU.
 
-    A loop ends early where training stops, and where a checkpoint is due.
+    A loop ends early where training stops, where a checkpoint is due, and on a signal.
     """
 
     def __init__(
@@ -219,10 +248,11 @@ class _Loop(tf.train.SessionRunHook):
         if any(op.type.startswith("Placeholder") for op in ancestors([spec.train_op])):
             return spec
         self._hooks += [*spec.training_chief_hooks, *spec.training_hooks]
-        return spec._replace(training_hooks=(self, *spec.training_hooks))
+        # Last, since what another hook does before a run has to hold for the whole loop.
+        return spec._replace(training_hooks=(*spec.training_hooks, self))
 
     def begin(self) -> None:
-        self._step = tf.train.get_global_step()
+        self._step, self._run = tf.train.get_global_step(), Run.current()
         savers = [x for x in self._hooks if isinstance(x, tf.train.CheckpointSaverHook)]
         periods = [saver_hook_settings(x).get("save_checkpoints_steps") for x in savers]
         self._periods = [x for x in periods or [self._config.save_checkpoints_steps] if x]
@@ -237,6 +267,7 @@ class _Loop(tf.train.SessionRunHook):
         ends += [self._start + self._steps] if self._steps else []
         ends += [step + period - (step - self._start) % period for period in self._periods]
         for taken in itertools.count(1):
-            if step + taken >= min(ends) or time.monotonic() >= deadline:
+            stopping = run_context.stop_requested or (self._run.guard and self._run.guard.signal)
+            if stopping or step + taken >= min(ends) or time.monotonic() >= deadline:
                 break
             session.run(self._fetches)

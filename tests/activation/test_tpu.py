@@ -1,6 +1,7 @@
 """TPUEstimator off the TPU. Whatever would reach a real one is a mock."""
 
 import functools
+import signal
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import mtf
 from meshipu.compat import tpu
+from meshipu.runtime.host_ops import ancestors
 
 pytestmark = pytest.mark.usefixtures("active")
 
@@ -52,12 +54,13 @@ def adder(features, labels, mode, params):
         eval_metrics=(lambda x: {"mean": tf.metrics.mean(x)}, {"x": shifted}),
         host_call=(lambda x: [tf.py_func(params.get("note", abs), [x], tf.float32)], [number]),
         scaffold_fn=scaffold_fn if source else None,
+        training_hooks=[mtf.MtfRestoreHook(lowering)],
     )
 
 
-def estimator(folder, model_fn=adder, loop=4, use_tpu=True, params=None, **config):
+def estimator(folder, model_fn=adder, loop=4, use_tpu=True, params=None, sizes=(6, 5, 3), **config):
     config = api.RunConfig(api.TPUConfig(loop), model_dir=str(folder), **config)
-    return api.TPUEstimator(model_fn, None, config, params, use_tpu, 6, 5, 3)
+    return api.TPUEstimator(model_fn, None, config, params, use_tpu, *sizes)
 
 
 class Witness(tf.train.SessionRunHook):
@@ -94,6 +97,68 @@ def test_hooks_run_once_a_loop_and_the_host_call_at_each_step(tmp_path, options,
 def test_input_that_ends_inside_a_loop_loses_no_step(tmp_path):
     trained = estimator(tmp_path).train(functools.partial(numbers, count=6), steps=50)
     assert [trained.get_variable_value(x) for x in ("global_step", "total")] == [6, 21]
+
+
+def test_a_signal_ends_the_first_loop_early_with_a_save(tmp_path):
+    def note(number):
+        if number == 3:
+            signal.raise_signal(signal.SIGTERM)
+        return number
+
+    def end(*_):
+        raise SystemExit
+
+    trained = estimator(tmp_path, loop=50, params={"note": note})
+    before = signal.signal(signal.SIGTERM, end)
+    try:
+        with pytest.raises(SystemExit):
+            trained.train(numbers, steps=100)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    step = trained.get_variable_value("global_step")
+    assert 3 <= step < 50
+    assert trained.get_variable_value("total") == sum(range(step + 1))
+
+
+def test_what_a_hook_sets_before_a_run_holds_for_the_whole_loop(tmp_path):
+    def model_fn(features, mode, params):
+        rate, total = (tf.get_variable(x, initializer=0.0) for x in ("rate", "total"))
+        raised, hook = tf.assign_add(rate, 1), tf.train.SessionRunHook()
+        hook.before_run = lambda context: context.session.run(raised.op)
+        step = tf.group(tf.assign_add(total, rate), tf.assign_add(tf.train.get_global_step(), 1))
+        return api.TPUEstimatorSpec(mode, loss=features[0], train_op=step, training_hooks=[hook])
+
+    trained = estimator(tmp_path, model_fn).train(numbers, steps=8)
+    assert trained.get_variable_value("total") == 4 * 1 + 4 * 2
+
+
+def test_a_host_call_that_is_added_later_reads_the_step_before_it_moves(tmp_path):
+    noted = []
+
+    def note(*steps):
+        return [tf.py_func(lambda *x: noted.append(x), steps, [])]
+
+    def model_fn(features, mode, params):
+        step = tf.train.get_global_step()
+        moved = tf.assign_add(step, 1)
+        before = tf.reshape(step, [])
+        with tf.control_dependencies([moved]):
+            after = step.read_value()
+        reads.extend([before.op.inputs[0].op, moved])
+        spec = api.TPUEstimatorSpec(mode, loss=features[0], train_op=moved)
+        return spec._replace(host_call=(note, [before, after]))
+
+    reads = []
+    estimator(tmp_path, model_fn).train(numbers, steps=3)
+    assert noted == [(0, 1), (1, 2), (2, 3)]
+    assert reads[0] in ancestors(reads[1:])
+
+
+def test_a_mode_that_would_run_on_a_tpu_needs_its_batch_size(tmp_path):
+    with pytest.raises(ValueError, match="eval_batch_size is 0"):
+        estimator(tmp_path, sizes=(6, 0))
+    with pytest.raises(ValueError, match="needs its eval_batch_size"):
+        estimator(tmp_path, sizes=(6,)).evaluate(numbers, steps=1)
 
 
 def test_a_step_that_hooks_feed_runs_with_its_hooks(tmp_path):
@@ -153,9 +218,10 @@ def test_mesh_tensorflows_host_call_writes_each_steps_summary(tmp_path):
 def test_a_data_parallel_program_trains_on_whole_batches_and_exports(tmp_path):
     def model_fn(features, mode, params):
         w = tf.get_variable("w", initializer=1.0)
+        # The export is for a CPU, and so is evaluation without `eval_on_tpu`.
+        assert params["use_tpu"] == (mode == Modes.TRAIN)
         if mode == Modes.PREDICT:
             return api.TPUEstimatorSpec(mode, {"y": w * features})
-        assert params["use_tpu"]
         loss = tf.reduce_sum(w * features)
         optimizer = tf.tpu.CrossShardOptimizer(tf.train.GradientDescentOptimizer(0.1))
         step = optimizer.minimize(loss, tf.train.get_global_step())
@@ -165,7 +231,10 @@ def test_a_data_parallel_program_trains_on_whole_batches_and_exports(tmp_path):
         x = tf.placeholder(tf.float32, [None])
         return tf.estimator.export.TensorServingInputReceiver(x, x)
 
-    trained = estimator(tmp_path, model_fn).train(numbers, steps=2)
+    config = api.RunConfig(model_dir=str(tmp_path))
+    sizes = {"train_batch_size": 6, "eval_batch_size": 5}
+    trained = api.TPUEstimator(model_fn, config=config, eval_on_tpu=False, **sizes)
+    assert trained.train(numbers, steps=2).evaluate(numbers, steps=1)["global_step"] == 2
     export = trained.export_saved_model(str(tmp_path / "export"), receive).decode()
     w = tf.train.load_variable(f"{export}/variables/variables", "w")
     np.testing.assert_allclose(w, 1 - 0.1 * 6 * (1 + 2), rtol=1e-6)
