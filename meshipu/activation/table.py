@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from meshipu.compat import exporting, grappler, sessions, summaries, tf1, tpu
+from meshipu.compat import exporting, grappler, moved, sessions, summaries, tf1, tpu
 from meshipu.compat.aliases import alias
 from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import stock as stock_hooks
@@ -128,6 +128,11 @@ REROUTES = (
         "tensorflow.python.estimator",
         "tensorflow_estimator.python.estimator",
         "TensorFlow no longer forwards it to the Estimator package.",
+    ),
+    Reroute(
+        "tensorflow.python",
+        "IPU programs import its modules, which have since lost functions and layers.",
+        moved.put_back,
     ),
     _module("tensorflow.python.ipu", "meshipu.ipu", _GRAPHCORE),
     _module(

@@ -110,6 +110,18 @@ def imports(name, target):
     return probe
 
 
+def has_old_private_names():
+    from tensorflow.python.keras import layers
+    from tensorflow.python.ops import array_ops, control_flow_ops
+
+    assert not hasattr(layers, "Absent")
+    found = getattr(array_ops, "stack", None), getattr(control_flow_ops, "cond", None)
+    if not any((*found, hasattr(layers, "LSTM"))):
+        return False
+    assert (*found, layers.LSTM) == (tf.stack, tf.cond, tf.keras.layers.LSTM)
+    return True
+
+
 def explains_contrib():
     with pytest.raises(AttributeError) as error:
         _ = tf.contrib
@@ -169,6 +181,7 @@ PROBES = {
         "tensorflow.python.estimator.model_fn", "tensorflow_estimator.python.estimator.model_fn"
     ),
     **{name: imports(name, target) for name, target in IPU_PATHS.items()},
+    "tensorflow.python": has_old_private_names,
     "tensorflow.contrib": explains_contrib,
 }
 MADE_EARLY = Placement([], [], [""])
