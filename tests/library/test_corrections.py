@@ -7,6 +7,7 @@ import io
 import sys
 from types import SimpleNamespace
 
+import gin
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -167,6 +168,50 @@ for case in LAYERS:
 @pytest.mark.parametrize("case", LAYERS, ids=str)
 def test_the_layout_does_not_decide_which_tokens_experts_drop(case):
     one_group_on_a_split_batch(*case)
+
+
+@corrects("transformer.moe.MoE1D.__init__")
+def test_experts_take_the_options_of_0_1_18():
+    def built(**options):
+        """The graph's operations, and the name of the gate."""
+        with Model() as m:
+            models.language_loss(m, models.unitransformer([experts(**options)], ONE))
+            (gate,) = (v for v in m.graph.all_variables if "gating" in v.name)
+            operations = [(type(op), [x.shape for x in op.outputs]) for op in m.graph.operations]
+            return operations, gate.name.split("/")[-2]
+
+    argmax, name = built(moe_gating="switch", switch_policy_train="argmax")
+    assert name == "switch_gating"
+    assert argmax != built(moe_gating="switch")[0]
+    assert built(moe_gating="rand_1", rand_1_policy_train="argmax") == (argmax, "rand_1_gating")
+    top_2, _ = built(moe_gating="ntlb", ntlb_top_k=2)
+    try:
+        gin.parse_config(["MoE1D.moe_gating = 'switch'", "MoE1D.switch_top_k = 2"])
+        assert built() == (top_2, "switch_gating")
+        assert "rand_1" not in gin.operative_config_str()
+        with pytest.raises(ValueError, match="rand_2_jitter"):
+            gin.parse_config("MoE1D.rand_2_jitter = 0")
+    finally:
+        gin.clear_config()
+
+
+@corrects("transformer.utils.infer_model")
+def test_inference_takes_its_files_as_in_0_1_18():
+    def decoded(*args, **kwargs):
+        seen = []
+        name = "decode_fn" if "decode_fn" in kwargs else "decode_from_file_fn"
+        kwargs[name] = lambda estimator, **given: seen.append(given)
+        mtf.transformer.utils.infer_model(*range(7), *args, **kwargs)
+        (given,) = seen
+        return [given.get(x) for x in ("input_filename", "output_filename", "checkpoint_path")]
+
+    assert decoded("in", "out", ["saved"]) == ["in", "out", "saved"]
+    assert decoded(["saved"], decode_fn=...) == [None, None, "saved"]
+    try:
+        gin.parse_config("infer_model.input_filename = 'bound'")
+        assert decoded(checkpoint_paths=["saved"], output_filename="out")[:2] == ["bound", "out"]
+    finally:
+        gin.clear_config()
 
 
 def assert_decodes_as_it_scores(parts):

@@ -8,6 +8,7 @@ from typing import Any
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.named.corrections.common import by_name
+from meshipu.named.library.renamed import update_hparams
 
 Function = Callable[..., Any]
 
@@ -21,6 +22,8 @@ def gating(stock: Function) -> Function:
         if given.get("importance") is None:
             x = given["inputs"]
             given["importance"] = mtf.ones(x.mesh, x.shape.dims[:-1], x.dtype)
+        if name := getattr(given["hparams"], "moe_gate_name", None):
+            given.setdefault("name", name)
         return stock(**given)
 
     return mended
@@ -50,8 +53,9 @@ def layer(stock: Function) -> Function:
 def _completed(hparams: Any) -> Any:
     """The hyperparameters, with the default of `MoE1D`'s argument for each that they lack."""
     hparams = copy.copy(hparams)
+    update_hparams(hparams)
     for name, parameter in inspect.signature(mtf.transformer.moe.MoE1D).parameters.items():
-        if not hasattr(hparams, f"moe_{name}"):
+        if parameter.kind != parameter.KEYWORD_ONLY and not hasattr(hparams, f"moe_{name}"):
             setattr(hparams, f"moe_{name}", parameter.default)
     return hparams
 

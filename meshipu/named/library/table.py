@@ -1,7 +1,7 @@
 """Every correction to Mesh TensorFlow's model library, with what stock does wrong."""
 
 from meshipu.named.corrections.entry import LazyCorrection
-from meshipu.named.library import attention, auto, experts, flags, stacks, vocabulary
+from meshipu.named.library import attention, auto, experts, flags, renamed, stacks, vocabulary
 
 _PARSES = "Parses the program's whole command line, and fails on arguments that are not its own."
 _NEEDS_MASK = "Fails in training without a padding mask."
@@ -10,6 +10,7 @@ _LAYER = (
     "and on the hyperparameters that MoE2D, BERT and set_default_moe_hparams give it."
 )
 _RECOMPUTES = "Fails in decoding if recompute_grads is set."
+_RENAMED = "Refuses or misreads the arguments of release 0.1.18."
 _GATINGS = ("top_2", "top_n", "switch", "switch_max", "ntlb", "expert_selection")
 
 CORRECTIONS = (
@@ -51,6 +52,8 @@ CORRECTIONS = (
     LazyCorrection(
         "transformer.heterogeneous_moe", "transformer_moe_layer_v1", experts.layer, _LAYER
     ),
+    LazyCorrection("transformer.moe", "MoE1D.__init__", renamed.experts, _RENAMED),
+    LazyCorrection("transformer.utils", "infer_model", renamed.infer_model, _RENAMED),
     LazyCorrection("transformer.transformer", "LayerStack.call", stacks.call, _RECOMPUTES),
     LazyCorrection(
         "transformer.transformer", "ReversibleLayerStack.call", stacks.call, _RECOMPUTES
