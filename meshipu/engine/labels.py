@@ -1,0 +1,71 @@
+"""Lets a trace say which of the user's operations each kernel belongs to.
+
+Ordinary op names cannot: TensorFlow numbers repeated names in the same way as Mesh TensorFlow
+does, and layers that are alike share one function, which has the names of the first.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from meshipu.plan.program import Instruction
+
+_SCOPE = re.compile(r"label\.(\d+)\.")
+
+
+class Label(NamedTuple):
+    """An instruction's kind and origin. A `fused` one lists the origins of all its members."""
+
+    kind: str
+    operation: str
+    members: tuple[str, ...]
+
+
+class Labels:
+    """Gives each instruction a numbered name scope, and finds it again in an op's name."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Label, int] = {}
+        self._labels: list[Label] = []
+
+    def scope(self, instruction: Instruction) -> str:
+        body = instruction.attrs["body"] if instruction.kind == "fused" else ()
+        members = tuple(dict.fromkeys(member.origin for member in body))
+        label = Label(instruction.kind, instruction.origin, members)
+        if label not in self._numbers:
+            self._numbers[label] = len(self._labels)
+            self._labels.append(label)
+        return f"label.{self._numbers[label]}."
+
+    def find(self, op_name: str) -> Label | None:
+        """The innermost instruction that the op was made for."""
+        numbers = _SCOPE.findall(op_name)
+        return self._labels[int(numbers[-1])] if numbers else None
+
+
+_current: ContextVar[Labels | None] = ContextVar("labels", default=None)
+
+
+@contextlib.contextmanager
+def labelling() -> Iterator[Labels]:
+    """Labels the programs that are emitted meanwhile. They take longer to build, and run alike."""
+    labels = Labels()
+    token = _current.set(labels)
+    try:
+        yield labels
+    finally:
+        _current.reset(token)
+
+
+def label_scope(instruction: Instruction) -> str | None:
+    """The instruction's name scope, if programs are being labelled."""
+    labels = _current.get()
+    return labels.scope(instruction) if labels else None
+
+
+def label_key(group: Instruction) -> tuple[str | None, ...]:
+    """Differs for stages that may not share a function. A compiled block has no ops to name."""
+    is_wanted = _current.get() and group.kind == "stage"
+    return tuple(map(label_scope, group.attrs["body"])) if is_wanted else ()
