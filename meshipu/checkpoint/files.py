@@ -8,6 +8,7 @@ from pathlib import Path
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.errors import CheckpointError
+from meshipu.runtime import servers
 
 BASENAME = "model.ckpt"
 STATE_FILE = "checkpoint"
@@ -70,7 +71,8 @@ def local_path(path: PathLike) -> Path:
             f"TensorFlow reads the {found[0]!r} in '{text}' as a wildcard, and would not find the "
             "checkpoints there. Use a path without *, ? or [."
         )
-    return Path(text)
+    # A worker may have been started in another folder.
+    return Path(text).absolute() if servers.workers() else Path(text)
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:

@@ -171,7 +171,7 @@ def _launch(words: list[str]) -> int | run.Program:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
     planned = launch.plan(values, command, required=True)
     assert planned, "It was required."
-    planned.take_over()
+    return planned.take_over()
 
 
 def _as_mistake(error: Exception) -> UserError | None:

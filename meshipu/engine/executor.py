@@ -21,6 +21,7 @@ from meshipu.plan.schedule import Port, Schedule, Step, steps_for
 from meshipu.runtime import slicing
 from meshipu.runtime.collectives import Collectives, Transport
 from meshipu.runtime.control_flow import barrier
+from meshipu.runtime.devices import task_of
 from meshipu.runtime.functions import Slices, Tensor, spec
 from meshipu.runtime.random import RunCounter
 from meshipu.runtime.storage import Storage
@@ -49,7 +50,8 @@ class Executor:
         self._counters: dict[str, RunCounter] = {}
         # Each device compiles for itself. Far more CPU devices than cores only imitate a mesh,
         # and would spend longer compiling than they could gain.
-        self._compile_blocks = len(cpus) <= max(4, os.cpu_count() or 1)
+        crowd = max(collections.Counter(map(task_of, cpus)).values(), default=0)
+        self._compile_blocks = crowd <= max(4, os.cpu_count() or 1)
 
     def schedule(self, program: Sequence[Instruction]) -> Schedule:
         return Schedule(program, self._compile_blocks)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.store import Store
+from meshipu.runtime import servers
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A launcher often passes on a signal that its whole process group has also been sent.
@@ -43,6 +44,12 @@ class Guard:
         )
         self.signal: signal.Signals | None = None
         self._handlers: dict[signal.Signals, Any] = {}
+        if self.store:
+            try:
+                servers.require_shared(self.store.folder)
+            except BaseException:
+                self.store.close()
+                raise
 
     @classmethod
     def for_hook(cls, config: Any = None) -> Self:

@@ -11,7 +11,7 @@ from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutError
 from meshipu.plan.layout import Layout, Pairs
 from meshipu.runtime.collectives import Transport
-from meshipu.runtime.devices import assign_devices
+from meshipu.runtime.devices import assign_devices, goes_to_workers
 
 _LOG = logging.getLogger("meshipu")
 _SLOW_TO_BUILD = 256
@@ -52,7 +52,14 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
         mesh, self.transport = self.plan.mesh, transport
         if mesh.size > _SLOW_TO_BUILD:
             _LOG.warning("Mesh '%s' has %d devices; building will take minutes.", mesh, mesh.size)
-        placed = assign_devices(mesh, devices, session_config)
+        self.is_spread = goes_to_workers(devices)
+        if self.is_spread and transport == "ring":
+            raise LayoutError("Transport 'ring' works within one process. On workers, use 'auto'.")
+        self.move_to(assign_devices(mesh, devices, session_config))
+
+    def move_to(self, placed: list[str]) -> None:
+        """Puts the mesh on these devices, given by their full names."""
+        mesh = self.plan.mesh
         super().__init__(list(mesh.axes), list(self.plan.rules), placed)
         stages = mesh.groups(mesh.of_one_stage.sizes)
         self.stage_devices = [tuple(placed[number] for number in stage) for stage in stages]

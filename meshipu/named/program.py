@@ -1,12 +1,13 @@
 """The part of a graph that lies on one mesh, from its translation to its TensorFlow ops."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from meshipu.engine.executor import Executor, Run
 from meshipu.errors import UserError
-from meshipu.named import memory, pipelines
+from meshipu.named import hosts, memory, pipelines
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation, dims_of
@@ -14,6 +15,7 @@ from meshipu.plan.micro_batches import MicroBatches
 from meshipu.plan.passes import Passes, Pipelining
 from meshipu.plan.program import Instruction, Value
 from meshipu.plan.rules import partition
+from meshipu.plan.schedule import Schedule
 from meshipu.plan.sharding import place
 from meshipu.plan.staging import Outline, Staging
 from meshipu.plan.traffic import Collective, traffic
@@ -28,6 +30,7 @@ class MeshProgram:
     def __init__(
         self, graph: Any, operations: Sequence[Any], impl: MeshImpl, seed: int, options: Pipelining
     ) -> None:
+        hosts.follow_earlier(impl)
         self.impl, self._layout = impl, impl.of_stage(0).plan
         self.whole = Translation(graph, impl, TABLE)
         self.whole.add(operations)
@@ -41,6 +44,7 @@ class MeshProgram:
         self._instructions = (self._passes or self.local).instructions
         reads = {x.attrs["variable"]: x for x in self._instructions if x.kind == "read"}
         self.stages = {variable: read.place for variable, read in reads.items()}
+        hosts.keep_busiest_inside(impl, self._training_traffic)
         self._storages = {v: self._place(v, reads[v], seed) for v in self.whole.stored}
         devices = [device for stage in impl.stage_devices for device in stage]
         self._executor = Executor(
@@ -67,6 +71,11 @@ class MeshProgram:
         if is_pipelined:
             self._passes = Passes(self.local.instructions, staging, options)
             pipelines.check_passes(self._passes.passes(self._written()))
+
+    def _training_traffic(self) -> list[Collective]:
+        plan = functools.partial(Schedule, compile_blocks=False)
+        wanted = self.provide(self._written(), alone=False)
+        return traffic(self._instructions, plan(self._instructions), wanted, plan)
 
     def _written(self) -> list[Value]:
         return [x for op in self.whole.writes for x in self.write(op).inputs]

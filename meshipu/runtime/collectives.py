@@ -16,7 +16,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Instruction, Value
 from meshipu.runtime import shards, slicing
-from meshipu.runtime.devices import is_remote
+from meshipu.runtime.devices import is_remote, task_of
 from meshipu.runtime.functions import DeviceFunction, Slices, Tensor, spec
 
 # "auto" makes one site of the CPU devices in a process; "ring" makes one of each device.
@@ -45,7 +45,7 @@ class Collectives:
         self._mesh = mesh
         self._devices = devices
         self._sites = [
-            device.rpartition("/")[0] if transport == "auto" and ":CPU:" in device else device
+            task_of(device) if transport == "auto" and ":CPU:" in device else device
             for device in devices
         ]
         self._functions: dict[Hashable, DeviceFunction] = {}

@@ -1,12 +1,14 @@
 """Finds the devices that a session offers, and places a mesh on them."""
 
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.errors import LayoutError
+from meshipu.cluster.addresses import TfConfig
+from meshipu.errors import LayoutError, UserError
 from meshipu.plan.layout import STAGE_AXIS, Mesh, Pairs
 from meshipu.runtime import servers
 
@@ -24,6 +26,11 @@ def session_config(mesh_shape: Pairs) -> Any:
     Where GPUs are visible, a mesh runs on those instead. TensorFlow's graph optimizer is off: it
     finds nothing to improve in a lowered graph, and takes seconds to look.
     """
+    if TfConfig.read().workers:
+        raise UserError(
+            "TF_CONFIG names workers, and only a launch can watch over them. Start this program "
+            "with `meshipu launch --open_port -- run SCRIPT`, or unset TF_CONFIG."
+        )
     count = 1 if _count("GPU") else Mesh.parse(mesh_shape).size
     config = tf.ConfigProto(device_count={"CPU": count}, allow_soft_placement=True)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -74,8 +81,17 @@ def assign_devices(
             f"Mesh '{mesh}' has {mesh.size} devices, but {len(named)} are named. "
             f"Name at most {mesh.size}, or enlarge the mesh."
         )
-    if servers.workers() and not (named and all("/job:" in str(name) for name in named)):
-        return spread(mesh)
+    if goes_to_workers(named):
+        if named and any(named):
+            _LOG.warning("The mesh runs on the workers, in place of the devices that it names.")
+        devices, workers = spread(mesh), len(servers.workers())
+        if mesh.size < workers:
+            _LOG.warning(
+                "The mesh has room for only %d of the %d workers. Give a larger mesh shape.",
+                *(mesh.size, workers),
+            )
+        _LOG.info("Running on %s.", describe(list(dict.fromkeys(devices))))
+        return devices
     offered = _offered(config)
     if named and any(named):
         devices = [full_name(device) for device in named]
@@ -96,6 +112,11 @@ def assign_devices(
     else:
         _LOG.info("Running on %s.", describe(distinct))
     return [devices[i * len(devices) // mesh.size] for i in range(mesh.size)]
+
+
+def goes_to_workers(named: Sequence[str] | None) -> bool:
+    """Whether there are workers, and the names leave it open which of them to use."""
+    return bool(servers.workers()) and not (named and all("/job:" in str(x) for x in named))
 
 
 def spread(mesh: Mesh, order: Sequence[str] | None = None) -> list[str]:
@@ -120,13 +141,12 @@ def spread(mesh: Mesh, order: Sequence[str] | None = None) -> list[str]:
         own = ranked[index * mesh.size // used : (index + 1) * mesh.size // used]
         count = min(len(own), len(worker.devices))
         devices |= {x: worker.devices[i * count // len(own)] for i, x in enumerate(own)}
-    if used < len(workers):
-        _LOG.warning(
-            "The mesh has %s, so %d of the %d workers stay idle. Give a larger mesh shape.",
-            "1 device" if mesh.size == 1 else f"{mesh.size} devices",
-            *(len(workers) - used, len(workers)),
-        )
     return [devices[number] for number in range(mesh.size)]
+
+
+def task_of(device: str) -> str:
+    """The part of a full device name that says which process has the device."""
+    return device.rpartition("/")[0]
 
 
 def is_remote(device: str) -> bool:
@@ -143,7 +163,10 @@ def require_devices(wanted: Iterable[str], present: Sequence[str]) -> None:
 
 
 def describe(devices: Sequence[str]) -> str:
-    names = [device.removeprefix(f"{_LOCAL_TASK}/device:") for device in devices]
+    names = [
+        re.sub(r"/job:worker/replica:0/task:(\d+)/device:", r"worker \1's ", name)
+        for name in (device.removeprefix(f"{_LOCAL_TASK}/device:") for device in devices)
+    ]
     return (
         ", ".join(names) if len(names) <= 4 else f"{len(names)} devices ({names[0]} to {names[-1]})"
     )

@@ -4,16 +4,18 @@ A worker knows only its own port. Each session of the controller tells it who th
 has variables of its own there. So a worker serves one run after another, in clusters of any size.
 """
 
+import importlib.metadata
 import json
 import os
 import socket
+import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-import meshipu
 from meshipu.cluster import health
 from meshipu.cluster.addresses import Cluster
 from meshipu.compat.kernels import has_onednn
@@ -71,6 +73,29 @@ def control(cluster: Cluster) -> None:
     redirect_sessions(server.target, configure)
 
 
+def require_shared(folder: Path) -> None:
+    """Raises UserError unless every worker sees the folder, where each saves its own slices."""
+    if not _workers:
+        return
+    with (
+        tempfile.NamedTemporaryFile(dir=folder, prefix=".shared-") as mark,
+        tf.Graph().as_default(),
+    ):
+        reads = []
+        for worker in _workers:
+            with tf.device(worker.devices[0]), tf.device("CPU:0"):
+                reads.append(tf.io.read_file(os.path.abspath(mark.name)))
+        with tf.Session() as session:
+            for worker, read in zip(_workers, reads):
+                try:
+                    session.run(read)
+                except (tf.errors.NotFoundError, tf.errors.PermissionDeniedError):
+                    raise UserError(
+                        f"{worker.name} cannot see what is in '{folder}'. Put the model directory "
+                        "on storage that every host mounts at this path, and run as one user."
+                    ) from None
+
+
 def _start(address: str, counts: dict[str, int]) -> Any:
     # gRPC would send the cluster's traffic to the proxy that is meant for downloads.
     os.environ.setdefault("no_grpc_proxy", "*")
@@ -83,7 +108,7 @@ def _start(address: str, counts: dict[str, int]) -> Any:
 def _software() -> dict[str, str]:
     """All that has to agree for a graph to run on a worker, and to round alike."""
     return {
-        "meshipu": meshipu.__version__,
+        "meshipu": importlib.metadata.version("meshipu"),
         "TensorFlow": tf.__version__,
         "oneDNN": "on" if has_onednn() else "off",
     }
