@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint.errors import CheckpointError, summarize
 from meshipu.checkpoint.files import Checkpoint, PathLike, list_checkpoints, list_run, local_path
 from meshipu.checkpoint.record import Record
+from meshipu.compat.savers import slice_keys
 
 logger = logging.getLogger("meshipu")
 
@@ -215,7 +217,8 @@ def _read_through(checkpoint: Checkpoint) -> Verdict:
         return damaged(f"'{checkpoint.index}' is missing")
     try:
         reader = tf.train.NewCheckpointReader(str(checkpoint))
-        dtypes = reader.get_variable_to_dtype_map()
+        dtypes, shapes = reader.get_variable_to_dtype_map(), reader.get_variable_to_shape_map()
+        slices = slice_keys(reader)
     except _READ_ERRORS as error:
         return damaged(f"'{checkpoint.index}' cannot be read ({summarize(error)})")
     # The reader stops without a word at a bad block of the index.
@@ -227,11 +230,18 @@ def _read_through(checkpoint: Checkpoint) -> Verdict:
             not dtype.is_numpy_compatible
         ):  # Such as an iterator's state, which only a restore reads.
             continue
-        try:
-            value = reader.get_tensor(name)
-        except _READ_ERRORS as error:
-            return damaged(_blame(checkpoint, name, summarize(error)))
-        if dtype.is_floating and not np.isfinite(value).all():
+        # One stored slice at a time, since the whole may not fit in this process.
+        entries, finite = 0, True
+        for key in slices.get(name, [name]):
+            try:
+                value = reader.get_tensor(key)
+            except _READ_ERRORS as error:
+                return damaged(_blame(checkpoint, name, summarize(error)))
+            entries += np.size(value)
+            finite = finite and (not dtype.is_floating or bool(np.isfinite(value).all()))
+        if entries < math.prod(shapes[name]):
+            return damaged(f"'{checkpoint.index}' has lost some of its entries")
+        if not finite:
             non_finite.append(name)
     return Verdict(str(checkpoint), checkpoint.step, None, tuple(non_finite))
 

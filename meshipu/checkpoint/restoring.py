@@ -11,7 +11,10 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint import reading
 from meshipu.checkpoint.errors import CheckpointError
 from meshipu.compat.graphs import redirect
+from meshipu.compat.savers import SpreadingBuilder
 from meshipu.errors import suggest
+from meshipu.runtime.saveables import SLICEABLE, slice_spec
+from meshipu.runtime.variables import SlicedVariable
 
 logger = logging.getLogger("meshipu")
 
@@ -27,12 +30,15 @@ _WARM_START_ADVICE = (
 class CheckedSaver(tf.train.Saver):
     """A stock saver whose `restore` names damage, lists every mismatch and casts dtypes.
 
+    Each process writes and reads the slices that it holds.
+
     Args:
         training: Whether to warn of stored variables that later checkpoints will lack.
         **options: A stock saver's.
     """
 
     def __init__(self, training: bool = False, **options: Any) -> None:
+        options["builder"] = SpreadingBuilder()
         super().__init__(sharded=True, defer_build=True, save_relative_paths=True, **options)
         self._training = training
 
@@ -60,7 +66,22 @@ class CheckedSaver(tf.train.Saver):
             return
         _report_casts(path, casts)
         for name, variable in named.items():
-            variable.load(np.asarray(reader.get_tensor(name), variable.dtype.as_numpy_dtype), sess)
+            is_split = isinstance(variable, SlicedVariable) and len(variable.storage.copies) > 1
+            if is_split and dtypes[name].name in SLICEABLE:
+                _load_in_parts(variable, path, dtypes[name], sess)
+            else:
+                value = np.asarray(reader.get_tensor(name), variable.dtype.as_numpy_dtype)
+                variable.load(value, sess)
+
+
+def _load_in_parts(variable: SlicedVariable, path: str, dtype: tf.DType, sess: tf.Session) -> None:
+    """The session's graph is final and reads another type, so a graph of our own does the reading."""
+    with tf.Graph().as_default(), tf.Session() as reader:
+        spec, shape = tf.placeholder(tf.string), variable.shape.as_list()
+        [part] = tf.raw_ops.RestoreV2(
+            prefix=path, tensor_names=[variable.op.name], shape_and_slices=spec, dtypes=[dtype]
+        )
+        variable.load_parts(lambda *box: reader.run(part, {spec: [slice_spec(shape, *box)]}), sess)
 
 
 def warm_start(settings: Any) -> None:

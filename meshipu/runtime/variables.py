@@ -13,9 +13,11 @@ from meshipu.errors import LayoutError, UserError
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Dim
 from meshipu.runtime import initializers, random, slicing
+from meshipu.runtime.devices import is_remote
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.host_ops import ancestors
-from meshipu.runtime.storage import Distribution, Storage, StorageSaveable
+from meshipu.runtime.saveables import StorageSaveable, parts_of_whole
+from meshipu.runtime.storage import Distribution, Storage
 
 
 class SlicedVariable(VariableProtocol):
@@ -74,7 +76,8 @@ class SlicedVariable(VariableProtocol):
             )
         with tf.init_scope(), tf.name_scope(None), tf.device(None):
             single = distribution.mesh.size == 1 and distribution.dtype == self.dtype
-            in_place = single and not self._placed and ":CPU:0" in distribution.devices[0]
+            home = distribution.devices[0]
+            in_place = single and not self._placed and ":CPU:0" in home and not is_remote(home)
             storage = Storage(name, distribution, self.handle if in_place else None)
             if self._eager:
                 self._use(storage, self.read_value())
@@ -128,17 +131,16 @@ class SlicedVariable(VariableProtocol):
     def _use(self, storage: Storage, initial: Any) -> None:
         self.storage = storage
         self._fed: dict[slicing.Part, Tensor] = {}
+        initial_part = initial if callable(initial) else parts_of_whole(initial, storage.dims)
 
         def source(part: slicing.Part, device: str) -> Tensor:
-            self._fed[part] = (
-                initial(part, device)
-                if callable(initial)
-                else slicing.cut(initial, storage.dims, part)
-            )
+            self._fed[part] = initial_part(part, device)
             return self._fed[part]
 
         with tf.name_scope(None), tf.name_scope(self.name.replace(":0", "/init")):
-            self._initializer_op = self._load_op = storage.write_parts(source)
+            self._writes = {part: storage.write_part(part, source) for part in storage.copies}
+            with tf.control_dependencies([op for own in self._writes.values() for op in own]):
+                self._initializer_op = self._load_op = tf.no_op("written")
             self.snapshot = None if self._eager else storage.read(self.dtype)
         if self._eager:
             self._initial_value, self._fed = None, {}
@@ -228,6 +230,15 @@ class SlicedVariable(VariableProtocol):
             for part, tensor in self._fed.items()
         }
         (session or tf.get_default_session()).run(self._load_op, feeds)
+
+    def load_parts(self, read: Callable[[list[int], list[int]], Any], session: Any) -> None:
+        """Like `load`, one part at a time. `read(starts, lengths)` gives a part's entries."""
+        for part, tensor in self._fed.items():
+            starts, lengths = slicing.spans(self.storage.dims, part)
+            padded = np.zeros(self.storage.shape, tensor.dtype.as_numpy_dtype)
+            if all(lengths):
+                padded[tuple(map(slice, lengths))] = read(starts, lengths)
+            session.run(self._writes[part], {tensor: padded})
 
     def saveable(self, name: str) -> Any:
         return StorageSaveable(self.storage, name, self.dtype, self.handle)
