@@ -39,6 +39,8 @@ class IpuJob(Job):
                 )
         if self.loss_scale:
             raise UserError(f"{kind} It scales its own loss, so drop --loss_scale.")
+        if self.shard_state:
+            raise UserError(f"{kind} Each of its replicas holds all state, so drop --shard_state.")
         for name in ("schedule", "recompute"):
             if self.pipelining[name] and not self._is_pipeline:
                 raise UserError(f"Model {self.name} is not a pipeline, so drop --{name}.")

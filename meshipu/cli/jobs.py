@@ -37,6 +37,7 @@ class Job:
     micro_batches: int | None
     schedule: str | None
     recompute: bool | None
+    shard_state: str | None
 
     def __post_init__(self) -> None:
         if self.recipe.loop:
@@ -187,10 +188,12 @@ def create(options: JobOptions, stored: Settings | None = None) -> Job:
             micro_batches=stored.micro_batches,
             schedule=stored.schedule,
             recompute=stored.recompute,
+            shard_state=stored.shard_state,
         )
     else:
         fallback = JobOptions()
     seed = fallback.seed if options.seed is None else options.seed
+    shard_state = options.shard_state or fallback.shard_state
     kind = Job
     if not recipes.is_named(function):
         from meshipu.cli.ipu_jobs import IpuJob  # It loads TensorFlow.
@@ -209,6 +212,7 @@ def create(options: JobOptions, stored: Settings | None = None) -> Job:
         micro_batches=options.micro_batches or fallback.micro_batches,
         schedule=options.schedule or fallback.schedule,
         recompute=fallback.recompute if options.recompute is None else options.recompute,
+        shard_state=None if shard_state == "none" else shard_state,
     )
 
 

@@ -13,10 +13,11 @@ from absl import flags
 from meshipu.cli import recipes
 from meshipu.errors import LayoutError, UserError
 from meshipu.plan.layout import Layout
+from meshipu.plan.state_sharding import LEVELS
 from meshipu.plan.timetable import SCHEDULES
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-PIPELINING = ("micro_batches", "schedule", "recompute")
+PIPELINING = ("micro_batches", "schedule", "recompute", "shard_state")
 LARGEST_SEED = 2**31 - 1
 _LARGEST_BATCH = 2**31 - 1
 
@@ -35,6 +36,7 @@ class JobOptions:
     micro_batches: int | None = None
     schedule: str | None = None
     recompute: bool | None = None
+    shard_state: str | None = None
 
 
 class _Shorthand(flags.Flag):
@@ -126,8 +128,10 @@ def define_layout(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("micro_batches", None, text, 1, _LARGEST_BATCH, flag_values=values)
     text = "The order in which a pipeline's stages take the micro-batches."
     flags.DEFINE_enum("schedule", None, SCHEDULES, text, flag_values=values, case_sensitive=False)
-    text = "Compute a pipeline's activations again going backward, instead of storing them."
+    text = "Compute activations again going backward, instead of storing them."
     flags.DEFINE_bool("recompute", None, text, flag_values=values)
+    text = "Split the optimizer's state among the replicas, or the weights too."
+    flags.DEFINE_enum("shard_state", None, ["none", *LEVELS], text, flag_values=values)
 
 
 def given(values: flags.FlagValues, *names: str) -> list[str]:
@@ -176,6 +180,7 @@ def job(values: flags.FlagValues, wrong_rules: list[str] | None = None) -> JobOp
         micro_batches=read("micro_batches"),
         schedule=read("schedule"),
         recompute=read("recompute"),
+        shard_state=read("shard_state"),
     )
 
 

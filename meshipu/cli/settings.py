@@ -35,6 +35,7 @@ class Settings:
     micro_batches: int | None = None
     schedule: str | None = None
     recompute: bool | None = None
+    shard_state: str | None = None
     files: Sequence[str] | None = None  # The params that name a file in the model directory.
 
     @property
@@ -60,10 +61,10 @@ class Settings:
                 "meshipu reads. Upgrade meshipu."
             )
         known = {field.name: stored[field.name] for field in fields if field.name in stored}
-        params = dict(stored["params"])
+        params = known["params"] = dict(stored["params"])
         for name in stored.get("files", ()):
             params[name] = str(folder / Path(params[name]).name)
-        return cls(**known | {"params": params})
+        return cls(**known)
 
     def keep_files(self, folder: Path) -> None:
         """Copies the files that `params` name into the model directory, which then stands alone."""
@@ -73,7 +74,7 @@ class Settings:
                 folder.mkdir(parents=True, exist_ok=True)
                 scratch = kept.with_suffix(f".{os.getpid()}.tmp")
                 with scratch.open("wb") as file:
-                    file.write(read_bytes(str(self.params[name])))
+                    file.write(read_bytes(str(self.params[name]), unpack=False))
                     file.flush()
                     os.fsync(file.fileno())
                 scratch.replace(kept)
@@ -82,8 +83,8 @@ class Settings:
         """A file is named after its contents, so each checkpoint finds the one that it had."""
         params = dict(self.params)
         for name in self.files or ():
-            path = Path(str(params[name]).removesuffix(".gz"))
-            digest = hashlib.sha256(read_bytes(str(params[name]))).hexdigest()[:16]
+            path = Path(str(params[name]))
+            digest = hashlib.sha256(read_bytes(path, unpack=False)).hexdigest()[:16]
             params[name] = f"{name}-{digest}{path.suffix}"
         return params
 

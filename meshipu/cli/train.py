@@ -120,7 +120,7 @@ def _plan(
         if old != new:
             raise UserError(f"{folder} holds a run of {old}, not {new}. Give another --model_dir.")
     if stored and wanted.layout is not None:  # These go with the mesh that they were for.
-        stored = dataclasses.replace(stored, schedule=None, recompute=None)
+        stored = dataclasses.replace(stored, schedule=None, recompute=None, shard_state=None)
     if record and wanted.layout is None:
         wanted = dataclasses.replace(wanted, layout=Layout.parse(record.mesh_shape, record.layout))
     if record and not stored and wanted.seed is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -54,9 +55,8 @@ def load(values: flags.FlagValues) -> Trained:
             f"`meshipu train` did not write {prefix}, so it does not say which model it holds. "
             "Give --model, and --params if they differ from the model's defaults."
         )
-    job = jobs.create(
-        wanted, stored and replace(stored, micro_batches=None, schedule=None, recompute=None)
-    )
+    unset: dict[str, Any] = dict.fromkeys(options.PIPELINING)
+    job = jobs.create(wanted, stored and replace(stored, **unset))
     if record and stored and not recipes.is_named(job.function):
         # An IPU model's code may fix its shards, and its micro-batches may be all that fits.
         shards = Mesh.parse(record.mesh_shape).sizes.get("ipu", 1)
