@@ -357,3 +357,12 @@ def test_loop_values_beyond_num_loop_vars_are_carried_without_variables():
         )
         assert not m.graph.all_variables
         assert [x.tolist() for x in m.run(ends, *SPLIT)] == [3, [7, 14, 21]]
+
+
+@corrects("ops._recompute_grad_grad")
+def test_recomputation_keeps_an_infinite_gradient_to_its_own_entry():
+    with Model() as m:
+        x = m.tensor([1.0, 2.0], "a")
+        y = mtf.recompute_grad(lambda x: x * x, [x])
+        (dx,) = mtf.gradients([y], [x], [m.tensor([INF, 1.0], "a")])
+        assert_array_equal(m.run(dx), [INF, 4])

@@ -59,8 +59,13 @@ def flattened(function, x):
     return mtf.reshape(function(flat), x.shape)
 
 
-def test_a_reshaped_batch_takes_one_pass():
-    m = Tied(layer=flattened)
+@pytest.mark.parametrize(
+    "layer",
+    [flattened, lambda function, x: mtf.recompute_grad(function, [x])],
+    ids=["flat", "again"],
+)
+def test_reshaped_batches_and_recomputed_layers_take_one_pass(layer):
+    m = Tied(layer=layer)
     options = {"optimizer": meshipu.LossScaleOptimizer(SGD), "micro_batches": 3}
     assert_trains_as(m, m.loss, staged.plain_loss, WEIGHTS, "stage:2,x:2", "batch:x", **options)
 

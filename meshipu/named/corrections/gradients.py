@@ -75,3 +75,22 @@ def gradients(
         _LoopWithItsReads(op) if isinstance(op, mtf.WhileLoopOperation) else op for op in operations
     ]
     return list(stock.gradients(ys, xs, grad_ys, seen))
+
+
+def recomputed_gradients(
+    explicit_inputs: Sequence[Any],
+    all_inputs: Sequence[Any],
+    forward_operations: Sequence[Any],
+    outputs: Sequence[Any],
+    output_grads: Sequence[Any],
+    control_dependencies: bool,
+) -> list[Any]:
+    """The gradient of `recompute_grad`. Its second forward pass waits through `mtf.depend`."""
+    arrived = [dy for dy in output_grads if dy is not None][:1]
+    held = [x for x in explicit_inputs if control_dependencies and x.dtype.is_floating]
+    arguments = [mtf.depend(x, arrived) if x in held else x for x in all_inputs]
+    graph = forward_operations[0].graph
+    operations, copies = graph.clone_operations(
+        forward_operations, dict(zip(all_inputs, arguments))
+    )
+    return gradients([copies[y] for y in outputs], arguments, output_grads, operations)

@@ -127,6 +127,11 @@ CORRECTIONS = (
     Correction("ops.Operation.gradient", gradients.refuse_gradient, _UNNAMED),
     Correction("ops.BinaryOpWithBroadcasting.gradient", gradients.refuse_gradient, _UNNAMED),
     Correction(
+        "ops._recompute_grad_grad",
+        gradients.recomputed_gradients,
+        "Delays the recomputation by adding 1e-30 times a sum over the whole gradient.",
+    ),
+    Correction(
         "ops.gradients",
         gradients.gradients,
         "Silently drops the gradient of a tensor that the body of a while_loop reads.",
