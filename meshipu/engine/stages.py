@@ -10,6 +10,7 @@ from meshipu.compat import graphs
 from meshipu.compat.control_flow import keep_whole
 from meshipu.compat.variables import variable_around
 from meshipu.engine.kernels import COMPILED_KERNELS, KERNELS, constant, contract
+from meshipu.engine.labels import label_key, label_scope
 from meshipu.plan.program import Instruction, Value
 from meshipu.runtime.control_flow import token
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Style, Tensor, spec
@@ -31,7 +32,7 @@ class Stages:
 
     def compute(self, stage: Instruction) -> DeviceFunction:
         """The function of a `stage` or `fused` instruction. See `evaluate` for its signature."""
-        key = _signature(stage)
+        key = _signature(stage), label_key(stage)
         if key not in self._functions:
             style = _style(stage)
             self._functions[key] = DeviceFunction(
@@ -134,7 +135,7 @@ def scope_name(instruction: Instruction) -> str:
     allowed = (
         c if c.isascii() and (c.isalnum() or c in "_./-") else "_" for c in instruction.origin
     )
-    return "".join(allowed).strip("_./-") or instruction.kind
+    return label_scope(instruction) or "".join(allowed).strip("_./-") or instruction.kind
 
 
 def _signature(group: Instruction) -> Hashable:
