@@ -24,7 +24,7 @@ _MARKS = (
 _NOT_TEXT = re.compile("[\x00-\x06\x0e-\x19\ufffd]")
 
 
-def read_bytes(path: PathLike) -> bytes:
+def read_bytes(path: PathLike, unpack: bool = True) -> bytes:
     """Returns a file's contents, unpacked if they are gzipped, whatever the file is called."""
     path = Path(path)
     try:
@@ -35,7 +35,7 @@ def read_bytes(path: PathLike) -> bytes:
         raise UserError(f"{path} is a folder. Name a file.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if contents.startswith(_GZIP_MAGIC):
+    if unpack and contents.startswith(_GZIP_MAGIC):
         try:
             contents = gzip.decompress(contents)
         except (EOFError, OSError, zlib.error) as error:

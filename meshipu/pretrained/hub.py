@@ -123,8 +123,7 @@ class Repository:
             reason = next(filter(None, str(error).splitlines()), type(error).__name__)
             raise UserError(
                 f"There is no folder {self.name}, and Hugging Face did not supply {name} for a "
-                f"model of that name: {reason.rstrip('.')}. Check the name and the network. A "
-                "private model needs `hf auth login`."
+                f"model of that name: {reason.rstrip('.')}. A private model needs `hf auth login`."
             ) from error
         # The folder is named after the commit. A branch could move on between two files.
         self._folder, self._revision = path.parent, path.parent.name

@@ -1,5 +1,7 @@
 """An imported model computes what GPT-2 does, under every layout, and can be trained further."""
 
+import gzip
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,8 +12,9 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import checkpoint, mtf
 from meshipu.models import gpt
-from tests.cli.runs import losses, weights
+from tests.cli.runs import SMALL_GPT, losses, weights
 from tests.pretrained import tiny
+from tests.test_manual import blocks
 
 RULES = "vocab:all,heads:all,d_ff:all"  # Two divides none of them.
 SPLIT = ["--mesh_shape=all:2", f"--layout={RULES}"]
@@ -30,6 +33,16 @@ def test_the_logits_are_those_of_gpt2(imported):
     with predictor(imported) as predict:
         actual = predict(tokens)["logits"]
     np.testing.assert_allclose(actual, [tiny.logits(row) for row in tokens], atol=1e-4)
+
+
+def test_an_import_can_be_exported(cli, imported):
+    path = cli("export", f"--model_dir={imported}", "--export_dir=served").out.strip()
+    tokens = np.random.default_rng(0).integers(0, tiny.VOCAB, tiny.POSITIONS, np.int32)
+    with tf.Graph().as_default(), tf.Session() as session:
+        signature = tf.saved_model.load(session, ["serve"], path).signature_def["serving_default"]
+        feeds = {signature.inputs["features"].name: [tokens]}
+        (actual,) = session.run(signature.outputs["logits"].name, feeds)
+    np.testing.assert_allclose(actual, tiny.logits(tokens), atol=1e-4)
 
 
 def test_the_cache_stands_for_the_tokens_before_a_chunk(imported):
@@ -126,3 +139,26 @@ def test_fine_tuning_starts_from_the_import_and_may_use_shorter_windows(cli, imp
     tuned = weights("runs/gpt")
     for name, value in weights(imported).items():
         np.testing.assert_allclose(tuned[name], value + (name == "global_step"), atol=1e-6)
+
+
+def test_a_new_model_keeps_the_tokenizer_that_it_is_given(cli, refusal):
+    Path("words.json.gz").write_bytes(gzip.compress(tiny.tokenizer().to_str().encode()))
+    flags = ["train", *SMALL_GPT, "--train_steps=1", "--params=tokenizer=words.json.gz"]
+    assert "A vocab of 301 holds any text" in refusal(*flags)
+    assert not Path("runs").exists()
+    result = cli(*flags, "--params=vocab=304").json
+    (kept,) = Path("runs/gpt").glob("tokenizer-*.gz")
+    assert kept.read_bytes() == Path("words.json.gz").read_bytes()
+    Path("words.json.gz").unlink()
+    assert cli("eval", "--model_dir=runs/gpt").json == pytest.approx(result)
+
+
+def test_the_commands_of_the_manual_run(cli):
+    (example,) = blocks("docs/pretrained.md", "sh")
+    Path("distilbert").mkdir()
+    tiny.write("distilbert/distilgpt2")  # A folder comes before a name on the Hub.
+    shutil.copy(tiny.TEXT, "book.txt")
+    for line in example.replace("\\\n", "").splitlines():
+        _, *words = shlex.split(line)
+        out = cli(*words, *["--train_steps=2"] * (words[0] == "train")).out
+    assert out.startswith("Once upon a time")
