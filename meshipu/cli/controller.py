@@ -1,4 +1,4 @@
-"""The process in which a launch runs its command. Its arguments are the cluster, then that."""
+"""The process in which a launch runs its command. Its arguments are those of `control`."""
 
 import atexit
 import os
@@ -7,19 +7,21 @@ from collections.abc import Sequence
 
 from meshipu.cli.main import main
 from meshipu.cluster import health
-from meshipu.cluster.addresses import Cluster
+from meshipu.cluster.addresses import LOOPBACK, Cluster
 from meshipu.cluster.supervisor import FAULT
 from meshipu.compat.process import load_tensorflow
 
 
-def control(cluster: Cluster, command: Sequence[str]) -> int:
+def control(cluster: Cluster, timeout: float, command: Sequence[str]) -> int:
     """Runs the command. If a worker is at fault, the supervisor is left to say so."""
 
     def connect() -> None:
         load_tensorflow()
-        from meshipu.runtime import servers
+        from meshipu.runtime import links, servers
 
         servers.control(cluster)
+        if {address.host for address in (cluster.controller, *cluster.workers)} != {LOOPBACK}:
+            links.LinkWatch(servers.hosts(cluster), timeout, _give_up)
 
     try:
         status = main(command, connect)
@@ -33,6 +35,11 @@ def control(cluster: Cluster, command: Sequence[str]) -> int:
         return FAULT
     # A program, or the code that saves, may have put a lost worker's error in its own words.
     return FAULT if status in (1, 2) and _has_lost_worker(cluster) else status
+
+
+def _give_up(problem: str) -> None:
+    print(f"meshipu: {problem}.", file=sys.stderr)
+    _leave_now(FAULT)
 
 
 def _has_lost_worker(cluster: Cluster) -> bool:
@@ -52,7 +59,7 @@ if __name__ == "__main__":
     # The first handler to be registered is the last to run.
     atexit.register(lambda: outcome and _leave_now(outcome))
     try:
-        outcome = control(Cluster.from_json(sys.argv[1]), sys.argv[2:])
+        outcome = control(Cluster.from_json(sys.argv[1]), float(sys.argv[2]), sys.argv[3:])
     except SystemExit as request:
         outcome = request.code if isinstance(request.code, int) else int(request.code is not None)
         raise

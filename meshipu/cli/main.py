@@ -27,10 +27,16 @@ COMMANDS = {
     "import": "Turn a GPT-2 from Hugging Face into a model directory.",
     "run": "Run an existing Mesh TensorFlow, Estimator or IPU program unchanged.",
     "check": "Check that a model trains the same under other layouts as on one device.",
+    "sweep": "Run several layouts, and compare their measured and predicted costs.",
+    "explain": "Show what a layout would hold, compute and send, without running it.",
+    "plan": "Search for the fastest layout that fits some devices.",
+    "hardware": "Measure this machine's hardware profile, for explain and plan.",
     "launch": "Run one of these commands on worker processes, here or on other hosts.",
     "worker": "Serve this host's devices to a run that another host controls.",
     "checkpoint": "List or verify what a model directory stores.",
 }
+# Other commands start these.
+_INTERNAL = ("trial",)
 
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 _MISTAKE = 2
@@ -80,17 +86,19 @@ def _dispatch(words: list[str], connect: Callable[[], None] | None) -> int | run
     if name in _HELP_FLAGS or name == "--version":
         print(f"meshipu {meshipu.__version__}" if name == "--version" else _overview())
         return 0
-    if name not in COMMANDS:
+    if name not in (*COMMANDS, *_INTERNAL):
         advice = " The command comes first." if name.startswith("-") else suggest(name, COMMANDS)
         raise UserError(
             f"There is no command {name!r}.{advice} The commands are: {', '.join(COMMANDS)}."
         )
     if name == "run":
         if program := run.parse(rest):
-            if connect:
-                prepare_process()
-                connect()
-            return program.prepared()
+            if not connect:
+                return program.prepared()
+            prepare_process()
+            connect()
+            # The controller's own -P is not meant for the program.
+            return program.prepared(safe_path=bool(os.environ.get("PYTHONSAFEPATH")))
         print(f"usage: {run.USAGE}\n\n{run.__doc__}", end="")
         return 0
     if name == "launch":
@@ -112,7 +120,7 @@ def _dispatch(words: list[str], connect: Callable[[], None] | None) -> int | run
     verbose = values.verbose
     if verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
-    takes_workers = "workers" in values and not connect
+    takes_workers = "workers" in values and not (connect or hasattr(command, "PASSES_ON_WORKERS"))
     if takes_workers and (planned := launch.plan(values, words, required=False)):
         planned.take_over()
     prepare_process()
@@ -138,7 +146,7 @@ def _load(name: str) -> tuple[Command, flags.FlagValues]:
     command = cast(Command, importlib.import_module(f"meshipu.cli.{module}"))
     values = flags.FlagValues()
     command.define_flags(values)
-    if "mesh_shape" in values:
+    if "mesh_shape" in values and getattr(command, "USES_DEVICES", True):
         launch.define_flags(values)
     text = "Show TensorFlow's log, and the traceback of an error."
     flags.DEFINE_bool("verbose", False, text, flag_values=values)
@@ -162,10 +170,12 @@ def _launch(words: list[str]) -> int | run.Program:
         if not run.parse(rest):
             return _dispatch(command, None)
     else:
-        _, values = _load(name)
+        module, values = _load(name)
         if "workers" not in values or name == "launch":
             raise UserError(f"`meshipu {name}` uses no mesh, so run it without `launch`.")
         command = [name, *own, *rest]
+        if hasattr(module, "PASSES_ON_WORKERS"):
+            return _dispatch(command, None)
         _parse(name, values, flag_files.expand(command[1:]))
     if values.verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")

@@ -36,10 +36,10 @@ class Program(NamedTuple):
     is_module: bool
     tf1: bool
 
-    def prepared(self) -> Self:
+    def prepared(self, safe_path: bool = bool(sys.flags.safe_path)) -> Self:
         """Activates meshipu, and sets `sys.path` and `sys.argv` as `python` would."""
         activate(tf1=self.tf1)
-        first = [] if sys.flags.safe_path else [os.path.dirname(os.path.realpath(self.name))]
+        first = [] if safe_path else [os.path.dirname(os.path.realpath(self.name))]
         if self.is_module:
             first = [os.getcwd()] * len(first)
         elif _importer(self.name):

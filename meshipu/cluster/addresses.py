@@ -14,6 +14,7 @@ EXPOSURE = (
     "TensorFlow's server listens on every interface, has no authentication and runs any graph "
     "sent to it, so whoever reaches the port can read and write this user's files."
 )
+LOOPBACK = "127.0.0.1"
 
 _ADDRESS = re.compile(r"(?P<host>\[[0-9A-Fa-f:.]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -97,7 +98,7 @@ def parse_workers(texts: Iterable[Any], origin: str) -> tuple[Address, ...]:
 
 
 def free_ports(count: int) -> list[int]:
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    sockets = [socket.create_server((LOOPBACK, 0)) for _ in range(count)]
     ports = [each.getsockname()[1] for each in sockets]
     for each in sockets:
         each.close()

@@ -17,7 +17,15 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from meshipu.cluster import health, processes
-from meshipu.cluster.addresses import EXPOSURE, Address, Cluster, free_ports, own_host, require_free
+from meshipu.cluster.addresses import (
+    EXPOSURE,
+    LOOPBACK,
+    Address,
+    Cluster,
+    free_ports,
+    own_host,
+    require_free,
+)
 from meshipu.errors import UserError
 
 # The controller's status when it has lost touch with a worker, and the run's after a fault.
@@ -99,8 +107,8 @@ class _Supervisor:
                 workers.append(worker)
                 listed = f"core{'s' * (len(cores) > 1)} {','.join(map(str, sorted(cores)))}"
                 _say(f"{cluster.name(index)} is process {worker.pid}, on {listed}.")
-            command = ["meshipu.cli.controller", cluster.to_json(), *launch.command]
-            controller = self._controller = _start(stack, command)
+            command = ["meshipu.cli.controller", cluster.to_json(), str(launch.timeout)]
+            controller = self._controller = _start(stack, [*command, *launch.command])
             watches = [health.Watch(each, launch.timeout, startup) for each in cluster.workers]
             for watch in watches:
                 stack.callback(watch.stop)
@@ -112,7 +120,7 @@ class _Supervisor:
             if status == FAULT:
                 errors = map(health.probe, cluster.workers)
                 _check(cluster, workers, [e and f"is lost ({health.reason(e)})" for e in errors])
-                raise _Fault("The connection to a worker broke, though all answer again")
+                raise _Fault("A connection within the cluster broke, though each worker answers")
             if status < 0:
                 raise _Fault(f"The controller {processes.ending(status)}")
             return status
@@ -120,7 +128,7 @@ class _Supervisor:
     def _cluster(self) -> Cluster:
         launch = self._launch
         if launch.processes:
-            local = [Address("127.0.0.1", port) for port in free_ports(launch.processes + 1)]
+            local = [Address(LOOPBACK, port) for port in free_ports(launch.processes + 1)]
             return Cluster(local[0], tuple(local[1:]))
         workers = tuple(Address.parse(text, "--workers") for text in launch.workers)
         if launch.controller:

@@ -14,6 +14,7 @@ from meshipu.runtime import servers
 
 _LOG = logging.getLogger("meshipu")
 _LOCAL_TASK = "/job:localhost/replica:0/task:0"
+_NAME_MORE = "For a device each, name that many different ones, or leave the names out."
 _ADVICE = (
     "For a CPU device each, give the Estimator meshipu.run_config(mesh_shape), or give both the "
     "session and MeshImpl a meshipu.session_config(mesh_shape)."
@@ -107,7 +108,7 @@ def assign_devices(
     if len(distinct) < mesh.size:
         _LOG.warning(
             "Mesh '%s' has %d devices and is folded onto %s, with the same results. %s",
-            *(mesh, mesh.size, describe(distinct), advice),
+            *(mesh, mesh.size, describe(distinct), _NAME_MORE if named and any(named) else advice),
         )
     else:
         _LOG.info("Running on %s.", describe(distinct))
@@ -136,7 +137,7 @@ def spread(mesh: Mesh, order: Sequence[str] | None = None) -> list[str]:
     order = order or sorted(mesh.sizes, key=lambda axis: axis != STAGE_AXIS)
     ranked = sorted(range(mesh.size), key=lambda i: [mesh.coordinates[i][axis] for axis in order])
     used = min(len(workers), mesh.size)
-    devices = {}
+    devices: dict[int, str] = {}
     for index, worker in enumerate(workers[:used]):
         own = ranked[index * mesh.size // used : (index + 1) * mesh.size // used]
         count = min(len(own), len(worker.devices))

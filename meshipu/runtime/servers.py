@@ -73,6 +73,13 @@ def control(cluster: Cluster) -> None:
     redirect_sessions(server.target, configure)
 
 
+def hosts(cluster: Cluster) -> dict[str, str]:
+    """The first CPU device of each process, by the name that messages use."""
+    tasks = {f"The controller at {cluster.controller}": f"/job:{_CONTROLLER_JOB}/task:0"}
+    tasks |= {cluster.name(i): f"/job:{_WORKER_JOB}/task:{i}" for i in range(len(cluster.workers))}
+    return {name: f"{task}/device:CPU:0" for name, task in tasks.items()}
+
+
 def require_shared(folder: Path) -> None:
     """Raises UserError unless every worker sees the folder, where each saves its own slices."""
     if not _workers:
