@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from meshipu.named.loss_scale import LossScaleOptimizer
     from meshipu.named.lowering import Lowering
     from meshipu.named.mesh_impl import MeshImpl
+    from meshipu.plan.hardware import Hardware, Link
+    from meshipu.report.explaining import explain
+    from meshipu.report.measuring import measure_hardware
+    from meshipu.report.planning import plan_layouts
     from meshipu.runtime.devices import session_config
 
 __version__ = "0.1.0"
@@ -34,8 +38,10 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Estimator",
+    "Hardware",
     "LayoutError",
     "LayoutWarning",
+    "Link",
     "LossScaleOptimizer",
     "Lowering",
     "MeshImpl",
@@ -51,9 +57,12 @@ __all__ = [
     "activate",
     "check_layouts",
     "checked_indices",
+    "explain",
     "ipu",
+    "measure_hardware",
     "model_fn",
     "mtf",
+    "plan_layouts",
     "recipe",
     "run_config",
     "session_config",
@@ -63,6 +72,8 @@ __all__ = [
 _HOMES = {
     "CheckpointError": "meshipu.checkpoint",
     "Estimator": "meshipu.estimator.estimator",
+    "Hardware": "meshipu.plan.hardware",
+    "Link": "meshipu.plan.hardware",
     "LossScaleOptimizer": "meshipu.named.loss_scale",
     "Lowering": "meshipu.named.lowering",
     "MeshImpl": "meshipu.named.mesh_impl",
@@ -77,8 +88,11 @@ _HOMES = {
     "TrainingLoop": "meshipu.cli.recipes",
     "check_layouts": "meshipu.estimator.check",
     "checked_indices": "meshipu.named.corrections.indices",
+    "explain": "meshipu.report.explaining",
+    "measure_hardware": "meshipu.report.measuring",
     "model_fn": "meshipu.estimator.spec",
     "mtf": "meshipu.named",
+    "plan_layouts": "meshipu.report.planning",
     "recipe": "meshipu.cli.recipes",
     "run_config": "meshipu.estimator.estimator",
     "session_config": "meshipu.runtime.devices",

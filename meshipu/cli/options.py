@@ -158,13 +158,20 @@ def check_model_dir(folder: Path) -> None:
             raise UserError(f"--model_dir must be a folder, but {place} is a file.")
 
 
-def job(values: flags.FlagValues, wrong_rules: list[str] | None = None) -> JobOptions:
+def is_auto(values: flags.FlagValues) -> bool:
+    return (values.layout or "").strip().lower() == "auto"
+
+
+def job(
+    values: flags.FlagValues, wrong_rules: list[str] | None = None, auto: bool = False
+) -> JobOptions:
     """Reads whichever of the job's flags this command has.
 
     Given `wrong_rules`, it lists there what is wrong with the layout's rules, instead of raising.
+    With `auto`, the command chooses the rules itself.
     """
     read = values.flag_values_dict().get
-    layout, problems = Layout.read(read("mesh_shape"), read("layout"))
+    layout, problems = Layout.read(read("mesh_shape"), None if auto else read("layout"))
     if wrong_rules is not None:
         wrong_rules += problems
     elif problems:

@@ -13,7 +13,7 @@ from typing import Any
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, jobs, options, recipes
+from meshipu.cli import console, jobs, options, plan, recipes
 from meshipu.cli.console import log
 from meshipu.cli.eval import evaluate
 from meshipu.cli.metrics_log import MetricsLog
@@ -26,6 +26,8 @@ from meshipu.plan.layout import Layout
 def define_flags(values: flags.FlagValues) -> None:
     options.define_job(values)
     options.define_training(values)
+    values["layout"].help += " 'auto' searches as `meshipu plan` does."
+    plan.define_search(values, "For --layout=auto. ")
     text = "Resume even though the settings or the data differ from the run's."
     flags.DEFINE_bool("allow_changes", False, text, flag_values=values)
     text = "Start a new run from the weights of this model directory, checkpoint or export."
@@ -38,7 +40,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> int:
     wrong_rules: list[str] = []
-    wanted = options.job(values, wrong_rules)
+    request = plan.auto_request(values)
+    wanted = options.job(values, wrong_rules, auto=request is not None)
     folder = options.path(values, "model_dir") or _default_folder(wanted.model)
     options.check_model_dir(folder)
     warm_start = _warm_start(values)
@@ -47,6 +50,9 @@ def run(values: flags.FlagValues) -> int:
         if not recipes.is_named(job.function):
             raise UserError(f"Model {job.name} has no named dimensions, so drop --layout.")
         raise LayoutError(*wrong_rules, *_misfits(job))
+    if request:
+        job = plan.with_best_layout(job, request)
+        settings = job.settings(settings.train_steps)
     job.check_training()
     train, held_out = job.splits
     if step is not None and warm_start:

@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from meshipu.plan.layout import Layout
+from meshipu.plan.passes import Pipelining
 from meshipu.plan.program import Dim
 from meshipu.plan.timetable import Span
 from meshipu.plan.traffic import Collective
@@ -27,6 +29,10 @@ class Choice:
     schedule: str = "interleaved"
     recompute: bool = False
     shard_state: str | None = None
+
+    @classmethod
+    def of(cls, layout: Layout, options: Pipelining) -> "Choice":
+        return cls(str(layout.mesh), layout.rules_text, **dataclasses.asdict(options))
 
     @property
     def flags(self) -> list[str]:
@@ -167,6 +173,44 @@ class Explanation:
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1) + "\n"
+
+    def __str__(self) -> str:
+        from meshipu.report import text
+
+        return text.render(self)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The result of a search.
+
+    Attributes:
+        best: The plans that fit, fastest first.
+        nearest: If none fits, the one that needs the least memory.
+        memory: What each device may hold.
+        candidates: How many ways to run the model there were to choose from.
+        explained: How many of them were worked out in full.
+        exhaustive: Whether bounds ruled out all the others. If not, they only seemed worse.
+    """
+
+    best: tuple[Explanation, ...]
+    nearest: Explanation | None
+    memory: float
+    candidates: int
+    explained: int
+    exhaustive: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        plans = {
+            "best": [x.to_dict() for x in self.best],
+            "nearest": self.nearest and self.nearest.to_dict(),
+        }
+        return {"format": "meshipu-ranking", "version": VERSION, **vars(self), **plans}
+
+    def __str__(self) -> str:
+        from meshipu.report import text
+
+        return text.render_ranking(self)
 
 
 def _plain(value: Any) -> Any:

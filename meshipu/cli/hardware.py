@@ -1,0 +1,27 @@
+"""Measures this machine's CPU, and prints a hardware profile for --hardware.
+
+It takes a few seconds, during which nothing else should run. To plan for several hosts, add
+devices_per_host and a [between_hosts] section to the profile.
+"""
+
+from absl import flags
+
+from meshipu.cli import options
+from meshipu.cli.explain import check_output, write_output
+from meshipu.compat.process import load_tensorflow
+from meshipu.report import profiles
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("output", None, "Write the profile to this file too.", flag_values=values)
+
+
+def run(values: flags.FlagValues) -> int:
+    output = check_output(options.path(values, "output"))
+    load_tensorflow()
+    from meshipu.report.measuring import measure_hardware
+
+    text = profiles.to_text(measure_hardware())
+    print(text, end="")
+    write_output(output, text)
+    return 0

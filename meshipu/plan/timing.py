@@ -1,0 +1,200 @@
+"""Predicts how long the steps of a schedule take.
+
+A kernel takes its arithmetic at the device's rate, plus its bytes at the memory's bandwidth, plus a
+fixed latency. A collective takes a latency for each round of a tree, plus a ring's bytes. Nothing
+overlaps, except that the stages of a pipeline work at the same time.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshipu.plan import timetable
+from meshipu.plan.hardware import Hardware
+from meshipu.plan.layout import Mesh
+from meshipu.plan.program import COLLECTIVES, Block, Instruction, Value
+from meshipu.plan.rules.convolution import ROLES
+from meshipu.plan.schedule import steps_for
+from meshipu.plan.staging import cost
+from meshipu.plan.traffic import Collective, Scheduler
+
+# What an entry costs, in additions. Uncompiled, "Random" is that many passes over memory.
+_COSTLY = dict.fromkeys(("Erf", "Exp", "Log", "Log1p", "Pow", "Sigmoid", "Softplus", "Tanh"), 10)
+_COSTLY |= {"Random": 20, "RealDiv": 4, "Rsqrt": 4, "Sqrt": 4}
+# The ops that carry one tensor into or out of a branch in a loop.
+_PLUMBING = 3
+
+
+class Bytes(dict[Value, int]):
+    """`Value.bytes`, worked out once for each value."""
+
+    def __missing__(self, value: Value) -> int:
+        self[value] = value.bytes
+        return self[value]
+
+
+def flops(instruction: Instruction) -> float:
+    """The operations of a matrix product or a convolution. By convention nothing else counts."""
+    if instruction.kind == "loop":
+        return sum(map(flops, instruction.attrs["body"].instructions))
+    return cost(instruction) if instruction.kind == "contract" or instruction.kind in ROLES else 0.0
+
+
+def steps_of(block: Block, scheduler: Scheduler) -> list[Instruction]:
+    """The steps that the executor makes of a task or of a loop's body."""
+    ports = scheduler(block.instructions).provide(block.results)
+    return [step.instruction for step in steps_for(ports)]
+
+
+@dataclass
+class Load:
+    """One device's operations, and the seconds that it spends on each kind of work."""
+
+    flops: float = 0.0
+    compute: float = 0.0
+    communication: float = 0.0
+    overhead: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.compute + self.communication + self.overhead
+
+    def add(self, other: "Load", times: float = 1) -> None:
+        for name, amount in vars(other).items():
+            setattr(self, name, getattr(self, name) + times * amount)
+
+
+class Timing(NamedTuple):
+    """The load of each stage's devices, the time of the whole run, and its longest pipeline."""
+
+    loads: list[Load]
+    seconds: float
+    pipeline: timetable.Simulation | None
+
+
+class Clock:
+    """The time that work takes one device of a mesh, while all the others work too.
+
+    The mesh lists its axes as `hardware.quietest_first` does.
+    """
+
+    def __init__(self, hardware: Hardware, mesh: Mesh) -> None:
+        self._hardware, self._mesh = hardware, mesh
+        self._sharers = hardware.sharers(mesh.size)
+        # A small op keeps one core busy, so devices wait for each other only if they are too many.
+        self._crowding = max(1.0, self._sharers / (hardware.shared_cores or 1))
+        # A stage that waits leaves its cores to the others.
+        self.hides_waiting = self._sharers == mesh.size
+
+    def arithmetic(self, operations: float, kind: str) -> float:
+        hardware = self._hardware
+        rate = hardware.convolution_flops if kind in ROLES else hardware.element_flops
+        return self._sharers * operations / (hardware.product_flops if kind == "contract" else rate)
+
+    def memory(self, size: float) -> float:
+        return self._sharers * size / self._hardware.memory_bandwidth
+
+    def latency(self, kernels: float, calls: float = 0) -> float:
+        hardware = self._hardware
+        return self._crowding * (kernels * hardware.kernel_latency + calls * hardware.call_latency)
+
+    def shares_results(self, axes: Sequence[str]) -> bool:
+        """Whether the devices along `axes` use one copy of what they reduce or gather."""
+        return bool(self._hardware.shared_cores) and self._hardware.is_inside_host(self._mesh, axes)
+
+    def collective(self, kind: str, axes: Sequence[str], offered: float, count: float = 1) -> float:
+        """The time of `count` collectives, to which each device offers so many bytes in all."""
+        link, shared = self._hardware.link(self._mesh, axes), self.shares_results(axes)
+        members = 2 if kind == "send" else math.prod(self._mesh.sizes[axis] for axis in axes)
+        others = (members - 1) / members
+        share = {
+            "all_reduce": 2 * others,
+            "all_gather": 1 if shared else members - 1,
+            "send": 0 if shared else 1,
+        }.get(kind, others)
+        rounds = self._crowding if shared else math.ceil(math.log2(members))
+        return count * rounds * link.latency + self._sharers * share * offered / link.bandwidth
+
+
+class Timer:
+    """Adds up the steps of one run."""
+
+    def __init__(self, clock: Clock, stages: int, scheduler: Scheduler, sizes: Bytes) -> None:
+        self._clock, self._stages, self._scheduler, self._sizes = clock, stages, scheduler, sizes
+
+    def time(self, steps: Sequence[Instruction], traffic: Sequence[Collective]) -> Timing:
+        """`traffic` tells what the stages send each other."""
+        loads, runs = [Load() for _ in range(self._stages)], []
+        for step in steps:
+            if step.kind != "pipeline":
+                self._add_step(step, loads[step.place])
+        for x in (x for x in traffic if x.kind == "send"):
+            seconds = self._clock.collective(x.kind, x.axes, x.bytes * x.times, x.times)
+            loads[x.stage].communication += seconds
+        outside = max(load.seconds for load in loads)
+        for step in steps:
+            if step.kind == "pipeline":
+                runs.append(self._add_pipeline(step, loads))
+        if self._clock.hides_waiting:
+            seconds = sum(load.seconds for load in loads) / self._stages
+        else:
+            seconds = outside + sum(run.time for run in runs)
+        return Timing(loads, seconds, max(runs, key=lambda run: run.time, default=None))
+
+    def _add_pipeline(self, step: Instruction, loads: Sequence[Load]) -> timetable.Simulation:
+        count, costs = step.inputs[0].literal, {}
+        for task, work in step.attrs["work"].items():
+            load = self._block(work.block)
+            loads[task[0]].add(load, count)
+            costs[task] = load.seconds
+        if self._clock.hides_waiting:
+            # Shrinks the timetable to the time that the cores need for all its work.
+            alone = timetable.simulate(step.attrs["timetable"], count, costs)
+            costs = {task: seconds * (1 - alone.idle_share) for task, seconds in costs.items()}
+        return timetable.simulate(step.attrs["timetable"], count, costs)
+
+    def _block(self, block: Block) -> Load:
+        load, steps = Load(), steps_of(block, self._scheduler)
+        for step in steps:
+            self._add_step(step, load)
+        crossing = len(block.captures()) + len(block.parameters) + len(block.results)
+        load.overhead += self._clock.latency(_PLUMBING * crossing, calls=1)
+        return load
+
+    def _add_step(self, step: Instruction, load: Load) -> None:
+        clock, size = self._clock, sum(self._sizes[x] for x in step.inputs)
+        if step.kind in COLLECTIVES:
+            load.communication += clock.collective(step.kind, step.attrs["axes"], size)
+            load.overhead += clock.latency(len(step.inputs))
+        elif step.kind == "stage":
+            load.overhead += clock.latency(len(step.inputs) + len(step.outputs), calls=1)
+            for kernel in step.attrs["body"]:
+                self._add_kernel(kernel, load)
+        elif step.kind == "loop":
+            load.add(self._block(step.attrs["body"]))
+        else:
+            load.compute += clock.memory(2 * size) if step.kind == "write" else 0
+            load.overhead += clock.latency(len(step.outputs))
+
+    def _add_kernel(self, kernel: Instruction, load: Load) -> None:
+        clock, sizes, kind = self._clock, self._sizes, kernel.kind
+        if kind == "reshape":
+            load.overhead += clock.latency(1)
+            return
+        touched = kernel.outputs * 2 if kind == "gather" else (*kernel.inputs, *kernel.outputs)
+        size, passes = sum(sizes[x] for x in touched), 1
+        if operations := flops(kernel):
+            load.flops += operations
+        elif kind == "fused":
+            operations = sum(map(_element_operations, kernel.attrs["body"]))
+        else:
+            operations = _element_operations(kernel)
+            passes = _COSTLY["Random"] if kernel.attrs.get("op") == "Random" else 1
+        load.compute += clock.arithmetic(operations, kind) + clock.memory(passes * size)
+        load.overhead += clock.latency(passes, calls=kind == "fused")
+
+
+def _element_operations(instruction: Instruction) -> int:
+    entries = (instruction.inputs if instruction.kind == "reduce" else instruction.outputs)[0].size
+    return entries * _COSTLY.get(instruction.attrs.get("op", ""), 1)

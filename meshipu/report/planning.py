@@ -1,0 +1,175 @@
+"""Searches for the fastest way to train a named model within some devices and their memory."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from meshipu.errors import LayoutError, UserError
+from meshipu.estimator.model import Model
+from meshipu.estimator.run import check_count
+from meshipu.named.graph import all_operations
+from meshipu.plan import candidates
+from meshipu.plan.hardware import Hardware
+from meshipu.plan.layout import Layout, Mesh, Pairs
+from meshipu.plan.micro_batches import BATCH, largest_batch
+from meshipu.plan.passes import Pipelining
+from meshipu.plan.search import Agenda
+from meshipu.plan.sketch import Sketch
+from meshipu.plan.state_sharding import LEVELS
+from meshipu.report.explaining import Explainer
+from meshipu.report.explanation import Choice, Explanation, Ranking
+from meshipu.report.profiles import Profile
+
+__all__ = ["plan_layouts"]
+
+# By default a search works out this many instructions in all, for no fewer and no more candidates.
+_INSTRUCTIONS, _FEWEST, _MOST = 120_000, 8, 200
+
+
+def plan_layouts(
+    model: Model,
+    batch: tuple[Any, Any],
+    devices: int | Pairs,
+    *,
+    memory: float | None = None,
+    params: Any = None,
+    hardware: Profile = None,
+    top: int = 5,
+    effort: int | None = None,
+    micro_batches: int | None = None,
+    schedule: str | None = None,
+    recompute: bool | None = None,
+    shard_state: str | None = None,
+) -> Ranking:
+    """Ranks mesh shapes, rules, stages, micro-batches and ways to save memory by predicted time.
+
+    Args:
+        model: A named model function.
+        batch: As for `explain`, and so are `params` and `hardware`.
+        devices: Their number, all of which are used. Or a mesh shape, to search only its rules.
+        memory: The bytes that one device may hold. By default, what the hardware has.
+        top: How many plans to return. Each has another mesh shape or other rules.
+        effort: The most candidates to work out in full. By default from 8 for the largest models
+            to 200 for the smallest.
+
+    Those of `micro_batches`, `schedule`, `recompute` and `shard_state` that are given are kept.
+    A `shard_state` of "none" keeps the state whole.
+    """
+    fixed = Fixed(micro_batches, schedule, recompute, shard_state)
+    return search(Explainer(model, batch, params, hardware), devices, memory, top, effort, fixed)
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """The options that a search must keep. None leaves one open."""
+
+    micro_batches: int | None = None
+    schedule: str | None = None
+    recompute: bool | None = None
+    shard_state: str | None = None
+
+    def options(self, batch: int) -> list[Pipelining]:
+        level = None if self.shard_state == "none" else self.shard_state
+        given = Pipelining.parse(self.micro_batches, self.schedule, self.recompute, level)
+        counts = {1, *candidates.divisors(batch), *(2**n for n in range(batch.bit_length()))}
+        return [
+            Pipelining(count, given.schedule, recompute, sharded)
+            for count, recompute, sharded in itertools.product(
+                [given.micro_batches] if self.micro_batches else sorted(counts),
+                [False, True] if self.recompute is None else [given.recompute],
+                [level] if self.shard_state else [None, *LEVELS],
+            )
+        ]
+
+
+def search(
+    explainer: Explainer,
+    devices: int | Pairs,
+    memory: float | None = None,
+    top: int = 5,
+    effort: int | None = None,
+    fixed: Fixed | None = None,
+) -> Ranking:
+    """See `plan_layouts`."""
+    check_count("top", top)
+    hardware, program = explainer.hardware, explainer.program
+    affordable = min(max(_INSTRUCTIONS // len(program), _FEWEST), _MOST)
+    effort = check_count("effort", effort) or affordable
+    is_count = isinstance(devices, numbers.Number)
+    mesh = Mesh.parse({"devices": check_count("devices", devices)} if is_count else devices)  # type: ignore[arg-type]
+    limit = _limit(memory, hardware, mesh.size)
+
+    sketch = Sketch(program, explainer.outline.gradients, explainer.roles)
+    layouts = list(_layouts(explainer, sketch, mesh.size if is_count else mesh))
+    if not layouts:
+        raise LayoutError(
+            f"No layout of {explainer.name} gives work to each of {mesh.size} devices. Use fewer, "
+            "a number that has smaller factors, or a larger batch."
+        )
+    batch = largest_batch(program)
+    options = (fixed or Fixed()).options(batch)
+    costs = [sketch.costs(layout, hardware) for layout in layouts]
+    agenda = Agenda(costs, options, batch or 1, limit, hardware.sharers(mesh.size) == mesh.size)
+
+    fitting: dict[Layout, Explanation] = {}
+    nearest, refusal, explained = None, None, 0
+    while True:
+        best = sorted(fitting.values(), key=lambda x: x.time.total)[:top]
+        slowest = best[-1].time.total if len(best) == top else math.inf
+        left = agenda.left(slowest, 0 if best else nearest.memory if nearest else math.inf)
+        if explained == effort or not left.any():
+            break
+        explained += 1
+        candidate = agenda.take(left)
+        layout, chosen = layouts[candidate[0]], options[candidate[1]]
+        try:
+            found = explainer.explain(Choice.of(layout, chosen))
+        except LayoutError as error:
+            refusal = error
+            agenda.refuse(candidate)
+            continue
+        agenda.learn(candidate, found.time.total, found.memory)
+        if found.memory <= limit:
+            fitting[layout] = min(fitting.get(layout, found), found, key=lambda x: x.time.total)
+        elif nearest is None or found.memory < nearest.memory:
+            nearest = found
+    if refusal and not (best or nearest):
+        raise refusal
+    return Ranking(
+        best=tuple(best),
+        nearest=None if best else nearest,
+        memory=limit,
+        candidates=agenda.size,
+        explained=explained,
+        exhaustive=not left.any(),
+    )
+
+
+def _limit(memory: float | None, hardware: Hardware, devices: int) -> float:
+    if memory is None:
+        return hardware.memory / hardware.sharers(devices)
+    if isinstance(memory, bool) or not isinstance(memory, int | float) or not 0 < memory < math.inf:
+        raise UserError(f"memory is {memory!r}; it must be a number of bytes, such as 16e9.")
+    return memory
+
+
+def _layouts(explainer: Explainer, sketch: Sketch, devices: int | Mesh) -> Iterator[Layout]:
+    shapes = {x.shape for op in all_operations(explainer.operations) for x in op.outputs}
+    lengths: dict[str, int] = {}
+    for dim in (dim for shape in shapes for dim in shape if not dim.name.startswith("_")):
+        lengths[dim.name] = max(lengths.get(dim.name, 0), dim.size)
+    importance = sketch.importance()
+    names: Sequence[str] = sorted(
+        (name for name in lengths if lengths[name] > 1 and importance[name]),
+        key=lambda name: (name != BATCH, -importance[name], name),
+    )
+    weights = sum(role == "weight" for role in explainer.roles.values())
+    return candidates.layouts(
+        {name: lengths[name] for name in names[: candidates.MOST_DIMENSIONS]},
+        [shape.dimension_names for shape in shapes],
+        devices,
+        most_stages=len(explainer.outline.marks) + 1 if explainer.outline.marks else weights,
+    )
