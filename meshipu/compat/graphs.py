@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -152,6 +152,13 @@ def add_control_inputs(op: Any, others: Iterable[Any]) -> None:
     present = {op, *op.control_inputs}
     if new := [other for other in others if other not in present]:
         op._add_control_inputs(new)
+
+
+def remove_control_inputs(op: Any, unwanted: Container[Any]) -> None:
+    kept = [other for other in op.control_inputs if other not in unwanted]
+    if len(kept) < len(op.control_inputs):
+        op._remove_all_control_inputs()
+        op._add_control_inputs(kept)
 
 
 def seed_if_unseeded(op: Any, first: int, second: int) -> None:

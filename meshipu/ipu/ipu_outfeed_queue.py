@@ -80,7 +80,7 @@ class IPUOutfeedQueue:
         """Returns host tensors, nested like the entries, whose fetch empties the queue.
 
         In `ALL` mode each is `[entries, replicas, ...]`, oldest first; in `LAST` mode it is
-        `[replicas, ...]`. With one replica that axis is left out. One other thread may fetch them
+        `[replicas, ...]`. With one replica that axis is left out. Other threads may fetch them
         while the program runs. Every entry is there once the run has returned, so
         `wait_for_completion` changes nothing.
         """
@@ -139,12 +139,29 @@ class _Channel:
     def drop(self) -> Sequence[Tensor]:
         raise NotImplementedError
 
+    def _locked(self, work: Callable[[], list[Any]], after: Sequence[Any] = ()) -> list[Any]:
+        """Returns the op that releases the lock, then what `work` made while holding it."""
+        with feeds.on_host():
+            mutex = tf.raw_ops.MutexV2(shared_name=self._key)
+        with tf.control_dependencies(after):
+            lock = tf.raw_ops.MutexLock(mutex=mutex)
+        with tf.control_dependencies([lock]):
+            made = work()
+        with tf.control_dependencies(made):
+            return [tf.raw_ops.ConsumeMutexLock(mutex_lock=lock), *made]
+
 
 class _Every(_Channel):
     def _put(self, entry: list[Tensor]) -> Any:
         return tf.raw_ops.QueueEnqueueV2(handle=self._queue(), components=entry)
 
     def take(self) -> Sequence[Tensor]:
+        # Of two readers that had counted the same entries, one would wait for ever.
+        released, *entries = self._locked(lambda: list(self._take_all()))
+        with tf.control_dependencies([released]):
+            return [tf.identity(x) for x in entries]
+
+    def _take_all(self) -> Sequence[Tensor]:
         queue = self._queue()
         size = tf.raw_ops.QueueSizeV2(handle=queue)
         if self._is_static():
@@ -182,11 +199,12 @@ class _Newest(_Channel):
     def _put(self, entry: list[Tensor]) -> Any:
         parcel = tf.raw_ops.OptionalFromValue(components=entry)
         return self._locked(
-            lambda slot: [tf.raw_ops.AssignVariableOp(resource=slot, value=parcel)], [parcel]
+            lambda: [tf.raw_ops.AssignVariableOp(resource=self._slot(), value=parcel)], [parcel]
         )[0]
 
     def take(self) -> Sequence[Tensor]:
-        def take(slot: Tensor) -> list[Any]:
+        def take() -> list[Any]:
+            slot = self._slot()
             message = "Trying to get the last value from an outfeed queue that is empty"
             present = host.require(tf.raw_ops.VarIsInitializedOp(resource=slot), message)
             with tf.control_dependencies([present]):
@@ -202,19 +220,9 @@ class _Newest(_Channel):
             )
 
     def drop(self) -> Sequence[Tensor]:
-        done = self._locked(lambda slot: [tf.raw_ops.DestroyResourceOp(resource=slot)])
+        done = self._locked(lambda: [tf.raw_ops.DestroyResourceOp(resource=self._slot())])
         return [control_flow.token(done)]
 
-    def _locked(self, work: Callable[[Tensor], list[Any]], after: Sequence[Any] = ()) -> list[Any]:
-        """Returns the op that releases the lock, then what `work` made while holding it."""
+    def _slot(self) -> Tensor:
         with feeds.on_host():
-            mutex, slot = (
-                tf.raw_ops.MutexV2(shared_name=self._key),
-                named_handle(self._key, tf.variant),
-            )
-        with tf.control_dependencies(after):
-            lock = tf.raw_ops.MutexLock(mutex=mutex)
-        with tf.control_dependencies([lock]):
-            made = work(slot)
-        with tf.control_dependencies(made):
-            return [tf.raw_ops.ConsumeMutexLock(mutex_lock=lock), *made]
+            return named_handle(self._key, tf.variant)

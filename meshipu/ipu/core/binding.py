@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs, sessions
 from meshipu.engine.executor import Executor, Run
-from meshipu.ipu.core import system
+from meshipu.ipu.core import system, template
 from meshipu.ipu.core.markers import mark
 from meshipu.ipu.core.placement import Placement, detach_from_shards, place_loose_ops
 from meshipu.ipu.core.program import Program
@@ -45,11 +45,10 @@ def offer_devices(graph: Any, session_config: Any) -> None:
 
 
 def add_program(program: Program) -> None:
-    watch(program.region.graph).programs.append(program)
-    # Fetching one of these would run the template itself, with no replicas and no loop.
-    for op in program.ops:
-        if op.type != "Const":
-            op.graph.prevent_fetching(op)
+    binding = watch(program.region.graph)
+    template.refuse_borrowing(program, [*binding.placed, *binding.programs])
+    template.hide(program)
+    binding.programs.append(program)
 
 
 def deferred(specs: Sequence[Any], build: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
@@ -66,8 +65,10 @@ class _Binding:
     def __init__(self) -> None:
         self.session_config: Any = None
         self.programs: list[Program] = []
+        self.placed: list[Program] = []
         self.deferred: list[tuple[Any, list[Tensor], Callable[[], Sequence[Tensor]]]] = []
         self._variables = Variables()
+        self._uses_ipus = False
         self._placed_for: tuple[int, ...] | None = None
 
     def prepare(self, fresh: list[Any]) -> None:
@@ -77,6 +78,7 @@ class _Binding:
             return
         configured, templates = system.current(), {op for p in self.programs for op in p.ops}
         if self.programs or any(system.ordinal_of(op.device) is not None for op in fresh):
+            self._uses_ipus = True
             mesh = Mesh((("ipu", sum(configured.ipus)),))
             ipus = assign_devices(mesh, None, self.session_config, _ADVICE)
             self._variables.movable = set(fresh)
@@ -84,17 +86,22 @@ class _Binding:
                 program = self.programs[0]
                 span = configured.span(program.ordinal or 0)
                 self._place(program, Placement.of(program.shards, [ipus[i] for i in span]))
-                detach_from_shards(op for op in fresh if op in program.region)
+                traced = [op for op in fresh if op in program.region]
+                detach_from_shards(traced)
+                template.disarm(program, traced)
                 self._placed_for = configured.ipus
-                del self.programs[0]
+                self.placed.append(self.programs.pop(0))
             place_loose_ops(fresh, ipus)
         while self.deferred:
             stand_in, outputs, build = self.deferred.pop()
             with tf.control_dependencies(stand_in.control_inputs):
                 for output, tensor in zip(outputs, build(), strict=True):
                     graphs.replace_input(output.op, 0, tensor)
-        if sum(configured.ipus) > 1:
+        # Replicas may be configured later, when these ops can no longer be changed.
+        if self._uses_ipus or sum(configured.ipus) > 1:
             self._variables.watch_writes(op for op in fresh if op not in templates)
+        else:
+            self._variables.unwatched += fresh
 
     def _place(self, program: Program, placement: Placement) -> None:
         translation = Translation(program, placement, self._variables)

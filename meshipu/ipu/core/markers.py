@@ -79,6 +79,11 @@ class Keep:
     """Hangs on an identity whose value a pipeline stores rather than computes again."""
 
 
+@dataclass(frozen=True)
+class Initializer:
+    """Hangs on the initializer of a variable that a program makes. Only the host runs it."""
+
+
 @dataclass(eq=False)
 class State:
     """A tensor that a loop carries. It starts as `initial`, or as zeros."""

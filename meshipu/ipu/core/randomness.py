@@ -20,6 +20,13 @@ _STATELESS: dict[str, Callable[..., Tensor]] = {
     "Multinomial": lambda seed, dtype, logits, count: tf.raw_ops.StatelessMultinomial(
         logits=logits, num_samples=count, seed=seed, output_dtype=dtype
     ),
+    "RandomGamma": lambda seed, _, shape, alpha: tf.raw_ops.StatelessRandomGammaV2(
+        shape=_for_each(shape, alpha), seed=seed, alpha=alpha
+    ),
+    "RandomPoissonV2": lambda seed, dtype, shape, rate: tf.raw_ops.StatelessRandomPoisson(
+        shape=_for_each(shape, rate), seed=seed, lam=rate, dtype=dtype
+    ),
+    "RandomShuffle": lambda seed, _, x: tf.compat.v2.random.experimental.stateless_shuffle(x, seed),
     "RandomStandardNormal": lambda seed, dtype, shape: tf.raw_ops.StatelessRandomNormal(
         shape=shape, seed=seed, dtype=dtype
     ),
@@ -71,6 +78,10 @@ def run_keys(program: Program, devices: Sequence[str]) -> Slices:
     key, count = RunCounter(seed, program.start.name, devices[0]).key(tf.constant(0, tf.int64))
     with tf.control_dependencies([count()]):
         return tf.unstack(tf.py_func(restartable, [key], tf.uint64), len(devices))
+
+
+def _for_each(shape: Tensor, parameters: Tensor) -> Tensor:
+    return tf.concat([shape, tf.shape(parameters, out_type=shape.dtype)], 0)
 
 
 def _seed(program: Program) -> int:

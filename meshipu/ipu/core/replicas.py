@@ -6,21 +6,25 @@ variable as stale, and a program begins by copying its stale variables to the ot
 
 import collections
 import functools
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs
+from meshipu.compat.control_flow import inner_graphs
 from meshipu.compat.variables import new_handles, read_all
 from meshipu.ipu.core import system
 from meshipu.ipu.core.placement import Placement, shard_of
-from meshipu.ipu.core.program import READS
+from meshipu.ipu.core.program import FUNCTIONAL, READS
 from meshipu.runtime import control_flow
 from meshipu.runtime.devices import full_name
 from meshipu.runtime.functions import Slices, Tensor
 
+_LOG = logging.getLogger("meshipu")
 _STALE = 0
+_HAND_ON = frozenset({"Enter", "Identity", "IdentityN", "Switch"})
 
 
 class Variables:
@@ -29,6 +33,8 @@ class Variables:
     def __init__(self) -> None:
         # The ops whose device can still be chosen.
         self.movable: set[Any] = set()
+        # The ops that a session saw before anything spoke of IPUs.
+        self.unwatched: list[Any] = []
         self._shards: dict[Any, int] = {}
         self._copies: dict[tuple[Any, int], list[Tensor]] = {}
         self._numbers: dict[Any, int] = {}
@@ -65,6 +71,8 @@ class Variables:
         checked = _require_initialized(variables)
         if sum(system.current().ipus) == 1:
             return [checked]
+        if replicas > 1:
+            self._warn_of_unwatched(variables)
         keys = tf.constant([self._number(variable) for variable in variables], tf.int64)
         with tf.control_dependencies([checked]):
             stale = tf.unstack(tf.not_equal(self._synced.lookup(keys), replicas), len(variables))
@@ -78,8 +86,7 @@ class Variables:
     def watch_writes(self, ops: Iterable[Any]) -> None:
         """Makes each of the host's ops that may change a variable mark it as stale."""
         for op in ops:
-            written = [x.op for x in op.inputs if x.op.type == "VarHandleOp"]
-            if written and op.type not in READS:
+            if written := _written_by(op):
                 numbers = [self._number(variable) for variable in written]
                 # A write that follows a program, in one run, must also be marked after it.
                 with tf.control_dependencies([*op.inputs, *op.control_inputs]):
@@ -88,6 +95,16 @@ class Variables:
                         tf.constant([_STALE] * len(numbers), tf.int64),
                     )
                 graphs.add_control_inputs(op, [marked])
+
+    def _warn_of_unwatched(self, variables: Sequence[Any]) -> None:
+        written = {variable for op in self.unwatched for variable in _written_by(op)}
+        if names := [variable.name for variable in variables if variable in written]:
+            _LOG.warning(
+                "A session ran before the IPUs were configured. The ops that then existed to "
+                "initialize, restore or assign %s will reach only replica 0 once the program has "
+                "run. Configure before the first run.",
+                ", ".join(names),
+            )
 
     @functools.cached_property
     def _synced(self) -> Any:
@@ -103,6 +120,27 @@ class Variables:
 
 def device_of(handle: Tensor) -> str:
     return full_name(handle.device if system.ordinal_of(handle.device) is None else "")
+
+
+def _written_by(op: Any) -> list[Any]:
+    handles = ((i, x.op) for i, x in enumerate(op.inputs) if x.op.type == "VarHandleOp")
+    return [variable for position, variable in handles if _may_write(op, position)]
+
+
+def _may_write(op: Any, position: int) -> bool:
+    """Follows the handle at one of an op's inputs into branches, loops and calls."""
+    if op.type not in FUNCTIONAL and op.type not in _HAND_ON:
+        return op.type not in READS
+    # A function's parameters are the op's last inputs.
+    aliases = [graph.inputs[position - len(op.inputs)] for graph in inner_graphs(op)]
+    aliases += [x for x in op.outputs if x.dtype == tf.resource]
+    return any(
+        _may_write(user, i)
+        for alias in aliases
+        for user in alias.consumers()
+        for i, x in enumerate(user.inputs)
+        if x is alias
+    )
 
 
 def _require_initialized(variables: Sequence[Any]) -> Tensor:

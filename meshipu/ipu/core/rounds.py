@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs
+from meshipu.compat.keras import is_keras_input
 from meshipu.errors import UserError
 from meshipu.ipu.core import arguments, randomness, tracing
-from meshipu.ipu.core.markers import Given, Loop, Pipeline, Region, meaning_of
+from meshipu.ipu.core.markers import Given, Initializer, Loop, Pipeline, Region, meaning_of
 from meshipu.ipu.core.program import READS, own_ops, sources
 from meshipu.ipu.gradient_accumulation import (
     GradientAccumulationReductionMethod,
@@ -141,20 +142,27 @@ def _trace_stage(
             for x in arguments.as_list(returned):
                 if not isinstance(x, tf.Operation):
                     outputs.append(tf.nest.map_structure(tf.convert_to_tensor, x))
-    loop.effects += [op for op in own_ops(_descendants(start)) if _has_effect(op)]
+    made = _descendants([start])
+    # Laying out a Keras model calls its layers once more, on a placeholder that nobody feeds.
+    layout = set(_descendants(list(filter(is_keras_input, made))))
+    loop.effects += [op for op in own_ops(made) if _has_effect(op) and op not in layout]
     return outputs
 
 
-def _descendants(start: Any) -> list[Any]:
-    """The ops that depend on `start`. No initializer does: they shed control dependencies."""
-    found = {start: None}
-    for op in start.graph.get_operations():
-        if graphs.is_newer(op, start) and not found.keys().isdisjoint(sources(op)):
+def _descendants(roots: Sequence[Any]) -> list[Any]:
+    """Some ops, of which the oldest comes first, and those that depend on them."""
+    found = dict.fromkeys(roots)
+    for op in roots[0].graph.get_operations() if roots else ():
+        if graphs.is_newer(op, roots[0]) and not found.keys().isdisjoint(sources(op)):
             found[op] = None
     return list(found)
 
 
 def _has_effect(op: Any) -> bool:
-    if op.type in READS or randomness.is_random(op) or isinstance(meaning_of(op), Given):
+    if (
+        op.type in READS
+        or randomness.is_random(op)
+        or isinstance(meaning_of(op), Given | Initializer)
+    ):
         return False
     return graphs.is_stateful(op) and not any(x.dtype == tf.resource for x in op.outputs[:1])

@@ -13,8 +13,17 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import control_flow, graphs
 from meshipu.errors import UserError
-from meshipu.ipu.core import binding
-from meshipu.ipu.core.markers import Given, Loop, Region, Requirement, Results, mark
+from meshipu.ipu.core import binding, template
+from meshipu.ipu.core.markers import (
+    Given,
+    Initializer,
+    Loop,
+    Region,
+    Requirement,
+    Results,
+    label,
+    mark,
+)
 from meshipu.ipu.core.program import Program
 from meshipu.runtime.functions import Tensor
 
@@ -64,7 +73,13 @@ def compile_program(
     if first_iteration is None:
         first_iteration = next(iter(tf.get_collection(FIRST_ITERATION)), None)
     start, region = tf.no_op("ipu_program"), Region()
-    with _frame(region), control_flow.functional(True), resource_variables():
+    with (
+        _frame(region),
+        control_flow.functional(True),
+        resource_variables(),
+        tf.variable_creator_scope(_make_variable),
+        template.without_summaries(),
+    ):
         tensors, effects, rebuild = _results_of(computation, inputs)
     region.close()
     with tf.control_dependencies(effects):
@@ -176,6 +191,14 @@ def _results_of(
         )
     tensors, _ = split_results(flat, "A compiled function")
     return tensors, [], lambda outputs: tf.nest.pack_sequence_as(results, outputs)
+
+
+def _make_variable(make: Callable[..., Any], **options: Any) -> Any:
+    # `dynamic_rnn` asks for one cached read, which later loops and programs would be left with.
+    variable = make(**options | {"caching_device": None})
+    if isinstance(variable.initializer, tf.Operation):
+        label(variable.initializer, Initializer())
+    return variable
 
 
 def _is_estimator_spec(x: object) -> bool:

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import dataclasses
 import itertools
-import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -24,13 +23,11 @@ from meshipu.estimator.untrained import trained_scaffold
 from meshipu.ipu.config import system_of
 from meshipu.ipu.core import binding, system, tags, tracing
 from meshipu.ipu.estimation import accumulation
-from meshipu.ipu.estimation.call import Call, Loop, Results, take_summaries
+from meshipu.ipu.estimation.call import Call, Loop, Results
 from meshipu.ipu.estimation.supply import Limit, Supply
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
 from meshipu.ipu.scopes import ipu_scope
 from meshipu.runtime.devices import session_config
-
-logger = logging.getLogger("meshipu")
 
 TRAIN = tf.estimator.ModeKeys.TRAIN
 EVAL = tf.estimator.ModeKeys.EVAL
@@ -172,8 +169,6 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
             call = Call(supply, tf.identity(tf.train.get_global_step()), mode, params, config)
             loop = self._compile(call)
         supply.multiple = max(supply.multiple, accumulation.period())
-        if stranded := [summary.op.name for summary in take_summaries()]:
-            logger.warning("These summaries cannot leave the loop: %s.", ", ".join(stranded))
         with tf.control_dependencies(tf.nest.flatten(loop.program)):
             raw = loop.outfeed.dequeue()
             steps = tf.cast(tf.identity(supply.iterations) // supply.step_iterations, tf.int64)

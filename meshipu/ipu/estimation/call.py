@@ -92,6 +92,8 @@ def take_summaries(kind: str | None = None) -> list[tf.Tensor]:
     """Takes the program's summaries, of one op type or all, out of the host's collection."""
     summaries = tf.get_collection_ref(tf.GraphKeys.SUMMARIES)
     taken = [x for x in summaries if tags.is_ipu(x.op) and kind in (None, x.op.type)]
+    # What a branch computes exists only in there.
+    taken = [x for x in taken if not x.graph.building_function]
     summaries[:] = [x for x in summaries if not any(x is other for other in taken)]
     return taken
 

@@ -210,6 +210,26 @@ def test_random_numbers_are_new_for_each_op_iteration_replica_and_run():
         np.testing.assert_array_equal(run(session), numbers[0])
 
 
+@pytest.mark.parametrize(
+    ("draw", "means"),
+    [
+        (lambda: tf.random.gamma([500], [1.0, 9.0]), [1, 9]),
+        (lambda: tf.random.poisson([1.0, 9.0], [500], tf.int32), [1, 9]),
+        (lambda: tf.random.shuffle(tf.range(500.0))[:, None], [249.5]),
+    ],
+)
+def test_seeded_replicas_draw_apart_from_rarer_distributions(draw, means):
+    tf.set_random_seed(0)
+    configure(2)
+    outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
+    program = compiled(lambda: outfeed.enqueue(draw()))
+    with started() as session:
+        session.run(program)
+        [[first, second]] = session.run(outfeed.dequeue())
+    assert (first != second).mean() > 0.5
+    np.testing.assert_allclose([first.mean(0), second.mean(0)], [means] * 2, rtol=0.2)
+
+
 def test_resetting_the_seed_restarts_the_stream_in_a_running_session():
     run = draws(2)
     with tf.Session() as session:

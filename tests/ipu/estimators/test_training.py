@@ -96,6 +96,7 @@ def test_the_model_sees_one_step_for_a_whole_host_call(tmp_path, caplog):
 
     def model_fn(features, mode):
         tf.summary.scalar("feature", features)
+        tf.cond(features > 0, lambda: tf.summary.scalar("branch", features), lambda: "")
         logs = every.log({"step": tf.train.get_global_step()}), last.log({"x": features})
         return tf.estimator.EstimatorSpec(
             mode, None, features, tf.group(logs), training_hooks=[last]
@@ -107,6 +108,7 @@ def test_the_model_sees_one_step_for_a_whole_host_call(tmp_path, caplog):
     logged = [line for line in caplog.messages if line.startswith(("saw", "x ="))]
     assert logged == ["saw [0, 0]", "saw [2, 2]", "x = 8.0"]
     assert support.summaries(tmp_path, "feature") == {4: 6.0}
+    assert "cannot leave the program: branch." in caplog.text
 
 
 def test_a_run_that_diverges_or_meets_a_bad_batch_keeps_a_checkpoint_true_to_its_step(tmp_path):
