@@ -19,6 +19,7 @@ setup(
     package_dir={"meshipu": "meshipu", "meshipu.models": "models", "meshipu.flags": "flags"},
     package_data={
         "meshipu": ["py.typed"],
+        "meshipu.report": ["*.css"],
         "meshipu.models": ["*.npz", "*.md"],
         "meshipu.flags": ["*.flags"],
     },
