@@ -33,7 +33,7 @@ def test_the_helper_gives_a_device_each(caplog):
 def test_a_larger_mesh_is_folded_and_says_so(named, config, expected, caplog):
     assert assigned(named, config) == [f"CPU:{i}" for i in expected]
     assert "4 devices and is folded onto CPU:0" in caplog.text
-    assert "meshipu.run_config" in caplog.text
+    assert ("leave the names out" if named else "meshipu.run_config") in caplog.text
 
 
 def test_visible_gpus_are_preferred(monkeypatch):
