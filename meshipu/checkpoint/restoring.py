@@ -75,7 +75,7 @@ class CheckedSaver(tf.train.Saver):
 
 
 def _load_in_parts(variable: SlicedVariable, path: str, dtype: tf.DType, sess: tf.Session) -> None:
-    """The session's graph is final and reads another type, so a graph of our own does the reading."""
+    """The session's graph is final and reads another type, so a new graph does the reading."""
     with tf.Graph().as_default(), tf.Session() as reader:
         spec, shape = tf.placeholder(tf.string), variable.shape.as_list()
         [part] = tf.raw_ops.RestoreV2(

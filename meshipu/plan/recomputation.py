@@ -1,7 +1,7 @@
 """Drops most activations after the forward pass, and computes them again going backward.
 
 The forward pass is cut into *segments*. What crosses a cut is kept; the rest of a segment is
-repeated when the gradient reaches it (Chen et al., 2016). Random numbers are pure functions of a
+repeated when the gradient reaches it. Random numbers are pure functions of a
 key, so dropout repeats exactly.
 """
 

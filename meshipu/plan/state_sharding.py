@@ -1,6 +1,6 @@
 """Splits optimizer state, and perhaps weights, among the replicas that would each hold a copy.
 
-This is ZeRO (Rajbhandari et al., 2020) as a choice of layouts. Where no tensor has a `batch`
+This is ZeRO as a choice of layouts. Where no tensor has a `batch`
 dimension, the axis that splits the batch is free. So each instruction of the optimizer gets one
 more rule, which splits a dimension of its own over that axis. The ordinary rules do the rest: a sum
 over a sharded gradient, as in clipping or Adafactor, is completed across the replicas.

@@ -11,6 +11,7 @@ import meshipu
 from meshipu import mtf
 from tests.named.running import Model, dim, lower, normal, started
 from tests.named.staged import WEIGHTS, Tied, executed, plain_logits, plain_loss, plain_sgd
+from tests.test_manual import blocks
 
 STEPS = 3
 OPTIMIZERS = {
@@ -220,3 +221,8 @@ def test_a_mistaken_or_idle_option_is_pointed_out():
                 meshipu.Lowering(model.graph, impls, shard_state=mistake)
         with pytest.warns(meshipu.LayoutWarning, match="no replicas"):
             meshipu.Lowering(model.graph, impls, shard_state="optimizer")
+
+
+def test_the_example_in_the_manual_runs():
+    (example,) = blocks("docs/memory.md", "python")
+    exec(compile(example, "docs/memory.md", "exec"), {})
