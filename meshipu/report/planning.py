@@ -157,7 +157,7 @@ def _limit(memory: float | None, hardware: Hardware, devices: int) -> float:
 
 
 def _layouts(explainer: Explainer, sketch: Sketch, devices: int | Mesh) -> Iterator[Layout]:
-    shapes = {x.shape for op in all_operations(explainer.operations) for x in op.outputs}
+    shapes = {tuple(x.shape) for op in all_operations(explainer.operations) for x in op.outputs}
     lengths: dict[str, int] = {}
     for dim in (dim for shape in shapes for dim in shape if not dim.name.startswith("_")):
         lengths[dim.name] = max(lengths.get(dim.name, 0), dim.size)
@@ -169,7 +169,7 @@ def _layouts(explainer: Explainer, sketch: Sketch, devices: int | Mesh) -> Itera
     weights = sum(role == "weight" for role in explainer.roles.values())
     return candidates.layouts(
         {name: lengths[name] for name in names[: candidates.MOST_DIMENSIONS]},
-        [shape.dimension_names for shape in shapes],
+        [[dim.name for dim in shape] for shape in shapes],
         devices,
         most_stages=len(explainer.outline.marks) + 1 if explainer.outline.marks else weights,
     )
