@@ -19,7 +19,12 @@ train: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not full'
 
-test-full: $(READY)
+# Hugging Face's own GPT-2, which the import is tested against. It stays apart from our packages.
+$(VENV)/oracle/.installed: | $(READY)
+	$(BIN)/pip install --quiet --upgrade --no-compile --target=$(@D) torch==2.13.0 'transformers>=5,<6'
+	touch $@
+
+test-full: $(READY) $(VENV)/oracle/.installed
 	$(BIN)/pytest --numprocesses=2
 
 lint: $(READY)
