@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
+from meshipu.ipu.core import tracing
 from meshipu.ipu.core.markers import Loop
 from meshipu.runtime.functions import Tensor
 
@@ -62,6 +63,10 @@ def count(number: Any, name: str, least: int) -> Tensor:
     tensor = tf.convert_to_tensor(number)
     known = tf.get_static_value(tensor)
     is_scalar = tensor.dtype.is_integer and tensor.shape.is_compatible_with([])
+    rule = f"{name} must be a whole number of at least {least}"
     if not is_scalar or (known is not None and known < least):
-        raise UserError(f"{name} must be a whole number of at least {least}, not {number!r}.")
+        raise UserError(f"{rule}, not {number!r}.")
+    if known is None and least:
+        with tf.control_dependencies([tracing.fail_unless(tensor >= least, rule)]):
+            tensor = tf.identity(tensor)
     return tf.cast(tensor, tf.int32)

@@ -21,7 +21,7 @@ class Inputs:
     """Hands out a value for each input while a program is translated, and then emits them.
 
     Attributes:
-        start: A token that comes once the `awaited` ops have run and the variables are ready.
+        start: A token that comes after the `awaited` ops, once inputs and variables are ready.
         key: Each replica's random key for this run.
         replica: Each replica's number.
     """
@@ -66,7 +66,11 @@ class Inputs:
         replicas = self._placement.replicas
         given: dict[Value, Slices] = {x: [t] * replicas for x, t in self._tensors.items()}
         given |= self._handles
-        with tf.control_dependencies(self.awaited):
+        # Whatever made an input may also write, or read, the program's variables. A control
+        # dependency would run it even when the input is fed, so an op that cannot fail takes them.
+        inputs = [self._tensors[x] for x in used if x in self._tensors and x.dtype != "resource"]
+        taken = [tf.raw_ops.Assert(condition=True, data=inputs, name="inputs")] if inputs else []
+        with tf.control_dependencies([*self.awaited, *taken]):
             variables = [handles[0].op for handles in self._handles.values()]
             ready = self._variables.refresh(variables, replicas)
             given[self.start] = [control_flow.token(ready)] * replicas

@@ -193,3 +193,14 @@ def test_several_readers_share_an_outfeeds_entries():
         for _ in range(200):
             session.run(program)
             assert np.concatenate(session.run(readers, options=options)).tolist() == [*range(5)]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_program_starts_once_its_inputs_are_there(replicas):
+    """So it sees what the program that made them has written."""
+    configure(replicas)
+    [last] = compiled(lambda: ipu.loops.repeat(200, lambda _: count().assign_add(1) + 0, 0))
+    both = compiled(lambda x: (x + 0, count() + 0), last)
+    with started() as session:
+        assert session.run(both) == [200, 200]
+        assert session.run(both, {last: 7}) == [7, 200]

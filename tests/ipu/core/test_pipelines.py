@@ -278,6 +278,22 @@ def test_the_optimizer_gets_its_arguments_and_the_last_micro_batchs_values():
     np.testing.assert_allclose([*rates, steps, w], [0.2, 0.4, 2, 2 - 0.6 - 2.8], rtol=1e-6)
 
 
+def test_a_fed_count_of_zero_is_refused_and_changes_no_weight():
+    def optimize(loss):
+        return OptimizerFunctionOutput(tf.train.AdamOptimizer(0.5), loss)
+
+    configure(2)
+    count, stages = tf.placeholder(tf.int32, []), [lambda: weight("w", 1.0) * 1, tf.identity]
+    train = compiled(
+        lambda: pipeline(stages, count, optimizer_function=optimize, outfeed_mask=[True])
+    )
+    with started() as session:
+        session.run(train, {count: 1})
+        with pytest.raises(tf.errors.FailedPreconditionError, match="at least 1"):
+            session.run(train, {count: 0})
+        np.testing.assert_allclose(session.run(tf.trainable_variables()), [0.5], rtol=1e-5)
+
+
 def test_a_round_that_runs_out_of_data_changes_no_weight():
     configure(4)
     op, infeed, _ = train(10, repeat_count=3)
