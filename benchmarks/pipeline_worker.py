@@ -1,7 +1,6 @@
 """One two-stage pipeline in a process of its own. It answers as `benchmarks.worker` does."""
 
 import json
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,15 @@ import tensorflow.compat.v1 as tf  # noqa: E402
 
 import meshipu  # noqa: E402
 from benchmarks.worker import serve  # noqa: E402
+from meshipu.engine.labels import labelling  # noqa: E402
 from meshipu.estimator.model import TRAIN, build_model  # noqa: E402
 from meshipu.models import gpt  # noqa: E402
+from meshipu.report import trace  # noqa: E402
 
 # Two layers a stage. With bytes for tokens, the embedding and the logits add little to either.
 GPT = {"layers": 4, "width": 256, "heads": 8, "d_ff": 1024, "length": 128}
 MICRO_BATCH_SIZE = 4
 _MESH = "stage:2"
-_SLOT = re.compile(r"/stage_(\d)_([FB])/.*/stage(_\d+)?$")
 _COLUMNS = 90
 
 
@@ -39,10 +39,11 @@ class Pipeline:
         config = meshipu.session_config(_MESH)
         config.intra_op_parallelism_threads = threads
         meshes = {built.mesh: meshipu.MeshImpl(_MESH, "", session_config=config)}
-        lowering = meshipu.Lowering(
-            built.graph, meshes, seed=0, micro_batches=micro_batches, **options
-        )
-        self._run = lowering.train_step(built.updates, [built.loss]), {tokens: text}
+        with labelling() as self._labels:
+            lowering = meshipu.Lowering(
+                built.graph, meshes, seed=0, micro_batches=micro_batches, **options
+            )
+            self._run = lowering.train_step(built.updates, [built.loss]), {tokens: text}
         self._session = tf.Session(config=config)
         self._session.run(tf.global_variables_initializer())
 
@@ -60,21 +61,21 @@ class Pipeline:
 
     def trace(self, path: str | None) -> dict[str, Any]:
         """Traces a step, and finds when each stage was inside a forward or a backward pass."""
-        metadata, options = tf.RunMetadata(), tf.RunOptions(trace_level="SOFTWARE_TRACE")
-        self._session.run(*self._run, options=options, run_metadata=metadata)
-        nodes = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
-        start = min(node.all_start_micros for node in nodes)
-        length = max(node.all_start_micros + node.all_end_rel_micros for node in nodes) - start
-        rows, events = np.full((2, length), "."), []
-        for node in nodes:
-            if slot := _SLOT.search(node.node_name):
-                begin, micros = node.all_start_micros - start, node.all_end_rel_micros
-                # The last stage goes forward and back in one task.
-                stage, name = int(slot[1]), slot[2] if slot[1] == "0" else "X"
-                rows[stage, begin : begin + micros] = name
-                events.append({"name": name, "ph": "X", "pid": stage, "ts": begin, "dur": micros})
+        metadata = tf.RunMetadata()
+        self._session.run(*self._run, options=trace.OPTIONS, run_metadata=metadata)
+        events = trace.events(metadata, self._labels)
         if path:
-            Path(path).write_text(json.dumps({"traceEvents": events}))
+            Path(path).write_text(trace.to_json(events))
+        start = min(event.start for event in events)
+        length = max(event.end for event in events) - start
+        rows = np.full((2, length), ".")
+        for event in events:
+            if event.category == "pass":
+                # The last stage goes forward and back in one task.
+                stage = event.details["stage"]
+                rows[stage, event.start - start : event.end - start] = (
+                    "X" if stage else event.name[0]
+                )
         samples = rows[:, np.linspace(0, length - 1, _COLUMNS).astype(int)]
         return {
             "overlap": float((rows != ".").all(axis=0).mean()),

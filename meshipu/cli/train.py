@@ -13,7 +13,7 @@ from typing import Any
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, jobs, options, plan, recipes
+from meshipu.cli import console, jobs, options, plan, profile, recipes
 from meshipu.cli.console import log
 from meshipu.cli.eval import evaluate
 from meshipu.cli.metrics_log import MetricsLog
@@ -28,6 +28,8 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_training(values)
     values["layout"].help += " 'auto' searches as `meshipu plan` does."
     plan.define_search(values, "For --layout=auto. ")
+    text = "Write a trace of two early steps to the model directory, for Perfetto."
+    flags.DEFINE_bool("profile", False, text, flag_values=values)
     text = "Resume even though the settings or the data differ from the run's."
     flags.DEFINE_bool("allow_changes", False, text, flag_values=values)
     text = "Start a new run from the weights of this model directory, checkpoint or export."
@@ -77,6 +79,8 @@ def run(values: flags.FlagValues) -> int:
             folder,
             step,
         )
+        if values.profile:
+            log.warning("No step is left to take, so --profile writes no trace.")
     else:
         log.info(
             "%s %s in %s, on %s examples of %s, in batches of %d, with seed %d.",
@@ -89,7 +93,7 @@ def run(values: flags.FlagValues) -> int:
             job.seed,
         )
         _keep_files(settings, folder)
-        _train(estimator, job, folder, settings.train_steps, values.log_every)
+        _train(estimator, job, folder, step or 0, settings.train_steps, values)
     results = evaluate(job, estimator, [held_out])
     what = "Evaluated" if job.recipe.evaluate else f"On {len(held_out):,} held-out examples"
     log.info("%s: %s.", what, _summarize(results))
@@ -211,7 +215,12 @@ def _keep_files(settings: Settings, folder: Path) -> None:
 
 
 def _train(
-    estimator: "meshipu.SafeEstimator", job: jobs.Job, folder: Path, last_step: int, log_every: int
+    estimator: "meshipu.SafeEstimator",
+    job: jobs.Job,
+    folder: Path,
+    step: int,
+    last_step: int,
+    values: flags.FlagValues,
 ) -> None:
     metrics = MetricsLog(folder)
     started = False
@@ -222,12 +231,17 @@ def _train(
             # Not sooner: only now is this process known to be the folder's one trainer.
             metrics.rewind(progress.step - progress.steps)
             started = True
-        if progress.step % log_every == 0 or progress.step == last_step:
+        if progress.step % values.log_every == 0 or progress.step == last_step:
             metrics.append(progress.step, float(progress.loss))
         bar.update(progress.step, progress.loss, progress.steps, progress.seconds)
 
+    def train(until: int, hooks: Any = ()) -> None:
+        estimator.train(job.training_input, hooks, max_steps=until, on_progress=on_progress)
+
     with console.ProgressBar(last_step, job.batch_size) as bar:
-        estimator.train(job.training_input, max_steps=last_step, on_progress=on_progress)
+        if values.profile:
+            profile.trace_steps(train, folder, step, last_step)
+        train(last_step)
 
 
 def _summarize(results: dict[str, Any]) -> str:
