@@ -12,7 +12,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def tag(name: str, *content: Content, **attributes: object) -> Element:
+def tag(name: str, /, *content: Content, **attributes: object) -> Element:
     """An element. `class_` and `font_size` stand for `class` and `font-size`; None is left out."""
     element = Element(name)
     for key, value in attributes.items():
