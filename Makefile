@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 MODEL_DIR ?= runs/mnist
+BENCHMARKS ?= run unchanged ipu pipeline sparse hosts memory planning
 
 .PHONY: install train test test-full lint benchmark
 
@@ -34,4 +35,4 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 benchmark: $(READY)
-	$(BIN)/python -m benchmarks.run
+	for part in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$part || exit; done
