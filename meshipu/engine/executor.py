@@ -15,6 +15,7 @@ from meshipu.engine.control import emit_cond, emit_loop, flatten
 from meshipu.engine.kernels import constant
 from meshipu.engine.pipeline import emit_pipeline
 from meshipu.engine.stages import Stages, data, scope_name
+from meshipu.plan.hardware import worth_compiling
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import COLLECTIVES, Block, Instruction, Value
 from meshipu.plan.schedule import Port, Schedule, Step, steps_for
@@ -48,10 +49,8 @@ class Executor:
         self.stages = Stages(onednn=trains and cpus == set(devices) and has_onednn())
         self.collectives = [Collectives(mesh, place, transport) for place in self.places]
         self._counters: dict[str, RunCounter] = {}
-        # Each device compiles for itself. Far more CPU devices than cores only imitate a mesh,
-        # and would spend longer compiling than they could gain.
         crowd = max(collections.Counter(map(task_of, cpus)).values(), default=0)
-        self._compile_blocks = crowd <= max(4, os.cpu_count() or 1)
+        self._compile_blocks = worth_compiling(crowd, os.cpu_count() or 1)
 
     def schedule(self, program: Sequence[Instruction]) -> Schedule:
         return Schedule(program, self._compile_blocks)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import tensorflow.compat.v1 as tf
 
 from meshipu.named.mesh_impl import MeshImpl
-from meshipu.plan.layout import STAGE_AXIS, Mesh
+from meshipu.plan.hardware import quietest_first
+from meshipu.plan.layout import Mesh
 from meshipu.plan.traffic import Collective
 from meshipu.runtime.devices import spread, task_of
 
@@ -35,9 +36,7 @@ def keep_busiest_inside(impl: MeshImpl, traffic: Callable[[], Sequence[Collectiv
     for collective in traffic() if len(axes) > 1 else ():
         for axis in collective.axes:
             sent[axis] += collective.bytes * collective.times
-    batch = impl.plan.axis_of("batch")
-    axes.sort(key=lambda axis: (sent[axis], axis != batch, axis != STAGE_AXIS))
-    _orders()[mesh] = axes
+    _orders()[mesh] = axes = list(quietest_first(impl.plan, sent).sizes)
     follow_earlier(impl)
     if len(axes) > 1:
         crossing = [

@@ -12,6 +12,7 @@ from dataclasses import replace
 from meshipu.plan import timetable
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Block, Instruction, Value
+from meshipu.plan.rules.convolution import ROLES
 from meshipu.plan.timing import Bytes, Clock, steps_of
 from meshipu.plan.traffic import Scheduler
 
@@ -75,7 +76,9 @@ class Footprint:
             body = kernel.attrs["body"]
             peaks = self.peaks(steps_of(body, self._scheduler), body.results)
             return {kernel.place: max(peaks.values(), default=0)}
-        return {kernel.place: 0}
+        # A convolution works on copies of its tensors, in the blocked order that it needs.
+        copies = (*kernel.inputs, *kernel.outputs) if kernel.kind in ROLES else ()
+        return {kernel.place: sum(self._sizes[x] for x in copies)}
 
     def _pipeline(self, pipeline: Instruction) -> dict[int, int]:
         """One task is at work, while other micro-batches wait for their backward pass."""

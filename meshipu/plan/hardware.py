@@ -74,7 +74,7 @@ class Hardware:
 
     def compiles(self, devices: int) -> bool:
         """Whether the engine fuses instructions for a mesh of this size."""
-        return not self.shared_cores or worth_compiling(devices, self.shared_cores)
+        return worth_compiling(self.sharers(devices), self.shared_cores or 1)
 
     def is_inside_host(self, mesh: Mesh, axes: Collection[str]) -> bool:
         """Whether devices that differ only along `axes` share a host. The first is outermost."""

@@ -39,7 +39,7 @@ def resolve(profile: Profile) -> Hardware:
 def read(path: str | os.PathLike[str]) -> Hardware:
     """Raises UserError with all that is wrong with the file."""
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))
     except tomllib.TOMLDecodeError as error:
         raise UserError(
             f"{path} is not TOML: {error}. Write NAME = VALUE, with numbers such as 1.5e9."
@@ -50,7 +50,9 @@ def read(path: str | os.PathLike[str]) -> Hardware:
             "`meshipu hardware` writes one."
         )
     if (version := table.pop(_VERSION_KEY)) != VERSION:
-        raise UserError(f"{path} has version {version!r}, and this meshipu reads {VERSION}.")
+        advice = "Write numbers without quotes." if isinstance(version, str) else "Upgrade meshipu."
+        raise UserError(f"{path} has version {version!r}, and this one reads {VERSION}. {advice}")
+    table["name"] = table.get("name") or os.path.basename(path)
     if problems := list(_problems(table, Hardware, "")):
         raise UserError("\n  - ".join([f"The hardware profile {path} is wrong:", *problems]))
     return Hardware(**table | {name: Link(**table[name]) for name in _LINKS if name in table})
@@ -73,8 +75,8 @@ def _problems(table: Mapping[str, Any], kind: type, prefix: str) -> Iterator[str
             else:
                 yield f"{said} a section, [{name}], with a bandwidth and a latency."
         elif name == "name":
-            if not isinstance(value, str):
-                yield f"{said} text in quotes."
+            if not isinstance(value, str) or len(value.splitlines()) > 1:
+                yield f"{said} one line of text, in quotes."
         elif name in _COUNTS:
             if type(value) is not int or value < 1:
                 yield f"{said} a whole number, at least 1."

@@ -69,7 +69,7 @@ def _heading(x: Explanation) -> Iterator[str]:
         yield _flags(x)
 
 
-def _merged(rows: Iterable[tuple], everything: bool) -> Iterator[tuple]:
+def merged(rows: Iterable[tuple], everything: bool) -> Iterator[tuple]:
     """Rows are a name, a stage and more. Yields a name, the stages, the rest and a count."""
     groups = collections.defaultdict(list)
     for name, stage, *rest in rows:
@@ -89,10 +89,10 @@ def _dimension(dim: Dim) -> str:
 
 def _variables(x: Explanation, everything: bool) -> list[str]:
     shown = [v for v in x.variables if everything or v.role != "optimizer"]
-    merged = _merged(((v.name, v.stage, v.dims, v.bytes, v.copies) for v in shown), everything)
+    groups = merged(((v.name, v.stage, v.dims, v.bytes, v.copies) for v in shown), everything)
     rows = [
         (name, count, stage, ", ".join(map(_dimension, dims)), size(held), copies)
-        for name, stage, dims, held, copies, count in merged
+        for name, stage, dims, held, copies, count in groups
     ]
     return table(["Variable", ">Count", ">Stage", "Slice on a device", ">Size", ">Copies"], rows)
 
@@ -120,7 +120,7 @@ def _collectives(x: Explanation, everything: bool) -> list[str]:
     rows = (
         (c.operation, c.stage, c.kind, c.axes, c.tensors, c.bytes, c.times) for c in x.collectives
     )
-    merged = [
+    cells = [
         (
             kind,
             ",".join(axes),
@@ -129,9 +129,9 @@ def _collectives(x: Explanation, everything: bool) -> list[str]:
             size(offered),
             name + (f" and {tensors - 1} more" if tensors > 1 else ""),
         )
-        for name, stage, kind, axes, tensors, offered, times, count in _merged(rows, everything)
+        for name, stage, kind, axes, tensors, offered, times, count in merged(rows, everything)
     ]
-    return table(["Collective", "Axis", ">Stage", ">Times", ">Each sends", "Operation"], merged)
+    return table(["Collective", "Axis", ">Stage", ">Times", ">Each sends", "Operation"], cells)
 
 
 def _timetable(x: Explanation) -> Iterator[str]:
