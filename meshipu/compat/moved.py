@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from meshipu.compat.patching import Undo, replace, together
 
@@ -24,7 +25,17 @@ def put_back() -> Undo:
         module = importlib.import_module(f"tensorflow.python.{path}")
         lost = [name for name in names if not hasattr(module, name)]
         undos += [replace(module, name, getattr(tf, names[name])) for name in lost]
+    undos.append(replace(BaseResourceVariable, "initialized_value", _initialized_value))
     return together(*undos, _lend_layers(importlib.import_module("tensorflow.python.keras.layers")))
+
+
+def _initialized_value(variable: Any) -> Any:
+    """Only reference variables have kept this method."""
+    if tf.executing_eagerly_outside_functions():
+        return variable.read_value()
+    with tf.init_scope():
+        is_ready = tf.is_variable_initialized(variable)
+        return tf.cond(is_ready, variable.read_value, lambda: variable.initial_value)
 
 
 def _lend_layers(module: ModuleType) -> Undo:

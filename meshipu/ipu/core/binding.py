@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs, sessions
 from meshipu.engine.executor import Executor, Run
+from meshipu.errors import UserError
 from meshipu.ipu.core import system, template
 from meshipu.ipu.core.markers import mark
 from meshipu.ipu.core.placement import Placement, detach_from_shards, place_loose_ops
@@ -46,6 +47,12 @@ def offer_devices(graph: Any, session_config: Any) -> None:
 
 def add_program(program: Program) -> None:
     binding = watch(program.region.graph)
+    if len(named := {system.ordinal_of(op.device) for op in program.ops} - {None}) > 1:
+        devices = " and ".join(sorted(f"/device:IPU:{n}" for n in named))
+        raise UserError(
+            f"A program runs on one device, but this one names {devices}. Compile one for each, "
+            "or give one device several IPUs and use ipu_shard."
+        )
     template.refuse_borrowing(program, [*binding.placed, *binding.programs])
     template.hide(program)
     binding.programs.append(program)

@@ -78,6 +78,26 @@ def test_device_names_work_in_plain_scopes_and_name_their_own_ipus():
     assert first.device.endswith("CPU:0") and second.device.endswith("CPU:1")
 
 
+def test_a_program_on_two_devices_is_refused():
+    def program(x):
+        with tf.device("/device:IPU:1"):
+            return x + 1
+
+    with pytest.raises(UserError, match="names /device:IPU:0 and /device:IPU:1"):
+        compiled(program, 1)
+
+
+def test_a_variable_may_start_from_another():
+    def program():
+        first = tf.get_variable("first", initializer=3.0)
+        return first + tf.get_variable("second", initializer=first.initialized_value() * 2)
+
+    configure(2)
+    result = compiled(program)
+    with started() as session:
+        assert session.run(result) == [9]
+
+
 def test_a_device_that_is_not_configured_is_named():
     with tf.device("/device:IPU:1"):
         x = tf.constant(1)
