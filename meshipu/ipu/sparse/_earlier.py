@@ -50,10 +50,12 @@ def also_takes(earlier: Callable[..., tuple[Any, ...]]) -> Callable[[Any], Any]:
         def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
             given = _bind(signature, *args, **kwargs)
             ratio = given.get("topk_ratio")
-            is_earlier = isinstance(ratio, float) or (
+            is_earlier = isinstance(ratio, float | np.floating) or (
                 isinstance(ratio, int) and not _bind(current, cls, *args, **kwargs)
             )
-            if not is_earlier:
+            # A call of the current form can fit too, with its later arguments in these places.
+            switches = (given.get(name, False) for name in ("bias", "relu"))
+            if not is_earlier or not all(isinstance(x, int | np.bool_) for x in switches):
                 return constructor(cls, *args, **kwargs)
             if not 0 <= given["topk_ratio"] <= 1:
                 raise UserError(

@@ -1,6 +1,7 @@
 """Prune and grow as part of a step, for programs whose host does nothing between runs."""
 
 import math
+import warnings
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -43,6 +44,7 @@ def prune_and_grow_op(
         raise UserError(f"{layer} needs {needed} to grow by {grow_method!r}.")
     if layer.disable_updating:
         raise UserError(f"{layer} was made with disable_updating=True, so its pattern is fixed.")
+    _warn_of_unrecorded_slots(layer)
     spec, metainfo = layer.weights.spec, layer.get_metainfo_var()
     held, width = spec.max_non_zeros, spec.grid[1]
     count = tf.clip_by_value(tf.cast(count, tf.int32), 0, min(held, math.prod(spec.grid) - held))
@@ -78,16 +80,39 @@ def prune_and_grow_op(
     )
 
 
+def _warn_of_unrecorded_slots(layer: SparseFcLayer) -> None:
+    """An optimizer names each slot after its variable."""
+    values = layer.get_values_var()
+    if unrecorded := [
+        v.name
+        for v in tf.global_variables()
+        if f"/{v.name}".rpartition("/")[0].endswith(f"/{values.op.name}")
+        and v.shape == values.shape
+        and v.name not in layer.sparse_slots
+    ]:
+        warnings.warn(
+            f"{layer} has not recorded the slots {unrecorded}, so they will belong to other "
+            "weights after a move. Use SparseOptimizer, or call record_slot_var first.",
+            stacklevel=3,
+        )
+
+
 def _gradient_scores(layer: SparseFcLayer, gradient: Any) -> Tensor:
     spec: MatmulSpec = layer.weights.spec
     gradient = tf.convert_to_tensor(gradient)
     gradient = tf.cast(gradient, tf.float64 if gradient.dtype == tf.float64 else tf.float32)
-    message = f"{layer} has no dense gradient to grow by: its compute_dense_grad_w is false."
-    if gradient.shape.num_elements() == 0:
-        raise UserError(message)
-    with tf.control_dependencies(
-        [tf.raw_ops.Assert(condition=tf.size(gradient) > 0, data=[message])]
-    ):
+    # The first release gives a list of one matrix.
+    gradient = tf.squeeze(gradient, 0) if gradient.shape.rank == 3 else gradient
+    shape = layer.get_shape() if spec.pooling_type == "NONE" else spec.grid
+    message = (
+        f"{layer} needs a grad_w of the shape {list(shape)}. It is empty in steps where its "
+        "compute_dense_grad_w is false. The shape given is:"
+    )
+    if not gradient.shape.is_compatible_with(shape):
+        raise UserError(f"{message} {gradient.shape.as_list()}.")
+    found = tf.shape(gradient)
+    fits = tf.reduce_all(tf.equal(found, shape))
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[message, found])]):
         gradient = tf.identity(gradient)
     pooled = _products.pool(spec, gradient, "SUM") if spec.pooling_type == "NONE" else gradient
     return _without_nan(tf.reshape(pooled, [math.prod(spec.grid)]))

@@ -59,9 +59,11 @@ class HostCopy:
     def __init__(self, spec: MatmulSpec, triplets: Sequence[Any]) -> None:
         self.spec = spec
         self.slots: dict[str, Triplets] = {}
-        self._patterns_held: set[int] = set()
-        self._pattern_assumed = False
+        # The checksum of each pattern so far, with the number of reads before it was last held.
+        self._patterns: dict[int, int] = {}
+        self._reads, self._pattern_assumed = 0, False
         self.replace(triplets)
+        self.last_read = self.triplets.values.ravel()
 
     def replace(self, triplets: Sequence[Any]) -> None:
         triplets = checked(triplets, self.spec)
@@ -74,7 +76,7 @@ class HostCopy:
         order = np.argsort(positions_of(triplets, self.spec.grid))
         rows, columns, values = (part[order] for part in triplets)
         self.triplets = Triplets(rows, columns, values.astype(self.spec.data_type.as_numpy_dtype))
-        self._patterns_held.add(_checksum(self.metainfo()))
+        self._patterns[_checksum(self.metainfo())] = self._reads
 
     def metainfo(self) -> np.ndarray:
         return np.concatenate([header(self.spec), np.stack(self.triplets[:2], 1)], dtype=np.int32)
@@ -85,13 +87,13 @@ class HostCopy:
             return np.zeros_like(self.triplets.values)
         return values_at(self.slots[name], self.triplets, self.spec.grid)
 
-    def expected_checksums(self) -> list[int]:
-        """The patterns that the device can hold if the values were read right; none means any.
+    def expected_patterns(self) -> np.ndarray:
+        """For `may_write`: each pattern's checksum, and whether it was held since the last read.
 
-        Values that come without their pattern are taken to lie as the host thinks they do. After
-        a restore they do not, and writing them back would scramble a trained layer.
+        There are none if that read came with its pattern.
         """
-        return list(self._patterns_held) if self._pattern_assumed else []
+        rows = [(key, reads == self._reads) for key, reads in self._patterns.items()]
+        return np.array(rows if self._pattern_assumed else [], np.int64).reshape(-1, 2)
 
     def read(self, values: Any, slots: Mapping[str, Any], metainfo: Any) -> None:
         """Takes over the contents of the variables."""
@@ -106,9 +108,24 @@ class HostCopy:
             name: checked((*pattern, _shaped(f"slot {name!r}", slot, shape)), self.spec)
             for name, slot in slots.items()
         }
-        self.replace((*pattern, _shaped("the values", values, shape)))
+        triplets = checked((*pattern, _shaped("the values", values, shape)), self.spec)
+        self._reads, self._pattern_assumed = self._reads + 1, metainfo is None
+        self.replace(triplets)
         self.slots |= new_slots
-        self._pattern_assumed = metainfo is None
+        self.last_read = self.triplets.values.ravel()
+
+
+def may_write(values: Any, metainfo: Any, last_read: Tensor, expected: Tensor) -> Tensor:
+    """Whether the host's copy can be trusted, given what the variables hold.
+
+    Values that are read without their pattern are taken to lie as the host thinks they do. After
+    a restore they do not, and writing them back would scramble a trained layer. The variables then
+    hold a pattern that the host never had, or an old one beside the very values that were read.
+    """
+    checksums, recent = tf.unstack(expected, axis=1)
+    is_source = tf.reduce_all(tf.equal(values, last_read))
+    fits = tf.equal(checksums, checksum(metainfo)) & ((recent > 0) | ~is_source)
+    return tf.equal(tf.size(expected), 0) | tf.reduce_any(fits)
 
 
 def _shaped(what: str, array: Any, shape: Sequence[int]) -> np.ndarray:

@@ -203,7 +203,8 @@ class SparseFcLayer(FcLayer, _earlier.EarlierMethods):
         feeds: dict[str, tuple[Any, Any, Callable[[], Any]]] = {
             "values": (self.dtype, flat, lambda: host.triplets.values.ravel()),
             "metainfo": (tf.int32, host.metainfo().shape, host.metainfo),
-            "expected": (tf.int64, [None], host.expected_checksums),
+            "last_read": (self.dtype, flat, lambda: host.last_read),
+            "expected": (tf.int64, [None, 2], host.expected_patterns),
         }
         for name, slot in self.sparse_slots.items():
             feeds[name] = (slot.dtype, flat, lambda name=name: host.slot(name).ravel())  # type: ignore[misc]
@@ -227,8 +228,8 @@ class SparseFcLayer(FcLayer, _earlier.EarlierMethods):
         if self.disable_updating:
             return tf.no_op()
         self.create_placeholders()
-        expected, held = self._feeds["expected"][0], _stored.checksum(self.get_metainfo_var())
-        known = tf.equal(tf.size(expected), 0) | tf.reduce_any(tf.equal(expected, held))
+        evidence = (self._feeds[key][0] for key in ("last_read", "expected"))
+        known = _stored.may_write(self.get_values_var(), self.get_metainfo_var(), *evidence)
         message = (
             f"{self} holds a pattern that the host has not seen, as after a restore, so nothing "
             "was written. Give sync_internal_representation the contents of get_metainfo_var()."
@@ -261,9 +262,15 @@ class SparseFcLayer(FcLayer, _earlier.EarlierMethods):
             "metainfo": self.weights.metainfo(),
             "dummy_dense_weights": np.zeros(1, values.dtype),
         }
+        # A scope's regularizer is for weights alone.
+        others = {"trainable": False, "regularizer": tf.no_regularizer}
         return {
             name: tf.get_variable(
-                name, x.shape, x.dtype, tf.constant_initializer(x), trainable=x is values
+                name,
+                x.shape,
+                x.dtype,
+                tf.constant_initializer(x),
+                **({} if x is values else others),
             )
             for name, x in contents.items()
         }

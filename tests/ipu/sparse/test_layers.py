@@ -183,6 +183,7 @@ def synced(*arguments):
     [
         (lambda: random_layer(block=3), r"hidden size \(8\) must be divisible by the block size"),
         (lambda: random_layer(block=0), "block size is 0"),
+        (lambda: random_layer(block=1.0), "block size is 1.0"),
         (lambda: random_layer(density=1.5), "More non-zeros"),
         (lambda: random_layer(density=0), "density is 0"),
         (lambda: random_layer(pooling_type="sum"), "one of NONE, SUM"),
@@ -205,3 +206,13 @@ def synced(*arguments):
 def test_mistakes(mistake, message):
     with pytest.raises(UserError, match=message):
         mistake()
+
+
+def test_a_scope_s_regularizer_reaches_the_weights_alone():
+    layer, x = random_layer(), np.ones([5, 12], np.float32)
+    with tf.variable_scope("model", regularizer=tf.nn.l2_loss):
+        y = layer(x, True)
+    penalty = tf.losses.get_regularization_loss()
+    found = started().run([penalty, layer.get_dense_grad_w(tf.reduce_sum(y) + penalty)])
+    np.testing.assert_allclose(found[0], np.square(layer.extract_dense()).sum() / 2, rtol=1e-5)
+    np.testing.assert_array_equal(found[1], np.full([12, 8], 5))

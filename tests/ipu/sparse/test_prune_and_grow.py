@@ -128,6 +128,28 @@ def test_values_read_without_a_restored_pattern_are_not_written_back():
     np.testing.assert_array_equal(session.run(layer.get_metainfo_var()), restored)
 
 
+def test_nor_are_they_after_going_back_to_a_pattern_that_the_host_once_had(tmp_path):
+    layer = random_layer()
+    trainer, session, other = Trainer(layer, "host"), started(), started()
+    saved, matrix = trainer.saver.save(session, str(tmp_path / "early")), layer.extract_dense()
+
+    def read_values():
+        layer.sync_internal_representation({"v": session.run(layer.get_values_var())}, {})
+
+    move_on_host(layer, np.ones(layer.get_shape()), MOVED)
+    session.run(trainer.write, layer.feed_dict())
+    read_values()
+    # A session that is merely behind was not the source of the values, so it may catch up.
+    other.run(trainer.write, layer.feed_dict())
+    trainer.saver.restore(session, saved)
+    read_values()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="host has not seen"):
+        session.run(trainer.write, layer.feed_dict())
+    read_back(session, layer)
+    session.run(trainer.write, layer.feed_dict())
+    np.testing.assert_array_equal(layer.extract_dense(), matrix)
+
+
 def test_a_checkpoint_of_format_1_restores_into_its_own_shape_only():
     def restored_matrix(shape):
         with tf.Graph().as_default(), tf.Session() as session:
@@ -223,3 +245,20 @@ def test_mistakes_with_the_optimizer():
     move = sparse_training.prune_and_grow_op(layer, 1, gradient)
     with pytest.raises(tf.errors.InvalidArgumentError, match="compute_dense_grad_w is false"):
         started().run(move)
+
+
+def test_a_move_in_the_step_checks_its_gradient_and_points_out_forgotten_slots(recwarn):
+    layer, optimizer = random_layer(), tf.train.MomentumOptimizer(0.1, 0.9)
+    with tf.variable_scope("training"):
+        optimizer.minimize(layer(tf.ones([5, 12])))
+    with pytest.warns(UserWarning, match="not recorded the slots .*Momentum"):
+        sparse_training.prune_and_grow_op(layer, 1, tf.ones([12, 8]))
+    layer.record_slot_var("momentum", optimizer)
+    sparse_training.prune_and_grow_op(layer, 1, [tf.ones([12, 8])])
+    assert not [x for x in recwarn if "slots" in str(x.message)]
+    with pytest.raises(UserError, match=r"shape \[12, 8\].* \[8, 12\]"):
+        sparse_training.prune_and_grow_op(layer, 1, tf.ones([8, 12]))
+    unknown = tf.placeholder(tf.float32)
+    move = sparse_training.prune_and_grow_op(layer, 1, unknown)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="needs a grad_w"):
+        started().run(move, {unknown: np.ones([8, 12])})
