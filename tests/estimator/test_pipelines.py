@@ -1,6 +1,7 @@
 """The `gpt` model, with dropout, on a staged mesh under an Estimator."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu.models import gpt
+from meshipu.plan import passes
 from meshipu.plan.timetable import SCHEDULES
 
 STEPS, BATCH = 20, 8
@@ -49,6 +51,16 @@ def train(trainee, small, last_step):
     return [step.loss for step in steps]
 
 
+@pytest.fixture
+def pipelines():
+    """Each pipeline's schedule, stages and micro-batches. The numbers alone cannot show them."""
+    with mock.patch.object(passes, "pipeline", wraps=passes.pipeline) as build:
+        yield lambda: {
+            (timetable.name, len(timetable.places), count.literal)
+            for timetable, count, *_ in (call.args for call in build.call_args_list)
+        }
+
+
 @pytest.fixture(scope="module")
 def one_device(tmp_path_factory):
     @functools.cache
@@ -60,20 +72,23 @@ def one_device(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "small, schedule",
-    [(True, "interleaved"), *(pytest.param(False, x, marks=pytest.mark.full) for x in SCHEDULES)],
+    [(True, "grouped"), *(pytest.param(False, x, marks=pytest.mark.full) for x in SCHEDULES)],
 )
-def test_twenty_steps_follow_one_device_and_resume_there(small, schedule, one_device, tmp_path):
+def test_twenty_steps_follow_one_device_and_resume_there(
+    small, schedule, one_device, pipelines, tmp_path
+):
     assert params(small)["dropout"] > 0
     expected = one_device(small)
     found = train(
         estimator(tmp_path, small, *MESH, micro_batches=3, schedule=schedule), small, STEPS
     )
     found += train(estimator(tmp_path, small), small, STEPS + 2)
+    assert pipelines() == {(schedule, 2, 3)}
     assert expected[-1] < 0.95 * expected[0]
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
 
 
-def test_a_staged_mesh_evaluates_predicts_and_exports_a_one_device_checkpoint(tmp_path):
+def test_a_staged_mesh_evaluates_predicts_and_exports_a_one_device_checkpoint(pipelines, tmp_path):
     def input_fn():
         rows = tuple(x[: BATCH + 3] for x in examples(True))
         return tf.data.Dataset.from_tensor_slices(rows).batch(BATCH)
@@ -82,6 +97,7 @@ def test_a_staged_mesh_evaluates_predicts_and_exports_a_one_device_checkpoint(tm
     train(plain, True, 2)
     staged = estimator(tmp_path, True, "stage:2,x:2", "batch:x", micro_batches=3)
     assert staged.evaluate(input_fn) == pytest.approx(plain.evaluate(input_fn), rel=1e-5)
+    assert pipelines() == {("interleaved", 2, 3)}
     found = [row["logits"] for row in staged.predict(input_fn)]
     served = tf.saved_model.load_v2(staged.export_saved_model(tmp_path / "export"))
     expected = served.signatures["serving_default"](tf.constant(examples(True)[0][: BATCH + 3]))
@@ -89,9 +105,10 @@ def test_a_staged_mesh_evaluates_predicts_and_exports_a_one_device_checkpoint(tm
 
 
 @pytest.mark.full
-def test_layouts_with_stages_can_be_checked():
+def test_layouts_with_stages_can_be_checked(pipelines):
     batches = [tuple(x[:5] for x in examples(True))]
     report = meshipu.check_layouts(
         gpt.model, batches, [("stage:2", "")], params={**SMALL, "layers": 1}, micro_batches=2
     )
     assert report.ok
+    assert pipelines() == {("interleaved", 2, 2)}

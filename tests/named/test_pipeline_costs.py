@@ -168,3 +168,10 @@ def test_peak_memory_ignores_the_number_of_micro_batches_and_recomputation_lower
     assert few > 12 * 2048 * 40 * 4
     assert many == pytest.approx(few, rel=0.15)
     assert peak_bytes(4, recompute=True) < 0.8 * many
+
+
+def test_the_schedule_decides_how_many_micro_batches_wait():
+    peaks = [peak_bytes(8, schedule=name) for name in ("sequential", "interleaved", "grouped")]
+    # Over the three stages, 3, 6 and 9 sets of activations.
+    assert peaks[0] < 0.8 * peaks[1]
+    assert peaks[1] < 0.8 * peaks[2]
