@@ -1,7 +1,7 @@
 """Predicts the most memory that the steps of a schedule hold at once, besides the variables.
 
 It follows the steps in order, and frees each tensor after its last use. TensorFlow runs whatever
-is ready, so its order differs in detail, and kernels take scratch space that is not counted.
+is ready, so its order differs in detail.
 """
 
 import collections
@@ -15,6 +15,9 @@ from meshipu.plan.program import Block, Instruction, Value
 from meshipu.plan.rules.convolution import ROLES
 from meshipu.plan.timing import Bytes, Clock, steps_of
 from meshipu.plan.traffic import Scheduler
+
+# The allocator hands out a free block of up to twice the size asked for, rather than split it.
+ALLOCATOR_SLACK = 0.2
 
 
 class Footprint:
@@ -77,8 +80,9 @@ class Footprint:
             peaks = self.peaks(steps_of(body, self._scheduler), body.results)
             return {kernel.place: max(peaks.values(), default=0)}
         # A convolution works on copies of its tensors, in the blocked order that it needs.
+        # Devices that share cores take turns at that.
         copies = (*kernel.inputs, *kernel.outputs) if kernel.kind in ROLES else ()
-        return {kernel.place: sum(self._sizes[x] for x in copies)}
+        return {kernel.place: sum(self._sizes[x] for x in copies) // self._clock.sharers}
 
     def _pipeline(self, pipeline: Instruction) -> dict[int, int]:
         """One task is at work, while other micro-batches wait for their backward pass."""

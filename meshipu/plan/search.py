@@ -29,6 +29,7 @@ class Agenda:
         options: Micro-batches, and ways to save memory.
         batch: The number of examples.
         memory: What a device may hold.
+        pieces: How many pieces the stages share out.
         hides_waiting: As in `Clock`.
     """
 
@@ -38,6 +39,7 @@ class Agenda:
         options: Sequence[Pipelining],
         batch: int,
         memory: float,
+        pieces: int,
         hides_waiting: bool,
     ) -> None:
         self._limit = memory
@@ -54,7 +56,8 @@ class Agenda:
         padding = count * np.ceil(np.ceil(batch / count) / replicas) / rows
         passes = (x.products + x.examples) * padding + count * x.repeated
         passes = passes * np.where(recompute, 4 / 3, 1) + gathers * count * 1.5 * x.gradients
-        filling = 1 if hides_waiting else 1 + (stages - 1) / count
+        busiest = np.ceil(pieces / stages) * stages / pieces
+        filling = 1 if hides_waiting else busiest + (stages - 1) / count
         self._time = (passes * filling + x.gradients + x.update / slot_parts) / stages
         self._time_floor = x.products / stages * np.minimum(padding, 1)
 
@@ -80,10 +83,16 @@ class Agenda:
         small_enough = self._state <= max(self._limit, smallest)
         return self._open & (self._time_floor < slowest) & small_enough
 
-    def take(self, left: np.ndarray) -> Candidate:
-        """Removes the fastest that seems to fit, or else the smallest."""
+    def take(self, left: np.ndarray, postponed: Sequence[int] = ()) -> Candidate:
+        """Removes the fastest that seems to fit, or else the smallest.
+
+        The layouts at the `postponed` positions are taken only if no others seem to fit.
+        """
         memory = self._state + self._transient * self._ratios(self._memory_ratios)
         fitting = left & (memory <= self._limit)
+        others = fitting.copy()
+        others[list(postponed)] = False
+        fitting = others if others.any() else fitting
         if fitting.any():
             scores = np.where(fitting, self._time * self._ratios(self._time_ratios), np.inf)
         else:

@@ -81,19 +81,19 @@ class Clock:
 
     def __init__(self, hardware: Hardware, mesh: Mesh) -> None:
         self._hardware, self._mesh = hardware, mesh
-        self._sharers = hardware.sharers(mesh.size)
+        self.sharers = hardware.sharers(mesh.size)
         # A small op keeps one core busy, so devices wait for each other only if they are too many.
-        self._crowding = max(1.0, self._sharers / (hardware.shared_cores or 1))
+        self._crowding = max(1.0, self.sharers / (hardware.shared_cores or 1))
         # A stage that waits leaves its cores to the others.
-        self.hides_waiting = self._sharers == mesh.size
+        self.hides_waiting = self.sharers == mesh.size
 
     def arithmetic(self, operations: float, kind: str) -> float:
         hardware = self._hardware
         rate = hardware.convolution_flops if kind in ROLES else hardware.element_flops
-        return self._sharers * operations / (hardware.product_flops if kind == "contract" else rate)
+        return self.sharers * operations / (hardware.product_flops if kind == "contract" else rate)
 
     def memory(self, size: float) -> float:
-        return self._sharers * size / self._hardware.memory_bandwidth
+        return self.sharers * size / self._hardware.memory_bandwidth
 
     def latency(self, kernels: float, calls: float = 0) -> float:
         hardware = self._hardware
@@ -114,7 +114,7 @@ class Clock:
             "send": 0 if shared else 1,
         }.get(kind, others)
         rounds = self._crowding if shared else math.ceil(math.log2(members))
-        return count * rounds * link.latency + self._sharers * share * offered / link.bandwidth
+        return count * rounds * link.latency + self.sharers * share * offered / link.bandwidth
 
 
 class Timer:

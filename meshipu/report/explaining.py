@@ -21,7 +21,7 @@ from meshipu.named.mesh_plan import MeshPlan
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
-from meshipu.plan.footprint import Footprint
+from meshipu.plan.footprint import ALLOCATOR_SLACK, Footprint
 from meshipu.plan.hardware import Hardware, quietest_first
 from meshipu.plan.layout import Layout, Mesh, Pairs
 from meshipu.plan.passes import Pipelining
@@ -126,7 +126,9 @@ class Explainer:
                 if problems := layout_problems(layout, self.operations, strict, warn=True):
                     raise LayoutError(*problems)
                 plan = MeshPlan(self._whole, lambda: self.outline, layout, options, {})
-            return self._describe(plan, choice, layout, [str(x.message) for x in caught])
+            explanation = self._describe(plan, choice, layout, [str(x.message) for x in caught])
+            del plan  # Before the collector wakes up and searches it.
+        return explanation
 
     def _describe(
         self, plan: MeshPlan, choice: Choice, layout: Layout, notes: list[str]
@@ -152,6 +154,8 @@ class Explainer:
         held = [[0, 0] for _ in timing.loads]
         for variable in variables:
             held[variable.stage][variable.role == "optimizer"] += variable.bytes
+        for stage, own in enumerate(held):
+            peaks[stage] += int(ALLOCATOR_SLACK * (sum(own) + peaks[stage]))
         total = mesh.of_one_stage.size * sum(load.flops for load in timing.loads)
         mean, run = Load(), timing.pipeline
         for load in timing.loads:

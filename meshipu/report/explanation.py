@@ -69,7 +69,8 @@ class Stage:
 
     Attributes:
         weights: Weights and statistics.
-        activations: The predicted peak of all else: activations, gradients and buffers.
+        activations: The predicted peak of all else: activations, gradients, buffers, and what
+            the allocator wastes.
         flops: Floating-point operations in a step.
     """
 

@@ -26,7 +26,7 @@ from meshipu.report.profiles import Profile
 __all__ = ["plan_layouts"]
 
 # By default a search works out this many instructions in all, for no fewer and no more candidates.
-_INSTRUCTIONS, _FEWEST, _MOST = 120_000, 8, 200
+_INSTRUCTIONS, _FEWEST, _MOST = 120_000, 4, 200
 
 
 def plan_layouts(
@@ -52,7 +52,7 @@ def plan_layouts(
         devices: Their number, all of which are used. Or a mesh shape, to search only its rules.
         memory: The bytes that one device may hold. By default, what the hardware has.
         top: How many plans to return. Each has another mesh shape or other rules.
-        effort: The most candidates to work out in full. By default from 8 for the largest models
+        effort: The most candidates to work out in full. By default from 4 for the largest models
             to 200 for the smallest.
 
     Those of `micro_batches`, `schedule`, `recompute` and `shard_state` that are given are kept.
@@ -112,9 +112,10 @@ def search(
     batch = largest_batch(program)
     options = (fixed or Fixed()).options(batch)
     costs = [sketch.costs(layout, hardware) for layout in layouts]
-    agenda = Agenda(costs, options, batch or 1, limit, hardware.sharers(mesh.size) == mesh.size)
+    hides_waiting = hardware.sharers(mesh.size) == mesh.size
+    agenda = Agenda(costs, options, batch or 1, limit, _pieces(explainer), hides_waiting)
 
-    fitting: dict[Layout, Explanation] = {}
+    fitting: dict[int, Explanation] = {}  # The best for each layout, by its position.
     nearest, refusal, explained = None, None, 0
     while True:
         best = sorted(fitting.values(), key=lambda x: x.time.total)[:top]
@@ -123,17 +124,16 @@ def search(
         if explained == effort or not left.any():
             break
         explained += 1
-        candidate = agenda.take(left)
-        layout, chosen = layouts[candidate[0]], options[candidate[1]]
+        candidate = row, column = agenda.take(left, list(fitting) if len(best) < top else ())
         try:
-            found = explainer.explain(Choice.of(layout, chosen))
+            found = explainer.explain(Choice.of(layouts[row], options[column]))
         except LayoutError as error:
             refusal = error
             agenda.refuse(candidate)
             continue
         agenda.learn(candidate, found.time.total, found.memory)
         if found.memory <= limit:
-            fitting[layout] = min(fitting.get(layout, found), found, key=lambda x: x.time.total)
+            fitting[row] = min(fitting.get(row, found), found, key=lambda x: x.time.total)
         elif nearest is None or found.memory < nearest.memory:
             nearest = found
     if refusal and not (best or nearest):
@@ -166,10 +166,15 @@ def _layouts(explainer: Explainer, sketch: Sketch, devices: int | Mesh) -> Itera
         (name for name in lengths if lengths[name] > 1 and importance[name]),
         key=lambda name: (name != BATCH, -importance[name], name),
     )
-    weights = sum(role == "weight" for role in explainer.roles.values())
     return candidates.layouts(
         {name: lengths[name] for name in names[: candidates.MOST_DIMENSIONS]},
         [[dim.name for dim in shape] for shape in shapes],
         devices,
-        most_stages=len(explainer.outline.marks) + 1 if explainer.outline.marks else weights,
+        most_stages=_pieces(explainer),
     )
+
+
+def _pieces(explainer: Explainer) -> int:
+    """At most this many stages can have work."""
+    marks = explainer.outline.marks
+    return len(marks) + 1 if marks else sum(role == "weight" for role in explainer.roles.values())

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from meshipu import Hardware, Link, UserError, measure_hardware
@@ -19,6 +21,12 @@ def test_version_1_is_read(encoding, newline, tmp_path):
     assert profiles.read(tmp_path / "copy") == VERSION_1
 
 
+def test_pasted_spaces_and_a_missing_name_do_no_harm(tmp_path):
+    pasted = PROFILE.read_text().replace("name =", "# name =").replace(" ", "\xa0")
+    (tmp_path / "rack").write_text(pasted, "utf-8")
+    assert profiles.read(tmp_path / "rack") == dataclasses.replace(VERSION_1, name="rack")
+
+
 def test_what_is_written_is_read_again(tmp_path):
     (tmp_path / "copy").write_text(profiles.to_text(VERSION_1))
     assert profiles.read(tmp_path / "copy") == VERSION_1
@@ -37,6 +45,7 @@ def test_a_measured_profile_is_valid(tmp_path):
     [
         ("meshipu_hardware = 1", "", "no hardware profile"),
         ("meshipu_hardware = 1", "meshipu_hardware = 2", "has version 2"),
+        ("meshipu_hardware = 1", "meshipu_hardware = '1'", "without quotes"),
         ("memory = 2e9", "memory = 2,5e9", "not TOML.*line 4"),
         ("memory = 2e9", "memory = 80", "memory is 80; it must be a number of bytes"),
         ("memory = 2e9", "memory = '2GB'", "number of bytes"),

@@ -1,0 +1,139 @@
+"""Figures that can be worked out by hand, and how predictions follow the hardware."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+import tensorflow.compat.v1 as tf
+
+import meshipu
+from meshipu import LayoutError, UserError, mtf
+from meshipu.report import text
+from meshipu.report.explaining import Explainer
+from meshipu.report.explanation import Choice
+from tests.planning.support import CLUSTER, chain, rows
+
+B, INPUTS, D1, D2, D3 = 96, 50, 120, 70, 90
+SHARED = dataclasses.replace(CLUSTER, shared_cores=2, devices_per_host=None)
+# The first layer's input needs no gradient.
+FLOPS = 2 * B * (2 * INPUTS * D1 + 3 * D1 * D2 + 3 * D2 * D3)
+
+
+def explained(choice, hardware=CLUSTER):
+    return Explainer(chain(D1, D2, D3), rows(B, INPUTS), hardware=hardware).explain(choice)
+
+
+def test_one_device_repeats_and_sends_nothing():
+    x = explained(Choice())
+    assert (x.flops, x.repeated_share, x.collectives, x.pipeline) == (FLOPS, 0, (), None)
+    weights = 4 * (INPUTS * D1 + D1 * D2 + D2 * D3)
+    assert (x.stages[0].weights, x.stages[0].optimizer_state) == (weights, 2 * weights)
+    assert x.stages[0].activations > 4 * B * (D1 + D2 + D3)
+
+
+def test_work_that_an_axis_does_not_split_is_repeated():
+    x = explained(Choice("a:3", "d3:a"))
+    assert x.flops == 3 * FLOPS - 2 * (6 * B * D2 * D3)
+    assert x.repeated_share == pytest.approx(1 - FLOPS / x.flops)
+    assert {v.name: v.copies for v in x.variables if v.role == "weight"} == {
+        "w1": 3,
+        "w2": 3,
+        "w3": 1,
+    }
+
+
+def test_stages_send_each_micro_batch_on_and_back():
+    x = explained(Choice("stage:3", micro_batches=4))
+    sends = {(c.stage, c.bytes) for c in x.collectives if c.times == 4}
+    assert sends == {(0, B * D1), (1, B * D1), (1, B * D2), (2, B * D2)}
+    assert x.flops == FLOPS and x.pipeline.held == (3, 2, 1) and len(x.pipeline.spans) == 24
+    assert x.time.waiting > 0 and x.time.total > max(span.end for span in x.pipeline.spans)
+
+
+def test_devices_that_share_cores_are_no_faster_than_one():
+    split, one = Choice("a:2", "batch:a"), Choice()
+    assert explained(split).time.total < 0.7 * explained(one).time.total
+    assert explained(split, SHARED).time.total > explained(one, SHARED).time.total
+    idle = explained(Choice("a:2"), SHARED)
+    assert idle.time.compute == pytest.approx(2 * explained(one, SHARED).time.compute)
+    assert ["splits no dimension" in idle.notes[0], "share one host" in idle.notes[1]] == [True] * 2
+    assert explained(Choice("stage:2", micro_batches=2), SHARED).time.waiting == 0
+
+
+def test_a_collective_takes_the_link_that_it_crosses():
+    for count, link, rounds in (2, CLUSTER.inside_host, 1), (4, CLUSTER.between_hosts, 2):
+        x = explained(Choice(f"a:{count}", "batch:a"))
+        ring = 2 * (count - 1) / count * sum(c.bytes for c in x.collectives) / link.bandwidth
+        waits = len(x.collectives) * rounds * link.latency
+        assert x.time.communication == pytest.approx(ring + waits)
+    with pytest.raises(UserError, match=r"several hosts of 2.*\[between_hosts\]"):
+        explained(Choice("a:4", "batch:a"), dataclasses.replace(CLUSTER, between_hosts=None))
+
+
+def test_options_that_save_memory_show_it():
+    explainer = Explainer(chain(*[64] * 12), rows(4096, 64), hardware=CLUSTER)
+    plain = explainer.explain(Choice("a:2", "batch:a"))
+    for option, share in ({"micro_batches": 8}, 1 / 3), ({"recompute": True}, 0.7):
+        assert explainer.explain(Choice("a:2", "batch:a", **option)).memory < share * plain.memory
+    (sharded,) = explainer.explain(Choice("a:2", "batch:a", shard_state="optimizer")).stages
+    assert 2 * sharded.optimizer_state == plain.stages[0].optimizer_state
+    assert explainer.explain(Choice("a:2", "batch:a")) == plain
+
+
+def test_terabytes_on_a_thousand_devices_make_no_ops():
+    graphs = []
+
+    def model(mesh, features):
+        graphs.append(tf.get_default_graph())
+        return chain(2**20, 2**20)(mesh, features)
+
+    batch, init = (tf.TensorSpec([2**16, 2**20]), None), mtf.Variable.__init__
+    x = meshipu.explain(model, batch, "a:32,b:32", "batch:a,d1:b", hardware=CLUSTER)
+    assert x.stages[0].weights == 2 * 4 * 2**40 // 32
+    assert len(graphs[0].get_operations()) < 20
+    assert mtf.Variable.__init__ is init
+
+
+def test_a_model_may_still_use_tensorflow_variables():
+    def model(mesh, features):
+        scale = tf.get_variable("scale", [], trainable=False)
+        output = chain(4)(mesh, features * scale)
+        tf.summary.histogram("w", mesh.graph.trainable_variables[0].get_master())
+        return output
+
+    assert meshipu.explain(model, rows(2, 3)).variables[0].name == "w1"
+
+
+def test_json_and_text_hold_the_figures():
+    x = explained(Choice("stage:2,a:2", "d1:a", micro_batches=2))
+    stored = json.loads(x.to_json())
+    assert (stored["format"], stored["version"]) == ("meshipu-explanation", 1)
+    assert (stored["memory"], stored["step_seconds"]) == (x.memory, x.time.total)
+    assert stored["variables"][0]["dims"][1] == {"name": "d1", "size": D1, "axis": "a", "parts": 2}
+    for part in "inputs 50, d1 60 of 120", "stage 1  .  F0 B0", text.size(x.memory), "all_reduce":
+        assert part in str(x)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"mesh_shape": "a:2", "layout": "batch:a,d1:a"}, LayoutError, "both split"),
+        ({"mesh_shape": "stage:8"}, LayoutError, "fewer stages"),
+        ({"micro_batches": 7}, LayoutError, "batch of 6"),
+        ({"hardware": 3}, UserError, "path of a profile"),
+        ({"batch": rows(6, 3)[0]}, UserError, "as a pair"),
+        ({"batch": (tf.TensorSpec([None, 3]), None)}, UserError, "every size"),
+    ],
+)
+def test_mistakes_are_named(arguments, error, words):
+    with pytest.raises(error, match=words):
+        meshipu.explain(chain(4, 5), **{"batch": rows(6, 3), **arguments})
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "planning.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    Path("cluster.toml").write_text(re.search("```toml\n(.*?)```", page, re.DOTALL)[1])
+    exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], {})
