@@ -53,8 +53,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("retry", False, text, flag_values=values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
     for flag in _training_only():
-        flag.help, flag.default = "Accepted so that a flag file for training works; not used.", None
+        flag.help = "Accepted so that a flag file for training works; not used."
         values[flag.name] = flag
+        values.set_default(flag.name, None)
 
 
 def _training_only() -> list[flags.Flag]:

@@ -166,7 +166,7 @@ def _call(words: Sequence[str], log_file: Path, timeout: float) -> int | None:
     """Runs `meshipu` and returns its status, or None if time ran out. It leaves no process."""
     with log_file.open("wb") as output:
         child = processes.start(
-            [sys.executable, "-m", "meshipu", *words],
+            [sys.executable, "-P", "-m", "meshipu", *words],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -35,7 +35,7 @@ def render(explanation: Explanation) -> str:
         tag("title", title),
         style,
     ]
-    flags = [[tag("code", flag), " "] for flag in x.choice.flags if not flag.endswith("=")]
+    flags: Content = [[tag("code", flag), " "] for flag in x.choice.flags if not flag.endswith("=")]
     body = [
         tag("header", tag("h1", title), tag("p", flags, class_="flags")),
         _figures(x),
@@ -136,7 +136,9 @@ def _cards(variables: Sequence[Slice], x: Explanation, colours: Colours) -> list
         return tag("span", words, class_=f"parted {colours[dim.axis]}", title=f"over {dim.axis}")
 
     def card(name: str, stage: str, dims: Sequence[Dim], held: int, copies: int, n: int) -> Element:
-        shape = [[f" {_TIMES} " if i else "", dimension(dim)] for i, dim in enumerate(dims)]
+        shape: Content = [
+            [f" {_TIMES} " if i else "", dimension(dim)] for i, dim in enumerate(dims)
+        ]
         facts = [
             f"{n} {_TIMES} {text.size(held)}" if n > 1 else text.size(held),
             f"{copies:,} copies" if copies > 1 else "",
@@ -235,7 +237,7 @@ def _collectives(x: Explanation, colours: Colours) -> Element:
     ]
 
     def table(rows: Sequence[Element]) -> Element:
-        headings = [
+        headings: Content = [
             (tag("th", name) for name in ("Kind", "Axis", "Operation")),
             (tag("th", name, class_="right") for name in ("Stage", "Times", "Each sends")),
             tag("th", "In a step"),

@@ -53,8 +53,8 @@ def _legend(sweep: Sweep) -> Iterator[Element]:
 
 def _heading(trial: Trial, top: int) -> Iterator[Element]:
     yield tag("path", d=f"M{_MARGIN} {top - 8}H{_WIDTH - _MARGIN}", stroke=_RULE)
-    label = [tag("title", trial.label), shorten(trial.label, 112)]
-    yield tag("text", label, x=_MARGIN, y=top + 9, font_family="ui-monospace, monospace")
+    label = tag("title", trial.label), shorten(trial.label, 112)
+    yield tag("text", *label, x=_MARGIN, y=top + 9, font_family="ui-monospace, monospace")
     if trial.status != OK:
         yield tag(
             "text", tag("title", trial.message), trial.status, x=_MARGIN, y=top + 26, fill=_FAULT

@@ -1,6 +1,8 @@
 import csv
+import functools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -181,7 +183,10 @@ def test_it_survives_errors_crashes_and_a_lack_of_memory(cli):
 def test_ctrl_c_keeps_the_results_and_leaves_no_process(cli):
     Path("troubled.py").write_text(TROUBLED)
     words = [*TOY, "--model=troubled.py:model", "--try=mesh_shape=", "--sweep_dir=out"]
-    with subprocess.Popen([*MESHIPU, *words, "--try=mesh_shape=hangs:1"]) as sweep:
+    command = [*MESHIPU, *words, "--try=mesh_shape=hangs:1", "--timeout=200"]
+    # A shell's background jobs ignore SIGINT, and so would their children.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, preexec_fn=heed) as sweep:
         while sweep.poll() is None and not os.path.exists("pids"):
             time.sleep(0.1)
         sweep.send_signal(signal.SIGINT)
@@ -190,6 +195,14 @@ def test_ctrl_c_keeps_the_results_and_leaves_no_process(cli):
     resumed = cli(*words)
     assert "already has 1 of the 1" in resumed.err
     assert [trial["status"] for trial in resumed.json["trials"]] == ["ok"]
+
+
+@pytest.mark.full
+def test_the_manuals_sweeps_find_their_layouts(cli, started):
+    manual = Path(__file__).parents[2].joinpath("docs", "sweeps.md").read_text()
+    for command in re.findall("^meshipu (sweep .*)", manual, re.MULTILINE):
+        cli(*command.split())
+    assert len(started) == 5 + 2 + 2
 
 
 @pytest.mark.full
