@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -22,20 +23,22 @@ from meshipu.runtime.servers import workers
 
 def status(pid: int, field: str) -> int:
     """One of the sizes that Linux reports for a process, in bytes."""
-    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kilobytes) * 1024
 
 
 class Watch(tf.train.SessionRunHook):
     """Asks each device how large its variables are, and times the steps."""
 
     def __init__(self) -> None:
-        self.losses, self.seconds = [], []
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
 
     def begin(self) -> None:
         variables = [x for x in tf.global_variables() if hasattr(x, "storage")]
         self.parameters = sum(x.shape.num_elements() for x in tf.trainable_variables())
         self.state = sum(x.shape.num_elements() * x.dtype.size for x in variables)
-        self._sizes = {}
+        self._sizes: dict[str, list[Any]] = {}
         for variable in variables:
             for copies in variable.storage.copies.values():
                 for device, handle in copies.items():
@@ -43,14 +46,14 @@ class Watch(tf.train.SessionRunHook):
                         entries = tf.reduce_prod(tf.raw_ops.VariableShape(input=handle))
                     self._sizes.setdefault(device, []).append(entries * variable.dtype.size)
 
-    def after_create_session(self, session, coord) -> None:
+    def after_create_session(self, session: Any, coord: Any) -> None:
         self.held = [sum(map(int, own)) for own in session.run(list(self._sizes.values()))]
 
-    def before_run(self, run_context):
+    def before_run(self, run_context: Any) -> Any:
         self._start = time.perf_counter()
         return tf.train.SessionRunArgs(self.loss)
 
-    def after_run(self, run_context, run_values) -> None:
+    def after_run(self, run_context: Any, run_values: Any) -> None:
         self.seconds.append(time.perf_counter() - self._start)
         self.losses.append(float(run_values.results))
 
@@ -63,14 +66,14 @@ def measure(params: dict, batch_size: int, steps: list[int], options: dict) -> d
     shape = sum(steps) * batch_size, params["length"] + 1
     tokens = np.random.default_rng(0).integers(256, size=shape, dtype=np.int32)
 
-    def batches():
+    def batches() -> Any:
         examples = tf.data.Dataset.from_tensor_slices((tokens[:, :-1], tokens[:, 1:]))
         return examples.batch(batch_size, drop_remainder=True)
 
     layout = (f"replica:{count}", "batch:replica") if count else (None, None)
     named, watch = meshipu.model_fn(recipes.load("gpt"), *layout, **options), Watch()
 
-    def model_fn(features, labels, mode, params, config):
+    def model_fn(features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
         spec = named(features, labels, mode, params, config)
         watch.loss = spec.loss
         return spec

@@ -76,7 +76,7 @@ def check_layouts(
         )
     results = []
     for layout in wanted:
-        logger.info("Checking %s on the mesh %s.", layout.rules_text, layout.mesh)
+        logger.info("Checking %s on the mesh %s.", layout.rules_text or "no rules", layout.mesh)
         try:
             results.append(compare(one, Run(build, layout, seed, pipelining), arrays, tolerance))
         except tf.errors.InvalidArgumentError as error:

@@ -1,12 +1,13 @@
 """The part of a graph that lies on one mesh, from its translation to its TensorFlow ops."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from meshipu.engine.executor import Executor, Run
-from meshipu.errors import UserError
+from meshipu.errors import LayoutWarning, UserError
 from meshipu.named import hosts, pipelines
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.mesh_plan import MeshPlan
@@ -36,6 +37,13 @@ class MeshProgram(MeshPlan):
         homes = {v: places.index(devices) for v, devices in held.items() if devices in places}
         outline = functools.partial(pipelines.outline_of, graph, operations)
         super().__init__(whole, outline, impl.plan, options, homes)
+        overlaps = len(places) > 1 and options.micro_batches > 1
+        if whole.writes and options.schedule != Pipelining.schedule and not overlaps:
+            message = (
+                f"The schedule {options.schedule!r} has no effect: it orders several micro-batches "
+                "over several stages. Add a `stage` axis and micro_batches, or drop it."
+            )
+            warnings.warn(message, LayoutWarning, stacklevel=2)
         hosts.keep_busiest_inside(impl, self._training_traffic)
         self._storages = {v: self._place(v, self.reads[v], seed) for v in whole.stored}
         devices = [device for stage in impl.stage_devices for device in stage]

@@ -117,6 +117,7 @@ class Layout:
         return [
             f"Mesh axis {axis!r} splits no dimension, so its {size} devices repeat the same work. "
             f"Add a rule such as 'batch:{axis}', or drop the axis."
+            + (f" A pipeline's axis is {STAGE_AXIS!r}." if suggest(axis, [STAGE_AXIS]) else "")
             for axis, size in self.mesh.of_one_stage.axes
             if size > 1 and axis not in used
         ]

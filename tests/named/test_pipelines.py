@@ -241,6 +241,20 @@ def test_a_stage_without_work_is_pointed_out():
         meshipu.Lowering(m.graph, {m.mesh: meshipu.MeshImpl("stage:3", "")})
 
 
+@pytest.mark.parametrize(
+    ("mesh_shape", "options", "message"),
+    [
+        ("stage:2", {"schedule": "grouped"}, "'grouped' has no effect"),
+        ("", {"schedule": "sequential", "micro_batches": 2}, "'sequential' has no effect"),
+        ("stages:2", {}, "A pipeline's axis is 'stage'"),
+    ],
+)
+def test_a_pipeline_that_is_none_is_pointed_out(mesh_shape, options, message):
+    with Tied() as m, pytest.warns(LayoutWarning, match=message):
+        m.minimize(m.loss, SGD)
+        meshipu.Lowering(m.graph, {m.mesh: meshipu.MeshImpl(mesh_shape, "")}, **options)
+
+
 def test_two_optimizers_need_only_their_own_inputs():
     with Model() as m:
         fed = [tf.placeholder(tf.float32, INPUTS.shape) for _ in range(2)]
