@@ -106,8 +106,8 @@ def accuracy(model: str, hardware: Hardware, folder: Path) -> None:
             sys.exit(f"{x.label} has no result: {x.status}. {x.message}")
         errors.append(x.predicted_memory / x.memory - 1)
         times.append((x.predicted_step_seconds, x.step_seconds, x.label))
-        figures = (1e3 * x.step_seconds, 1e3 * x.predicted_step_seconds)
-        figures += (x.memory / 1e6, x.predicted_memory / 1e6)
+        figures = [1e3 * x.step_seconds, 1e3 * x.predicted_step_seconds]
+        figures += [x.memory / 1e6, x.predicted_memory / 1e6]
         print(f"| {x.label} | {' | '.join(f'{y:.1f}' for y in figures)} | {errors[-1]:+.0%} |")
     (_, chosen, label), best = min(times), times[0][1]
     within = sum(abs(error) <= 0.25 for error in errors)

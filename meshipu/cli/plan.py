@@ -9,6 +9,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from absl import flags
 
@@ -62,7 +63,7 @@ def run(values: flags.FlagValues) -> int:
         raise UserError("Say how many devices there are, with --devices=N.")
     if values.layout and not options.is_auto(values):
         log.info("The plan chooses the rules, so it ignores --layout.")
-    values.layout = None
+    values["layout"].value = None
     output = explain.check_output(options.path(values, "output"))
     request = Request(values)
     job = jobs.create(options.job(values))
@@ -117,7 +118,7 @@ def with_best_layout(job: jobs.Job, request: Request) -> jobs.Job:
     best = ranking.best[0]
     seconds, chosen = text.duration(best.time.total), " ".join(best.choice.flags)
     log.info("Chose %s, with a predicted step of %s.", chosen, seconds)
-    changed = {
+    changed: dict[str, Any] = {
         name: value if (value := getattr(best.choice, name)) != getattr(Choice, name) else None
         for name in options.PIPELINING
     }

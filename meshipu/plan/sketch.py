@@ -25,6 +25,10 @@ Totals = dict[Dimensions, float]
 Move = tuple[str, Dimensions, Dimensions]
 
 
+def _no_totals() -> Totals:
+    return collections.defaultdict(float)
+
+
 class Costs(NamedTuple):
     """Seconds and bytes of one device, if it did the work of all stages on the whole batch.
 
@@ -61,7 +65,7 @@ class Sketch:
     def __init__(
         self, program: Sequence[Instruction], gradients: Container[str], roles: Mapping[Any, str]
     ) -> None:
-        self._totals: dict[Any, Totals] = collections.defaultdict(collections.Counter)
+        self._totals: dict[Any, Totals] = collections.defaultdict(_no_totals)
         self._moves: dict[Move, list[int]] = {}  # How many there are, and their bytes.
         self._kernels = 0
         self._narrowed: tuple[frozenset[str], Any] | None = None
@@ -114,7 +118,7 @@ class Sketch:
         def kept(dims: Dimensions) -> Dimensions:
             return frozenset(dim for dim in dims if dim.name in names)
 
-        totals: dict[str, Totals] = collections.defaultdict(collections.Counter)
+        totals: dict[str, Totals] = collections.defaultdict(_no_totals)
         for what, table in self._totals.items():
             for dims, amount in table.items():
                 totals[what][kept(dims)] += amount

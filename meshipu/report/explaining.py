@@ -144,7 +144,7 @@ class Explainer:
             place = plan.stages[write.attrs["targets"][0][0]]
             steps.append(dataclasses.replace(write, place=place))
 
-        sent: dict[str, int] = collections.Counter()
+        sent: collections.Counter[str] = collections.Counter()
         for collective in collectives:
             sent.update(dict.fromkeys(collective.axes, collective.bytes * collective.times))
         clock, sizes = Clock(self.hardware, quietest_first(layout, sent)), Bytes()
