@@ -13,7 +13,7 @@ TOY = ["--model=toy", "--params=hidden=3000", "--batch_size=4", f"--hardware={PR
 def test_explain_takes_a_flag_file_for_training(cli):
     out = cli("explain", "--flagfile=mnist", "--html=page.html").out
     assert "hidden 128 of 256" in out and "Predicted step time" in out
-    assert "hidden/kernel" in Path("page.html").read_text()
+    assert "filters_2" in Path("page.html").read_text()
     assert "adam_m" in cli("explain", "--model=toy", "--all").out
     assert [path.name for path in Path().iterdir()] == ["page.html"]
 
