@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from meshipu.cli.main import main
 from meshipu.cluster import health
@@ -47,7 +48,7 @@ def _has_lost_worker(cluster: Cluster) -> bool:
     return bool(servers and servers.workers() and any(map(health.probe, cluster.workers)))
 
 
-def _leave_now(status: int) -> None:
+def _leave_now(status: int) -> NoReturn:
     """After a failure, freeing a session may wait forever for its servers."""
     sys.stdout.flush()
     sys.stderr.flush()
@@ -57,7 +58,7 @@ def _leave_now(status: int) -> None:
 if __name__ == "__main__":
     outcome = 1
     # The first handler to be registered is the last to run.
-    atexit.register(lambda: outcome and _leave_now(outcome))
+    atexit.register(lambda: _leave_now(outcome) if outcome else None)
     try:
         outcome = control(Cluster.from_json(sys.argv[1]), float(sys.argv[2]), sys.argv[3:])
     except SystemExit as request:

@@ -119,7 +119,8 @@ class _Supervisor:
                 return status if status >= 0 else 128 - status
             if status == FAULT:
                 errors = map(health.probe, cluster.workers)
-                _check(cluster, workers, [e and f"is lost ({health.reason(e)})" for e in errors])
+                problems = [f"is lost ({health.reason(e)})" if e else None for e in errors]
+                _check(cluster, workers, problems)
                 raise _Fault("A connection within the cluster broke, though each worker answers")
             if status < 0:
                 raise _Fault(f"The controller {processes.ending(status)}")

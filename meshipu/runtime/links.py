@@ -41,10 +41,15 @@ class LinkWatch:
                     self._from_all[name] = tf.add_n(list(self._own.values()))
             self._session = tf.Session()
         self._stopped = threading.Event()
-        thread = threading.Thread(target=self._watch, daemon=True)
-        thread.start()
-        # A thread that is inside TensorFlow when Python shuts down aborts the process.
-        atexit.register(lambda: (self._stopped.set(), thread.join(), self._session.close()))
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+        atexit.register(self._stop)
+
+    def _stop(self) -> None:
+        """A thread that is inside TensorFlow when Python shuts down aborts the process."""
+        self._stopped.set()
+        self._thread.join()
+        self._session.close()
 
     def _watch(self) -> None:
         whole_at = time.monotonic()
