@@ -62,7 +62,7 @@ class Pipeline:
     def trace(self, path: str | None) -> dict[str, Any]:
         """Traces a step, and finds when each stage was inside a forward or a backward pass."""
         metadata = tf.RunMetadata()
-        self._session.run(*self._run, options=trace.OPTIONS, run_metadata=metadata)
+        self._session.run(*self._run, options=trace.run_options(), run_metadata=metadata)
         events = trace.events(metadata, self._labels)
         if path:
             Path(path).write_text(trace.to_json(events))

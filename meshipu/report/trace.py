@@ -11,9 +11,8 @@ import tensorflow.compat.v1 as tf
 from meshipu.engine.labels import Label, Labels
 from meshipu.estimator.run import Run
 from meshipu.plan.program import COLLECTIVES
+from meshipu.runtime import servers
 from meshipu.runtime.devices import describe
-
-OPTIONS = tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE)
 
 _SLOT = re.compile(r"(?:^|/)stage_(\d+)_([FB])(?:_\d+)?/")
 _KERNEL = re.compile(r" = (\w+)\(")
@@ -45,8 +44,13 @@ class Event(NamedTuple):
     details: dict[str, Any]
 
 
+def run_options() -> Any:
+    """Asks for a trace. Workers send none at the lighter level."""
+    return tf.RunOptions(trace_level="FULL_TRACE" if servers.workers() else "SOFTWARE_TRACE")
+
+
 def events(metadata: Any, labels: Labels) -> list[Event]:
-    """Reads the `tf.RunMetadata` of one run with `OPTIONS`, of a graph built under `labels`."""
+    """Reads the `tf.RunMetadata` of one run with `run_options`, of a graph made under `labels`."""
     return [x for stats in metadata.step_stats.dev_stats for x in _of_device(stats, labels)]
 
 
@@ -137,7 +141,8 @@ class TraceHook(tf.train.SessionRunHook):
         Run.current().period = 1
 
     def before_run(self, run_context: Any) -> tf.train.SessionRunArgs:
-        return tf.train.SessionRunArgs([], options=OPTIONS if self._count in self._calls else None)
+        options = run_options() if self._count in self._calls else None
+        return tf.train.SessionRunArgs([], options=options)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         self.events += events(run_values.run_metadata, self._labels)

@@ -1,12 +1,14 @@
 import collections
 import itertools
 import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.cli.runs import losses, weights
+from tests.cli.runs import MESHIPU, losses, weights
+from tests.cluster.running import require_namespaces
 
 # Four layers that are alike, so that their stages would share functions.
 LAYERS = """
@@ -120,6 +122,16 @@ def test_a_pipeline_shows_its_passes_in_the_timetables_order(cli):
     for event in devices["CPU:0"]:
         if products([event]):
             assert sum(start <= event["ts"] <= end for start, end in passes) == 1
+
+
+@pytest.mark.full
+def test_each_worker_has_its_own_track():
+    require_namespaces()
+    words = ["--mesh_shape=a:2", "--layout=batch:a", "--train_steps=1", "--model_dir=run"]
+    subprocess.run([*MESHIPU, *TRAIN, *words, "--processes=2", "--profile"], check=True)
+    devices = by_device("run/trace-1.json")
+    for worker in range(2):
+        assert products(devices[f"worker {worker}'s CPU:0"])[0].startswith("up_0")
 
 
 def test_an_ipu_pipeline_shows_its_own_op_names_on_each_shard(cli):
