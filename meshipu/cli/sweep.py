@@ -58,7 +58,7 @@ def define_flags(values: flags.FlagValues) -> None:
         values.set_default(flag.name, None)
 
 
-def _training_only() -> list[flags.Flag]:
+def _training_only() -> list[Any]:
     everything, shared = flags.FlagValues(), flags.FlagValues()
     train.define_flags(everything)
     options.define_job(shared)
