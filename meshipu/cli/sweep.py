@@ -58,7 +58,7 @@ def define_flags(values: flags.FlagValues) -> None:
         values.set_default(flag.name, None)
 
 
-def _training_only() -> list[Any]:
+def _training_only() -> list[flags.Flag]:
     everything, shared = flags.FlagValues(), flags.FlagValues()
     train.define_flags(everything)
     options.define_job(shared)
@@ -70,7 +70,8 @@ def run(values: flags.FlagValues) -> int:
     searches = bool(values.devices) or options.is_auto(values)
     _check(values, bool(layouts), searches)
     if values.devices:
-        values.mesh_shape = None  # It is among the layouts, and the search is for other meshes too.
+        # The mesh is among the layouts, and the search is for other meshes too.
+        values["mesh_shape"].value = None
     request, hardware = plan.Request(values), profiles.resolve(options.path(values, "hardware"))
     if unused := options.given(values, *(flag.name for flag in _training_only())):
         names = ", ".join(f"--{name}" for name in unused)
