@@ -1,8 +1,8 @@
 """Prints the tables of docs/pipelines.md. Run it on an otherwise idle machine with two cores.
 
 As in `benchmarks.run`, each contestant lives in its own process, they take turns, and each ratio
-is the median over the rounds. With one thread for each kernel, only the schedule can bring the
-second core into play.
+is the median over the rounds. Sequential also runs on two cores, to show how much of the gain a
+stage's own ops could have had from the second.
 """
 
 import argparse

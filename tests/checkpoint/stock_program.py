@@ -42,7 +42,8 @@ def stock_model_fn(features, labels, mode, config):
     loss, optimizer = loss_and_optimizer(mesh, features, labels)
     variables = graph.trainable_variables
     gradients = mtf.gradients([loss], [variable.value for variable in variables])
-    updates = optimizer.apply_grads(gradients, variables)
+    # Stock may update one variable while another's gradient has yet to read it.
+    updates = optimizer.apply_grads([mtf.depend(x, gradients) for x in gradients], variables)
     impl = mtf.placement_mesh_impl.PlacementMeshImpl("all:2", "hidden:all", ["", ""])
     lowering = mtf.Lowering(graph, {mesh: impl}, autostack=False)
     tf_loss, restore = lowering.export_to_tf_tensor(loss), mtf.MtfRestoreHook(lowering)
@@ -62,7 +63,6 @@ def stock_model_fn(features, labels, mode, config):
 def main(arguments):
     losses = []
     for folder, steps in zip(arguments[::2], arguments[1::2]):
-        # From some initial weights, nine steps amplify rounding beyond what the test allows.
         config = tf.estimator.RunConfig(tf_random_seed=0)
         estimator = tf.estimator.Estimator(stock_model_fn, folder, config)
         before = estimator.evaluate(input_fn, steps=1)["loss"]

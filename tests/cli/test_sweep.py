@@ -1,5 +1,4 @@
 import csv
-import functools
 import json
 import os
 import re
@@ -184,9 +183,7 @@ def test_ctrl_c_keeps_the_results_and_leaves_no_process(cli):
     Path("troubled.py").write_text(TROUBLED)
     words = [*TOY, "--model=troubled.py:model", "--try=mesh_shape=", "--sweep_dir=out"]
     command = [*MESHIPU, *words, "--try=mesh_shape=hangs:1", "--timeout=200"]
-    # A shell's background jobs ignore SIGINT, and so would their children.
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, preexec_fn=heed) as sweep:
+    with subprocess.Popen(command) as sweep:
         while sweep.poll() is None and not os.path.exists("pids"):
             time.sleep(0.1)
         sweep.send_signal(signal.SIGINT)
