@@ -55,7 +55,8 @@ def read(path: str | os.PathLike[str]) -> Hardware:
     table["name"] = table.get("name") or os.path.basename(path)
     if problems := list(_problems(table, Hardware, "")):
         raise UserError("\n  - ".join([f"The hardware profile {path} is wrong:", *problems]))
-    return Hardware(**table | {name: Link(**table[name]) for name in _LINKS if name in table})
+    table.update({name: Link(**table[name]) for name in _LINKS if name in table})
+    return Hardware(**table)
 
 
 def _problems(table: Mapping[str, Any], kind: type, prefix: str) -> Iterator[str]:
