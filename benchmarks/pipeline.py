@@ -63,8 +63,8 @@ def time_schedules(rounds: int, trace: str | None) -> None:
 
 
 def measure_memory() -> None:
-    counts, rows = (4, 8, 16, 32), []
-    for schedule, recompute in (("interleaved", False), ("interleaved", True), ("grouped", False)):
+    counts, rows = (4, 32), []
+    for schedule, recompute in (("interleaved", False), ("interleaved", True)):
         rows.append([f"{schedule}{', recomputing' * recompute}"])
         for count in counts:
             with launch(2, schedule=schedule, micro_batches=count, recompute=recompute) as worker:
