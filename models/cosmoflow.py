@@ -14,6 +14,7 @@ import meshipu
 from meshipu import UserError, ipu
 from meshipu.data import Data, Examples, read_arrays
 
+from ._common import enforce
 from ._ipu import spread
 
 PARAMS: dict[str, Any] = {
@@ -129,10 +130,7 @@ def _check(params: Mapping[str, Any]) -> None:
         ("learning_rate", params["learning_rate"] > 0, "above 0"),
         ("dropout", 0 <= params["dropout"] < 1, "at least 0 and below 1"),
     ]
-    if problems := [
-        f"Parameter {n} is {params[n]!r}; it must be {r}." for n, ok, r in rules if not ok
-    ]:
-        raise UserError(" ".join(problems))
+    enforce(params, rules)
 
 
 def loop(

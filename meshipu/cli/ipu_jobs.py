@@ -10,9 +10,9 @@ from meshipu.cli.jobs import Job, in_order
 from meshipu.cli.recipes import TrainingLoop
 from meshipu.data import Examples
 from meshipu.errors import UserError, suggest
+from meshipu.ipu._core.placement import ipus_for
+from meshipu.ipu._estimation.stepwise import StepwiseEstimator, StepwisePipelineEstimator
 from meshipu.ipu.config import IPUConfig
-from meshipu.ipu.estimation.call import ipus_for
-from meshipu.ipu.estimation.stepwise import StepwiseEstimator, StepwisePipelineEstimator
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
 
 _AXES = ("replica", "ipu")

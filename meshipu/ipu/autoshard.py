@@ -13,7 +13,7 @@ from meshipu.compat.graphs import colocated_with
 from meshipu.compat.tags import forward_op
 from meshipu.errors import UserError
 from meshipu.ipu import sharding
-from meshipu.ipu.core import binding, markers, tags
+from meshipu.ipu._core import binding, markers, tags
 from meshipu.plan.cuts import balanced_cuts, pieces_between
 
 __all__ = ["automatic_sharding", "ipu_autoshard"]

@@ -7,8 +7,8 @@ import numbers
 from typing import Any
 
 from meshipu.errors import UserError
-from meshipu.ipu.core import system
-from meshipu.ipu.option_tree import Option, OptionTree
+from meshipu.ipu._core import system
+from meshipu.ipu._option_tree import Option, OptionTree
 
 __all__ = [
     "DeviceConnectionType",

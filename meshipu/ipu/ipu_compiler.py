@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshipu.errors import UserError
-from meshipu.ipu.core import markers, tags, tracing
+from meshipu.ipu._core import markers, tags, tracing
 
 __all__ = ["compile"]
 

@@ -11,11 +11,11 @@ from meshipu.errors import UserError
 from meshipu.estimator.arguments import call_with, parameters_of
 from meshipu.estimator.run import check_count
 from meshipu.ipu import loops
+from meshipu.ipu._core.placement import ipus_for
+from meshipu.ipu._estimation import reports
+from meshipu.ipu._estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator
+from meshipu.ipu._estimation.call import Call, Loop, refuse_step_writes, shards_used
 from meshipu.ipu.autoshard import automatic_sharding
-from meshipu.ipu.core import markers
-from meshipu.ipu.estimation import reports
-from meshipu.ipu.estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator
-from meshipu.ipu.estimation.call import Call, Loop, ipus_for, refuse_step_writes, shards_used
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.scopes import ipu_shard
 from meshipu.runtime.host_ops import ancestors
@@ -91,9 +91,11 @@ class IPUEstimator(LoopEstimator):
         train_batch_size: int | None = None,
         eval_batch_size: int | None = None,
         predict_batch_size: int | None = None,
-        **arguments: Any,
+        *,
+        seed: int | None = None,
+        settings: Any = None,
     ) -> None:
-        super().__init__(model_fn, model_dir, config, params, warm_start_from, **arguments)
+        super().__init__(model_fn, model_dir, config, params, warm_start_from, seed, settings)
         if "features" not in parameters_of(model_fn):
             raise UserError(
                 f"model_fn ({model_fn}) must include features argument. For one that returns an "
@@ -195,13 +197,6 @@ class IPUEstimator(LoopEstimator):
             logger.warning("The model uses only %d of its %d shards.", used, shards)
         with ipu_shard(shards - 1):
             return tf.nest.map_structure(tf.identity, tensors)
-
-    def _check_replication(self, ops: Sequence[tf.Operation]) -> None:
-        if self._options.num_replicas > 1 and not markers.meets_replicas(ops):
-            raise UserError(
-                "This is not a valid replicated training graph: nothing sums or averages over the "
-                "replicas, so each would learn alone. Wrap the optimizer in CrossReplicaOptimizer."
-            )
 
 
 def shard_automatically(shards: int, features: Any, result: tf.Tensor) -> None:

@@ -8,8 +8,8 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.datasets import next_element, with_own_threads
 from meshipu.compat.variables import named_handle
 from meshipu.errors import UserError
-from meshipu.ipu.core import arguments, binding, feeds, tracing
-from meshipu.ipu.core.markers import Feed, mark
+from meshipu.ipu._core import arguments, binding, feeds, tracing
+from meshipu.ipu._core.markers import Feed, mark
 from meshipu.runtime.functions import Slices
 
 __all__ = ["IPUInfeedQueue"]

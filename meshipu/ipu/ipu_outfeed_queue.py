@@ -9,8 +9,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.variables import named_handle
 from meshipu.errors import UserError
-from meshipu.ipu.core import binding, feeds, host, tracing
-from meshipu.ipu.core.markers import Feed, mark
+from meshipu.ipu._core import binding, feeds, host, tracing
+from meshipu.ipu._core.markers import Feed, mark
 from meshipu.runtime import control_flow
 from meshipu.runtime.functions import Slices, Tensor
 
@@ -51,10 +51,6 @@ class IPUOutfeedQueue:
         if self._options.get("buffer_depth", 1) < 1:
             raise UserError("Outfeed buffer depth cannot be less than 1.")
         self._channels: weakref.WeakKeyDictionary[Any, _Channel] = weakref.WeakKeyDictionary()
-
-    @property
-    def mode(self) -> IPUOutfeedMode:
-        return self._mode
 
     @property
     def enqueued(self) -> bool:

@@ -10,9 +10,10 @@ from meshipu.checkpoint.files import PathLike
 from meshipu.errors import UserError
 from meshipu.estimator.arguments import call_with, parameters_of
 from meshipu.estimator.run import check_count
-from meshipu.ipu.estimation import reports
-from meshipu.ipu.estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator
-from meshipu.ipu.estimation.call import Call, Loop, Results, refuse_step_writes
+from meshipu.ipu._core.arguments import as_list
+from meshipu.ipu._estimation import reports
+from meshipu.ipu._estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator
+from meshipu.ipu._estimation.call import Call, Loop, Results, refuse_step_writes
 from meshipu.ipu.gradient_accumulation import GradientAccumulationReductionMethod
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.ops import pipelining_ops
@@ -113,14 +114,16 @@ class IPUPipelineEstimator(LoopEstimator):
         config: Any = None,
         params: Any = None,
         warm_start_from: Any = None,
-        **arguments: Any,
+        *,
+        seed: int | None = None,
+        settings: Any = None,
     ) -> None:
         if {"features", "labels"}.intersection(parameters_of(model_fn)):
             raise UserError(
                 "`model_fn` must not have `features` or `labels` arguments. The first "
                 "computational stage is given them."
             )
-        super().__init__(model_fn, model_dir, config, params, warm_start_from, **arguments)
+        super().__init__(model_fn, model_dir, config, params, warm_start_from, seed, settings)
 
     def _trace(self, call: Call) -> Loop:
         graph, supply = tf.get_default_graph(), call.supply
@@ -162,11 +165,10 @@ class IPUPipelineEstimator(LoopEstimator):
     def _serve(self, features: Any, params: Any, config: Any) -> tf.estimator.EstimatorSpec:
         spec = self._call_model(PREDICT, params, config)
         named = dict(features) if isinstance(features, Mapping) else {}
-        inputs = spec.pipeline_op_kwargs.get("inputs")
-        values = [*_spread([] if inputs is None else inputs), *([] if named else [features])]
+        values = [*as_list(spec.pipeline_op_kwargs.get("inputs")), *([] if named else [features])]
         for stage in spec.computational_stages:
-            parts = stage if isinstance(stage, list | tuple) else [stage]
-            values, named = [x for part in parts for x in _spread(part(*values, **named))], {}
+            results = [part(*values, **named) for part in as_list(stage)]
+            values, named = [x for result in results for x in as_list(result)], {}
         return tf.estimator.EstimatorSpec(PREDICT, _prediction(values))
 
     def _call_model(self, mode: str, params: Any, config: Any) -> IPUPipelineEstimatorSpec:
@@ -242,7 +244,3 @@ def _prediction(outputs: Any) -> Any:
             f"of them, but it returns {len(outputs)} values."
         )
     return outputs[0]
-
-
-def _spread(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple) else [values]

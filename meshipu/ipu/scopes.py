@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.tags import attribute_scope
 from meshipu.errors import UserError
-from meshipu.ipu.core import binding, host, tags, tracing
+from meshipu.ipu._core import binding, host, tags, tracing
 
 __all__ = [
     "frontend_attribute",

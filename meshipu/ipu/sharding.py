@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import tags as attributes
 from meshipu.compat.graphs import colocated_with
-from meshipu.ipu.core import tags
+from meshipu.ipu._core import tags
 from meshipu.runtime.host_ops import ancestors
 
 __all__ = [

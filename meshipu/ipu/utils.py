@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshipu.errors import UserError
+from meshipu.ipu._core import system
 from meshipu.ipu.config import (
     DeviceConnectionType,
     ExecutionProfileType,
@@ -15,7 +16,6 @@ from meshipu.ipu.config import (
     SelectionOrder,
     configure_ipu_system,
 )
-from meshipu.ipu.core import system
 
 __all__ = [
     "DeviceConnectionType",

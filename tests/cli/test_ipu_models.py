@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_equal
 
 from meshipu.data import Examples
-from meshipu.ipu.core import system
+from meshipu.ipu._core import system
 from tests.cli.runs import losses, weights
 
 MANUAL = Path(__file__).parents[2] / "docs" / "ipu-estimators.md"

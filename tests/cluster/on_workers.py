@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import ipu, mtf
 from meshipu.cli.main import main
-from meshipu.ipu.core import system
+from meshipu.ipu._core import system
 from meshipu.runtime.devices import task_of
 from tests.cluster.running import TRAIN, assert_same_curve
 from tests.ipu.running import compiled, configure, infeed_of, started

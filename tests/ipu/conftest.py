@@ -2,7 +2,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import meshipu
-from meshipu.ipu.core import system
+from meshipu.ipu._core import system
 
 
 @pytest.fixture(autouse=True)

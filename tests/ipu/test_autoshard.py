@@ -7,8 +7,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from meshipu.ipu import sharding
+from meshipu.ipu._core.tags import tagging
 from meshipu.ipu.autoshard import automatic_sharding, ipu_autoshard
-from meshipu.ipu.core.tags import tagging
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu import ipu
 from meshipu.ipu import utils
+from meshipu.ipu._core import system
 from meshipu.ipu.config import IPUConfig
-from meshipu.ipu.core import system
 
 
 @pytest.mark.parametrize("name", sorted(set(ipu.__all__) - {"outlined_function"}))

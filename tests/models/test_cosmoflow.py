@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from meshipu.cli.main import main
-from meshipu.ipu.core import system
+from meshipu.ipu._core import system
 from meshipu.models import cosmoflow
 from tests.cli.runs import losses
 

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from meshipu.cli.main import main
-from meshipu.ipu.core import system
+from meshipu.ipu._core import system
 from tests.cli.runs import weights
 
 SMALL = "--params=hidden_1=12,hidden_2=8,density=0.3,update_every=4,decay_steps=20"

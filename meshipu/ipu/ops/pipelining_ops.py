@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
 from meshipu.ipu import loops
-from meshipu.ipu.core import arguments, markers, rounds, tracing
+from meshipu.ipu._core import arguments, markers, rounds, tracing
 from meshipu.ipu.gradient_accumulation import GradientAccumulationReductionMethod
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedMode
 
@@ -228,7 +228,7 @@ def _check_outfeed(outfeed: rounds.Outfeed, training: bool) -> None:
         raise UserError("Only one of `outfeed_loss` and `outfeed_mask` can be set.")
     if (outfeed.loss_only or outfeed.summed) and outfeed.queue is None:
         raise UserError("An outfeed_queue must be provided for outfeed_loss or accumulate_outfeed.")
-    if outfeed.summed and outfeed.queue.mode is not IPUOutfeedMode.ALL:
+    if outfeed.summed and outfeed.queue._mode is not IPUOutfeedMode.ALL:
         raise UserError("To accumulate the outfeed, it must be in IPUOutfeedMode ALL.")
 
 

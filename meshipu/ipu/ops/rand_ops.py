@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ipu.core import tracing
+from meshipu.ipu._core import tracing
 
 __all__ = ["dropout"]
 
@@ -52,9 +52,8 @@ def _seed(seed: Any) -> tf.Tensor:
     if seed is None:
         try:
             return tf.bitcast(tracing.random_key(), tf.int32)
-        except (
-            UserError
-        ):  # No program can be built here: eagerly, say, or in a Keras model's graph.
+        except UserError:
+            # No program can be built here: eagerly, say, or in a Keras model's graph.
             return tf.random.uniform([2], maxval=tf.int32.max, dtype=tf.int32)
     pair = tf.cast(seed, tf.int32)
     if not pair.shape.is_compatible_with([2]):

@@ -1,6 +1,6 @@
 import pytest
 
-from meshipu.ipu.core import system
+from meshipu.ipu._core import system
 
 
 @pytest.fixture(autouse=True)

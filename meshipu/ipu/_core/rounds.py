@@ -9,9 +9,9 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat import graphs
 from meshipu.compat.keras import is_keras_input
 from meshipu.errors import UserError
-from meshipu.ipu.core import arguments, randomness, tracing
-from meshipu.ipu.core.markers import Given, Initializer, Loop, Pipeline, Region, meaning_of
-from meshipu.ipu.core.program import READS, own_ops, sources
+from meshipu.ipu._core import arguments, randomness, tracing
+from meshipu.ipu._core.markers import Given, Initializer, Loop, Pipeline, Region, meaning_of
+from meshipu.ipu._core.program import READS, own_ops, sources
 from meshipu.ipu.gradient_accumulation import (
     GradientAccumulationReductionMethod,
     accumulate,

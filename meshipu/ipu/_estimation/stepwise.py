@@ -13,11 +13,11 @@ from meshipu import checkpoint
 from meshipu.errors import UserError
 from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.run import Run
-from meshipu.ipu.core import markers, tracing
-from meshipu.ipu.estimation import accumulation
-from meshipu.ipu.estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator, pieces_of
-from meshipu.ipu.estimation.call import Call, Loop, Results, refuse_step_writes, shards_used
-from meshipu.ipu.estimation.supply import Supply
+from meshipu.ipu._core import tracing
+from meshipu.ipu._estimation import accumulation
+from meshipu.ipu._estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator, pieces_of
+from meshipu.ipu._estimation.call import Call, Loop, Results, refuse_step_writes, shards_used
+from meshipu.ipu._estimation.supply import Supply
 from meshipu.ipu.ipu_estimator import IPUEstimator, IPUEstimatorSpec, shard_automatically
 from meshipu.ipu.ipu_pipeline_estimator import IPUPipelineEstimator, IPUPipelineEstimatorSpec
 from meshipu.ipu.ops.pipelining_ops import PipelineSchedule
@@ -152,19 +152,12 @@ class StepwisePipelineEstimator(_Stepwise, IPUPipelineEstimator):
         self._schedule = schedule
 
     def _training_loop(self, call: Call) -> Loop:
-        Run.current().next_steps = (
-            1  # A pipeline reads its inputs, the step among them, once a call.
-        )
+        # A pipeline reads its inputs, the step among them, once a call.
+        Run.current().next_steps = 1
         graph = tf.get_default_graph()
         start = len(graph.get_operations())
         loop = super()._training_loop(call)
-        if call.params["replicas"] > 1 and not markers.meets_replicas(
-            graph.get_operations()[start:]
-        ):
-            raise UserError(
-                "Nothing averages over the replicas, so each would learn alone. Wrap the "
-                "optimizer in CrossReplicaOptimizer."
-            )
+        self._check_replication(graph.get_operations()[start:])
         return loop
 
     def _call_model(self, mode: str, params: Any, config: Any) -> IPUPipelineEstimatorSpec:

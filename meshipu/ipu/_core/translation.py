@@ -10,10 +10,10 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat import graphs
 from meshipu.compat.tags import attribute
 from meshipu.errors import UserError
-from meshipu.ipu.core import blocks, host, markers, randomness, shortcuts, stages
-from meshipu.ipu.core.inputs import Inputs
-from meshipu.ipu.core.placement import AXIS, Placement, shard_of
-from meshipu.ipu.core.program import (
+from meshipu.ipu._core import blocks, host, markers, randomness, shortcuts, stages
+from meshipu.ipu._core.inputs import Inputs
+from meshipu.ipu._core.placement import AXIS, Placement, shard_of
+from meshipu.ipu._core.program import (
     FUNCTIONAL,
     READS,
     Program,
@@ -23,8 +23,8 @@ from meshipu.ipu.core.program import (
     own_ops,
     sources,
 )
-from meshipu.ipu.core.replicas import Variables
-from meshipu.ipu.core.scope import Scope, new_token, value_like
+from meshipu.ipu._core.replicas import Variables
+from meshipu.ipu._core.scope import Scope, new_token, value_like
 from meshipu.plan.program import Dim, Value, free_values, needed
 from meshipu.runtime.functions import Slices, Tensor
 

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat import graphs
 from meshipu.compat.control_flow import keep_whole
 from meshipu.compat.variables import read_missing
-from meshipu.ipu.core import markers
+from meshipu.ipu._core import markers
 from meshipu.plan.program import Instruction
 from meshipu.runtime import control_flow
 from meshipu.runtime.functions import Slices, Tensor

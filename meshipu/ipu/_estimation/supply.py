@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.variables import named_handle
 from meshipu.errors import UserError
 from meshipu.estimator.inputs import announce_skip, rest_of_pass
 from meshipu.estimator.run import Run
@@ -66,7 +67,7 @@ class Supply(tf.train.SessionRunHook):
         self.is_endless = _is_endless(dataset)
 
         # The infeed reads whichever dataset this variable holds.
-        source = tf.raw_ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name="infeed_source")
+        source = named_handle("infeed_source", tf.variant)
         held = tf.raw_ops.ReadVariableOp(resource=source, dtype=tf.variant)
         self.queue = IPUInfeedQueue(
             tf.data.experimental.from_variant(held, dataset.element_spec),

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ipu.estimation.call import Results, take_summaries
+from meshipu.ipu._estimation.call import Results, take_summaries
 from meshipu.ipu.ipu_run_config import IPURunConfig
 
 

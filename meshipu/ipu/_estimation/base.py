@@ -17,14 +17,15 @@ from meshipu.errors import UserError
 from meshipu.estimator import features as feature_records
 from meshipu.estimator.arguments import parameters_of
 from meshipu.estimator.metrics import Means
+from meshipu.estimator.pacing import Progress
 from meshipu.estimator.run import Run, check_count
 from meshipu.estimator.safe import Hooks, InputFn, SafeEstimator
 from meshipu.estimator.untrained import trained_scaffold
+from meshipu.ipu._core import binding, markers, system, tags, tracing
+from meshipu.ipu._estimation import accumulation
+from meshipu.ipu._estimation.call import Call, Loop, Results
+from meshipu.ipu._estimation.supply import Limit, Supply
 from meshipu.ipu.config import system_of
-from meshipu.ipu.core import binding, system, tags, tracing
-from meshipu.ipu.estimation import accumulation
-from meshipu.ipu.estimation.call import Call, Loop, Results
-from meshipu.ipu.estimation.supply import Limit, Supply
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
 from meshipu.ipu.scopes import ipu_scope
 from meshipu.runtime.devices import session_config
@@ -40,11 +41,12 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
     def __init__(
         self,
         model_fn: Callable[..., Any],
-        model_dir: PathLike | None = None,
-        config: Any = None,
-        params: Any = None,
-        warm_start_from: Any = None,
-        **arguments: Any,
+        model_dir: PathLike | None,
+        config: Any,
+        params: Any,
+        warm_start_from: Any,
+        seed: int | None,
+        settings: Any,
     ) -> None:
         if not isinstance(config, RunConfig):
             raise UserError(
@@ -62,7 +64,9 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
         if config.session_config is not None:
             session.MergeFrom(config.session_config)
         config = config.replace(session_config=session)
-        super().__init__(self._spec, model_dir, config, params, warm_start_from, **arguments)
+        super().__init__(
+            self._spec, model_dir, config, params, warm_start_from, seed=seed, settings=settings
+        )
 
     def train(
         self,
@@ -71,7 +75,8 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
         steps: int | None = None,
         max_steps: int | None = None,
         saving_listeners: Iterable[tf.train.CheckpointSaverListener] | None = None,
-        **arguments: Any,
+        *,
+        on_progress: Callable[[Progress], object] | None = None,
     ) -> Self:
         """Trains for `steps` steps from the start of the input, or resumes it up to `max_steps`.
 
@@ -80,7 +85,9 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
         self._check_steps(steps)
         hooks = list(hooks or ())
         hooks.append(Limit(None, open_ended=not (steps or max_steps or hooks)))
-        return super().train(input_fn, hooks, steps, max_steps, saving_listeners, **arguments)
+        return super().train(
+            input_fn, hooks, steps, max_steps, saving_listeners, on_progress=on_progress
+        )
 
     def evaluate(
         self,
@@ -130,6 +137,13 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
             raise UserError(
                 f"steps ({steps}) must be a multiple of iterations_per_loop ({length}), such as "
                 f"{steps + -steps % length}."  # type: ignore[operator]
+            )
+
+    def _check_replication(self, ops: Sequence[tf.Operation]) -> None:
+        if self._options.num_replicas > 1 and not markers.meets_replicas(ops):
+            raise UserError(
+                "This is not a valid replicated training graph: nothing sums or averages over the "
+                "replicas, so each would learn alone. Wrap the optimizer in CrossReplicaOptimizer."
             )
 
     def _split(self, rows: Any, single: bool) -> Iterator[Any]:

@@ -15,9 +15,9 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat import graphs
 from meshipu.compat.control_flow import inner_graphs
 from meshipu.compat.variables import new_handles, read_all
-from meshipu.ipu.core import system
-from meshipu.ipu.core.placement import Placement, shard_of
-from meshipu.ipu.core.program import FUNCTIONAL, READS
+from meshipu.ipu._core import system
+from meshipu.ipu._core.placement import Placement, shard_of
+from meshipu.ipu._core.program import FUNCTIONAL, READS
 from meshipu.runtime import control_flow
 from meshipu.runtime.devices import full_name
 from meshipu.runtime.functions import Slices, Tensor

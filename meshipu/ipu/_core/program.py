@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import control_flow, graphs
-from meshipu.ipu.core import system, tags
-from meshipu.ipu.core.markers import Pipeline, Region, meaning_of, region_of, walk
+from meshipu.ipu._core import system, tags
+from meshipu.ipu._core.markers import Pipeline, Region, meaning_of, region_of, walk
 from meshipu.runtime.functions import Tensor
 
 # The ops that use a variable without changing it.

@@ -7,11 +7,11 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs
 from meshipu.errors import UserError
-from meshipu.ipu.core import randomness
-from meshipu.ipu.core.placement import Placement
-from meshipu.ipu.core.program import Program
-from meshipu.ipu.core.replicas import Variables, device_of
-from meshipu.ipu.core.scope import new_token, value_like
+from meshipu.ipu._core import randomness
+from meshipu.ipu._core.placement import Placement
+from meshipu.ipu._core.program import Program
+from meshipu.ipu._core.replicas import Variables, device_of
+from meshipu.ipu._core.scope import new_token, value_like
 from meshipu.plan.program import Value
 from meshipu.runtime import control_flow
 from meshipu.runtime.functions import Slices, Tensor

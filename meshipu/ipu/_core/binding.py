@@ -12,12 +12,12 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat import graphs, sessions
 from meshipu.engine.executor import Executor, Run
 from meshipu.errors import UserError
-from meshipu.ipu.core import system, template
-from meshipu.ipu.core.markers import mark
-from meshipu.ipu.core.placement import Placement, detach_from_shards, place_loose_ops
-from meshipu.ipu.core.program import Program
-from meshipu.ipu.core.replicas import Variables
-from meshipu.ipu.core.translation import Translation
+from meshipu.ipu._core import system, template
+from meshipu.ipu._core.markers import mark
+from meshipu.ipu._core.placement import Placement, detach_from_shards, place_loose_ops
+from meshipu.ipu._core.program import Program
+from meshipu.ipu._core.replicas import Variables
+from meshipu.ipu._core.translation import Translation
 from meshipu.plan.layout import Mesh
 from meshipu.runtime import control_flow
 from meshipu.runtime.devices import assign_devices

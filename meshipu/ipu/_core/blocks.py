@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import control_flow
-from meshipu.ipu.core.markers import Loop, State
-from meshipu.ipu.core.scope import Scope, new_token, value_like
+from meshipu.ipu._core.markers import Loop, State
+from meshipu.ipu._core.scope import Scope, new_token, value_like
 from meshipu.plan.program import Block, Value
 from meshipu.runtime.functions import Tensor
 
 if TYPE_CHECKING:
-    from meshipu.ipu.core.translation import Translation
+    from meshipu.ipu._core.translation import Translation
 
 # An instruction's outputs, and the tokens for its end.
 Made = tuple[Sequence[Value], Sequence[Value]]

@@ -13,9 +13,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs
 from meshipu.errors import UserError
-from meshipu.ipu.core.markers import Initializer, meaning_of, walk
-from meshipu.ipu.core.program import FUNCTIONAL, READS, Program, needed_ops, sources
-from meshipu.ipu.core.randomness import is_random
+from meshipu.ipu._core.markers import Initializer, meaning_of, walk
+from meshipu.ipu._core.program import FUNCTIONAL, READS, Program, needed_ops, sources
+from meshipu.ipu._core.randomness import is_random
 
 _LOG = logging.getLogger("meshipu")
 

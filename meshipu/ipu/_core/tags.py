@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshipu.compat import tags
-from meshipu.ipu.core.system import ordinal_of
+from meshipu.ipu._core.system import ordinal_of
 
 ATTRIBUTE = "_XlaSharding"
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.ipu.core import system
-from meshipu.ipu.core.markers import walk
-from meshipu.ipu.core.program import Program
+from meshipu.ipu._core import system
+from meshipu.ipu._core.markers import walk
+from meshipu.ipu._core.program import Program
 from meshipu.runtime.functions import Slices, Tensor
 from meshipu.runtime.random import RunCounter, fold, key_from, pick_seed
 

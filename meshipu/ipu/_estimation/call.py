@@ -8,8 +8,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.control_flow import inner_graphs
 from meshipu.errors import UserError
-from meshipu.ipu.core import markers, tags
-from meshipu.ipu.estimation.supply import Supply
+from meshipu.ipu._core import markers, tags
+from meshipu.ipu._estimation.supply import Supply
 
 _WRITES = ("AssignAddVariableOp", "AssignSubVariableOp", "AssignVariableOp")
 
@@ -81,11 +81,6 @@ class Loop:
 
 def shards_used(ops: Sequence[tf.Operation]) -> int:
     return 1 + max((max(tags.shards_of(op) or [0]) for op in markers.walk(ops)), default=0)
-
-
-def ipus_for(shards: int) -> int:
-    """A program takes a power of two of IPUs, and the device's others hold its replicas."""
-    return 1 << (shards - 1).bit_length()
 
 
 def take_summaries(kind: str | None = None) -> list[tf.Tensor]:

@@ -13,8 +13,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import control_flow, graphs
 from meshipu.errors import UserError
-from meshipu.ipu.core import binding, template
-from meshipu.ipu.core.markers import (
+from meshipu.ipu._core import binding, template
+from meshipu.ipu._core.markers import (
     Given,
     Initializer,
     Loop,
@@ -24,7 +24,7 @@ from meshipu.ipu.core.markers import (
     label,
     mark,
 )
-from meshipu.ipu.core.program import Program
+from meshipu.ipu._core.program import Program
 from meshipu.runtime.functions import Tensor
 
 # A graph collection. Its entry, if any, is the `first_iteration` of programs that are given none.

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.tags import forward_op
-from meshipu.ipu.core import system
-from meshipu.ipu.core.blocks import Made, absorb, initial_value
-from meshipu.ipu.core.markers import Given, Pipeline, meaning_of
-from meshipu.ipu.core.program import is_made_in, needed_ops, own_ops, sources
-from meshipu.ipu.core.scope import Scope, new_token, value_like
+from meshipu.ipu._core import system
+from meshipu.ipu._core.blocks import Made, absorb, initial_value
+from meshipu.ipu._core.markers import Given, Pipeline, meaning_of
+from meshipu.ipu._core.program import is_made_in, needed_ops, own_ops, sources
+from meshipu.ipu._core.scope import Scope, new_token, value_like
 from meshipu.plan import timetable
 from meshipu.plan.pipeline import Carried, pipeline
 from meshipu.plan.program import Value
 from meshipu.runtime.functions import Tensor
 
 if TYPE_CHECKING:
-    from meshipu.ipu.core.translation import Translation
+    from meshipu.ipu._core.translation import Translation
 
 
 def add_pipeline(

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import control_flow, graphs
-from meshipu.ipu.core import system, tags
-from meshipu.ipu.core.markers import walk
+from meshipu.ipu._core import system, tags
+from meshipu.ipu._core.markers import walk
 from meshipu.plan.layout import Mesh
 
 AXIS = "replica"
@@ -23,7 +23,7 @@ class Placement:
     @classmethod
     def of(cls, shards: int, ipus: Sequence[str]) -> "Placement":
         """Fills a device's IPUs with replicas, each of which takes a power of two if that fits."""
-        sizes = (1 << (shards - 1).bit_length(), shards)
+        sizes = (ipus_for(shards), shards)
         size = next((size for size in sizes if len(ipus) % size == 0), None)
         if size is None:
             raise tf.errors.InternalError(
@@ -46,6 +46,11 @@ class Placement:
     @property
     def devices(self) -> list[str]:
         return [device for shard in self.shards for device in shard]
+
+
+def ipus_for(shards: int) -> int:
+    """A program takes a power of two of IPUs, and the device's others hold its replicas."""
+    return 1 << (shards - 1).bit_length()
 
 
 def shard_of(op: Any) -> int | None:
