@@ -5,9 +5,10 @@ One form serves every phase. A *whole* program knows no layout. Partitioning tur
 instructions into fused blocks and stages. `docs/architecture.md` lists the kinds of instruction.
 """
 
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 _ITEM_SIZES = {"bool": 1, "token": 0, "complex64": 8, "complex128": 16}
@@ -69,7 +70,7 @@ class Value:
 
     def twin(self) -> "Value":
         """Another value of the same type."""
-        return replace(self, literal=None)
+        return Value(self.dims, self.dtype, self.partial, None, self.static)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,14 +79,24 @@ class Value:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return entries(self.dims)
 
     @property
     def bytes(self) -> int:
-        if self.dtype in _ITEM_SIZES:
-            return self.size * _ITEM_SIZES[self.dtype]
-        bits = "".join(filter(str.isdigit, self.dtype)) or "64"
-        return self.size * int(bits) // 8
+        return entries(self.dims) * _bits(self.dtype) // 8
+
+
+@functools.lru_cache(maxsize=4096)
+def entries(dims: Dims) -> int:
+    """The number of entries on one device. A program has few shapes, and asks for them often."""
+    return math.prod(dim.local for dim in dims)
+
+
+@functools.cache
+def _bits(dtype: str) -> int:
+    if dtype in _ITEM_SIZES:
+        return 8 * _ITEM_SIZES[dtype]
+    return int("".join(filter(str.isdigit, dtype)) or "64")
 
 
 @dataclass(eq=False, slots=True)

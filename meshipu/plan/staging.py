@@ -9,12 +9,11 @@ optimizer's step, goes to its largest operand.
 import bisect
 import collections
 import itertools
-import math
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meshipu.plan.cuts import balanced_cuts
-from meshipu.plan.program import Dims, Instruction, Value, needed, union
+from meshipu.plan.program import Instruction, Value, entries, needed, union
 from meshipu.plan.rules.convolution import ROLES
 
 # Going through one entry in memory takes about as long as this many operations of a product.
@@ -215,15 +214,11 @@ def cost(instruction: Instruction) -> float:
     """Estimates one device's time for a local instruction, in floating-point operations."""
     kind, values = instruction.kind, (*instruction.inputs, *instruction.outputs)
     if kind == "contract":
-        return 2.0 * _entries(union(*(x.dims for x in values)))
+        return 2.0 * entries(union(*(x.dims for x in values)))
     if kind in ROLES:
         _, kernel, response = (values[i] for i in ROLES[kind])
-        return 2.0 * response.size * _entries(kernel.dims[:-1])
+        return 2.0 * response.size * entries(kernel.dims[:-1])
     if kind == "loop":
         return sum(map(cost, instruction.attrs["body"].instructions))
     touched = values if kind == "reduce" else instruction.outputs
     return (kind != "reshape") * _OPERATIONS_PER_ENTRY * max(x.size for x in touched)
-
-
-def _entries(dims: Dims) -> int:
-    return math.prod(dim.local for dim in dims)

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import replace
 
 from meshipu.plan import fusion
 from meshipu.plan.program import Block, Instruction, Value, free_values, needed
@@ -22,35 +21,43 @@ def share_out(body: Sequence[Instruction], staging: Staging) -> dict[Task, list[
         # Every schedule has the last stage go back at once, so its two passes are fused.
         tasks[staging.stage(turn), "B" if turn > staging.stages else "F"].append(instruction)
     owners = {x: task for task, own in tasks.items() for y in own for x in y.outputs}
-    return {task: _with_repeats(own[::-1], task, body, owners) for task, own in tasks.items()}
+    repeats = _Repeats(body, owners)
+    return {task: repeats.added_to(own[::-1], task) for task, own in tasks.items()}
 
 
-def _with_repeats(
-    own: list[Instruction], task: Task, body: Sequence[Instruction], owners: Mapping[Value, Task]
-) -> list[Instruction]:
+class _Repeats:
     """Has a task compute again what is not worth sending to it, or keeping for it.
 
     That is arithmetic on positions, and element-wise work that fuses with its use and reads only
     what the task gets anyway, such as a dropout mask or the inside of a GELU.
     """
-    received = {x for x in free_values(own) if x in owners}
-    stored = {x for y in own if not fusion.is_fusible(y) for x in y.inputs}
-    stored |= {x for y in body if fusion.reads_from_memory(y) for x in y.inputs}
-    positions: set[Value] = set()
-    at_hand, repeats = set(received), []
-    for instruction in body:
-        x, operands = instruction.outputs[0], {y for y in instruction.inputs if y in owners}
-        if owners[x] == task or not fusion.is_fusible(instruction):
-            continue
-        if operands <= positions and "float" not in x.dtype:
-            positions.add(x)
-        fuses = owners[x][0] == task[0] and x.size >= fusion.LARGE and x not in stored
-        if x in positions or (fuses and operands <= at_hand):
-            at_hand.add(x)
-            repeats.append(instruction)
-    names: dict[Value, Value] = {}
-    copies = [copied(instruction, names) for instruction in needed(repeats, received)]
-    return [*copies, *(renamed(instruction, names) for instruction in own)]
+
+    def __init__(self, body: Sequence[Instruction], owners: Mapping[Value, Task]) -> None:
+        self._owners = owners
+        self._in_memory = {x for y in body if fusion.reads_from_memory(y) for x in y.inputs}
+        self._fusible = {
+            y: {x for x in y.inputs if x in owners} for y in body if fusion.is_fusible(y)
+        }
+
+    def added_to(self, own: list[Instruction], task: Task) -> list[Instruction]:
+        received = {x for x in free_values(own) if x in self._owners}
+        stored = self._in_memory | {x for y in own if y not in self._fusible for x in y.inputs}
+        positions: set[Value] = set()
+        at_hand, repeats = set(received), []
+        for instruction, operands in self._fusible.items():
+            if not operands <= at_hand or (owner := self._owners[instruction.output]) == task:
+                continue
+            x = instruction.output
+            if operands <= positions and "float" not in x.dtype:
+                positions.add(x)
+            if x in positions or (
+                owner[0] == task[0] and x.size >= fusion.LARGE and x not in stored
+            ):
+                at_hand.add(x)
+                repeats.append(instruction)
+        names: dict[Value, Value] = {}
+        copies = [copied(instruction, names) for instruction in needed(repeats, received)]
+        return [*copies, *(renamed(instruction, names) for instruction in own)]
 
 
 def move(instruction: Instruction, place: int) -> None:
@@ -81,7 +88,8 @@ def renamed(instruction: Instruction, names: Mapping[Value, Value]) -> Instructi
         for name, x in _blocks(instruction).items()
     }
     attrs = {**instruction.attrs, **blocks} if blocks else instruction.attrs
-    return replace(instruction, inputs=rename(instruction.inputs), attrs=attrs)
+    kind, inputs, outputs = instruction.kind, rename(instruction.inputs), instruction.outputs
+    return Instruction(kind, inputs, outputs, attrs, instruction.origin, instruction.place)
 
 
 def _blocks(instruction: Instruction) -> dict[str, Block]:

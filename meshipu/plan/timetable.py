@@ -169,7 +169,7 @@ def simulate(
     validate(timetable)
     if micro_batches < 1:
         raise UserError(f"A pipeline needs at least 1 micro-batch, not {micro_batches}.")
-    tasks, places = timetable.tasks, timetable.places
+    tasks, places, costs = timetable.tasks, timetable.places, costs or {}
     needs = dict(zip(tasks[1:], tasks))
     ends: dict[tuple[Task | None, int], float] = {}
     free: dict[int, float] = collections.defaultdict(float)
@@ -178,7 +178,7 @@ def simulate(
         stage, phase = task = slot.task
         worker = 0 if timetable.exclusive else places[stage]
         start = max(free[worker], ends.get((needs.get(task), number), 0))
-        free[worker] = ends[task, number] = start + (costs or {}).get(task, 1)
+        free[worker] = ends[task, number] = start + costs.get(task, 1)
         spans.append(Span(stage, phase, number, start, free[worker]))
         held[stage] += phase == "F"
         peaks[stage] = max(peaks[stage], held[stage])
