@@ -1,0 +1,45 @@
+"""A contestant's side of the protocol: it answers each JSON line on standard input with another."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_GLANCE, _PATIENCE = 0.02, 2.0  # Seconds.
+
+
+def serve(make: Callable[[], Any]) -> None:
+    """Builds a contestant, then calls the method that each command names."""
+    began = time.perf_counter()
+    contestant = make()
+    _answer({}, began)
+    for line in sys.stdin:
+        command, *arguments = json.loads(line)
+        began = time.perf_counter()
+        _answer(getattr(contestant, command)(*arguments), began)
+
+
+def memory_mb(field: str, pid: int | str = "self") -> float:
+    """One of the sizes that Linux reports: `VmRSS` for now, or `VmHWM` for the peak."""
+    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kilobytes) / 1024
+
+
+def _answer(result: dict[str, Any], began: float) -> None:
+    measured = {"seconds": time.perf_counter() - began, "peak_mb": memory_mb("VmHWM")}
+    _fall_idle()
+    print(json.dumps(measured | result), flush=True)
+
+
+def _fall_idle() -> None:
+    """Thread pools spin for a while after their work, which would slow the next contestant."""
+    deadline = time.perf_counter() + _PATIENCE
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(_GLANCE)
+        if time.process_time() - used < _GLANCE / 20:
+            return
+    print("This contestant is still busy after its turn, and slows the others.", file=sys.stderr)
