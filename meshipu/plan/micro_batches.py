@@ -146,15 +146,16 @@ class MicroBatches(Algebra):
     def _masked(
         self, instruction: Instruction, splits: Splits, inputs: Sequence[Value], how: str
     ) -> list[Value]:
-        """Takes the padding out of a reduction. In a product, one factor's is enough."""
-        candidates = [i for i, x in enumerate(instruction.inputs) if x in splits]
-        scatters = instruction.kind == "scatter"
-        at = candidates[-1] if scatters else min(candidates, key=lambda i: inputs[i].size)
-        x, split = inputs[at], splits[instruction.inputs[at]]
-        if _is_padded(split, self.count):
-            real = self.map("Less", self._positions(split), split.dim.size)
-            x = self.select(real, x, -1 if scatters else neutral(how, x.dtype))
-        return [*inputs[:at], x, *inputs[at + 1 :]]
+        """Takes the padding out of a reduction: out of every factor, since 0 * inf is NaN."""
+        masked, scatters = list(inputs), instruction.kind == "scatter"
+        positions = [i for i, x in enumerate(instruction.inputs) if x in splits]
+        # A scatter drops the rows whose index is -1, whatever they hold.
+        for at in positions[-1:] if scatters else positions:
+            x, split = inputs[at], splits[instruction.inputs[at]]
+            if _is_padded(split, self.count):
+                real = self.map("Less", self._positions(split), split.dim.size)
+                masked[at] = self.select(real, x, -1 if scatters else neutral(how, x.dtype))
+        return masked
 
     def _part(self, x: Value, split: Split) -> Value:
         """This micro-batch's part of `x`: computed from parts if it can be, or else cut out."""

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import meshipu
 from meshipu import LayoutError, LayoutWarning, UserError, mtf
+from meshipu.plan import timetable
 from tests.named import staged
 from tests.named.running import Model, dim, lower, normal, started
 from tests.named.staged import WEIGHTS, Tied, executed, pipelines_among, plain_sgd
@@ -131,6 +132,24 @@ def normalized(m, groups):
     with m:
         loss = mtf.reduce_mean(mtf.square(two_layers(m, norm)))
     return loss, lambda w: tf.reduce_mean(plain_two_layers(w, lambda x: plain_norm(x, w)) ** 2)
+
+
+@pytest.mark.parametrize("infinite", [0, 1], ids=["inputs", "cotangents"])
+@pytest.mark.parametrize("image", [False, True], ids=["product", "convolution"])
+def test_an_infinity_in_the_last_example_stays_one_beside_the_padding(image, infinite):
+    x, dy = factors = np.abs(normal(7, 2, 2, 4)), np.abs(normal(7, 2, 2, 3))
+    factors[infinite][-1, 1, 0, 2] = np.inf
+    with Model() as m:
+        inputs, w = m.tensor(x, "batch h w a"), m.variable("w", normal(1, 1, 4, 3), "i j a b")
+        cotangents = m.tensor(dy, "batch h w b")
+        if image:
+            (y,) = mtf.Conv2dOperation(inputs, w, [1] * 4, "VALID").outputs
+        else:
+            y = mtf.einsum([inputs, w], cotangents.shape)
+        # Through a weight, or else the cotangents would not be computed in parts.
+        (gradient,) = mtf.gradients([y], [w], [cotangents * m.variable("one", [1] * 3, "b")])
+        found = m.run(gradient, micro_batches=3)
+    assert_allclose(found[0, 0], np.einsum("nhwa,nhwb->ab", x, dy), rtol=1e-5)
 
 
 def test_batch_norm_is_exact_over_stages_and_refused_in_micro_batches():
@@ -297,8 +316,9 @@ def test_an_operation_that_lowers_itself_sees_its_stage_and_the_whole_batch():
     assert op.devices == [2, 3]
 
 
-def test_the_manual_runs_and_shows_what_it_prints(capsys):
+def test_the_manual_runs_and_shows_the_real_timetables():
     page = (Path(__file__).parents[2] / "docs" / "pipelines.md").read_text()
     for example in re.findall("```python\n(.*?)```", page, re.DOTALL):
         exec(compile(example, "pipelines.md", "exec"), {})
-    assert f"```text\n{capsys.readouterr().out}```" in page
+    for name in ("interleaved", "grouped"):
+        assert timetable.table(timetable.build(name, places=[0, 1, 2], training=True), 6) in page
