@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from meshipu.errors import LayoutError, LayoutWarning, UserError
 
 if TYPE_CHECKING:
-    from meshipu import ipu
+    from meshipu import checkpoint, data, ipu
     from meshipu.activation import activate
     from meshipu.checkpoint import CheckpointError, NonFiniteError
     from meshipu.cli.recipes import TrainingLoop, recipe
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from meshipu.estimator.hooks import RestoreHook, SaverListener
     from meshipu.estimator.model import ModelOutput
     from meshipu.estimator.pacing import Progress
-    from meshipu.estimator.predictor import Predictor
     from meshipu.estimator.safe import SafeEstimator
     from meshipu.estimator.spec import model_fn
     from meshipu.marks import stage_boundary
@@ -47,7 +46,6 @@ __all__ = [
     "MeshImpl",
     "ModelOutput",
     "NonFiniteError",
-    "Predictor",
     "Progress",
     "RestoreHook",
     "SafeEstimator",
@@ -57,6 +55,8 @@ __all__ = [
     "activate",
     "check_layouts",
     "checked_indices",
+    "checkpoint",
+    "data",
     "explain",
     "ipu",
     "measure_hardware",
@@ -79,13 +79,12 @@ _HOMES = {
     "MeshImpl": "meshipu.named.mesh_impl",
     "ModelOutput": "meshipu.estimator.model",
     "NonFiniteError": "meshipu.checkpoint",
-    "Predictor": "meshipu.estimator.predictor",
     "Progress": "meshipu.estimator.pacing",
     "RestoreHook": "meshipu.estimator.hooks",
     "SafeEstimator": "meshipu.estimator.safe",
     "SaverListener": "meshipu.estimator.hooks",
-    "activate": "meshipu.activation",
     "TrainingLoop": "meshipu.cli.recipes",
+    "activate": "meshipu.activation",
     "check_layouts": "meshipu.estimator.check",
     "checked_indices": "meshipu.named.corrections.indices",
     "explain": "meshipu.report.explaining",
@@ -101,8 +100,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ipu":
-        return importlib.import_module("meshipu.ipu")
+    if name in ("checkpoint", "data", "ipu"):
+        return importlib.import_module(f"meshipu.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'meshipu' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.errors import CheckpointError, summarize
 from meshipu.checkpoint.files import Checkpoint, PathLike, list_checkpoints, list_run, local_path
-from meshipu.checkpoint.record import Record
+from meshipu.checkpoint.record import Record, from_json
 from meshipu.compat.savers import slice_keys
 
 logger = logging.getLogger("meshipu")
@@ -174,7 +174,7 @@ def _newest_intact(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
 def _record_of(checkpoint: Checkpoint) -> Record | None:
     if not checkpoint.record.exists():
         return None
-    return Record.from_json(checkpoint.record.read_bytes(), str(checkpoint.record))
+    return from_json(checkpoint.record.read_bytes(), str(checkpoint.record))
 
 
 def _record_or_heir(checkpoint: Checkpoint) -> Record | None:
@@ -226,10 +226,8 @@ def _read_through(checkpoint: Checkpoint) -> Verdict:
         return damaged(f"'{checkpoint.index}' has lost some of its entries")
     non_finite = []
     for name, dtype in sorted(dtypes.items()):
-        if (
-            not dtype.is_numpy_compatible
-        ):  # Such as an iterator's state, which only a restore reads.
-            continue
+        if not dtype.is_numpy_compatible:
+            continue  # Such as an iterator's state, which only a restore reads.
         # One stored slice at a time, since the whole may not fit in this process.
         entries, finite = 0, True
         for key in slices.get(name, [name]):

@@ -10,6 +10,18 @@ from meshipu.checkpoint.errors import CheckpointError
 FORMAT = "meshipu.checkpoint"
 VERSION = 1
 
+_TYPES: dict[str, Any] = {
+    "version": int,
+    "step": int,
+    "seed": int | None,
+    "data_position": int,
+    "mesh_shape": str | None,
+    "layout": str | None,
+    "batch_size": int | None,
+    "features": dict | None,
+    "dimensions": dict,
+}
+
 
 @dataclass(frozen=True)
 class Record:
@@ -40,40 +52,30 @@ class Record:
     features: dict[str, Any] | None = None
     dimensions: dict[str, list[str]] = field(default_factory=dict)
 
-    def to_json(self) -> str:
-        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        return json.dumps(content, indent=1) + "\n"
 
-    @classmethod
-    def from_json(cls, text: str | bytes, source: str) -> "Record":
-        """Reads a record. Unknown keys are skipped, so that a version can gain optional ones.
-
-        Raises:
-            CheckpointError: The record is of a later version.
-            ValueError: The text is not a record.
-        """
-        content = json.loads(text)
-        if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise ValueError(f"its format is not {FORMAT!r}")
-        version = content.get("version")
-        if isinstance(version, int) and version > VERSION:
-            raise CheckpointError(
-                f"'{source}' has version {version}, and this meshipu reads up to version "
-                f"{VERSION}. Upgrade meshipu."
-            )
-        for name, kind in _TYPES.items():
-            if not isinstance(content.get(name), kind):
-                raise ValueError(f"its {name} is {content.get(name)!r}")
-        known = {each.name for each in dataclasses.fields(cls)}
-        return cls(**{name: value for name, value in content.items() if name in known})
+def to_json(record: Record) -> str:
+    content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(record)}
+    return json.dumps(content, indent=1) + "\n"
 
 
-_TYPES: dict[str, Any] = {
-    "version": int,
-    "step": int,
-    "seed": int | None,
-    "data_position": int,
-    "batch_size": int | None,
-    "features": dict | None,
-    "dimensions": dict,
-}
+def from_json(text: str | bytes, source: str) -> Record:
+    """Reads a record. Unknown keys are skipped, so that a version can gain optional ones.
+
+    Raises:
+        CheckpointError: The record is of a later version.
+        ValueError: The text is not a record.
+    """
+    content = json.loads(text)
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ValueError(f"its format is not {FORMAT!r}")
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise CheckpointError(
+            f"'{source}' has version {version}, and this meshipu reads up to version "
+            f"{VERSION}. Upgrade meshipu."
+        )
+    for name, kind in _TYPES.items():
+        if not isinstance(content.get(name), kind):
+            raise ValueError(f"its {name} is {content.get(name)!r}")
+    known = {each.name for each in dataclasses.fields(Record)}
+    return Record(**{name: value for name, value in content.items() if name in known})

@@ -30,7 +30,7 @@ from meshipu.checkpoint.files import (
     read_state,
 )
 from meshipu.checkpoint.lock import lock_folder
-from meshipu.checkpoint.record import Record
+from meshipu.checkpoint.record import Record, to_json
 
 logger = logging.getLogger("meshipu")
 
@@ -98,7 +98,7 @@ class Store:
         checkpoint = Checkpoint(self.folder / f"{BASENAME}-{record.step}")
         with writing(f"the checkpoint for step {record.step}", self.folder):
             if checkpoint.index.exists() and not reading.check(checkpoint).problem:
-                _replace(checkpoint.record, record.to_json())
+                _replace(checkpoint.record, to_json(record))
             else:
                 self._set_aside(checkpoint)
                 self._write(checkpoint, record, write)
@@ -113,7 +113,7 @@ class Store:
             checkpoint.marker.touch()
             _sync(self.folder)
             write(str(checkpoint))
-            checkpoint.record.write_text(record.to_json(), encoding="utf-8")
+            checkpoint.record.write_text(to_json(record), encoding="utf-8")
             for path in (*checkpoint.files(), self.folder):
                 _sync(path)
             self._accept(checkpoint)

@@ -7,7 +7,7 @@ The exit status is 1 if any layout disagrees, and the first tensor that departs 
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, options, recipes
+from meshipu.cli import console, jobs, options, recipes
 from meshipu.errors import UserError
 
 _TRAINING_ONLY = ("model_dir", "train_steps", "log_every", "save_every", "keep_checkpoints")
@@ -29,8 +29,6 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> int:
-    from meshipu.cli import jobs
-
     chosen = options.job(values)
     if unused := options.given(values, *_TRAINING_ONLY):
         names = ", ".join(f"--{name}" for name in unused)
@@ -43,14 +41,14 @@ def run(values: flags.FlagValues) -> int:
         job.model,
         [job.train.batch(job.seed, step, job.batch_size) for step in range(values.steps)],
         layouts,
-        params=dict(job.params),
+        params=job.model_params,
         seed=job.seed,
         tolerance=values.tolerance,
         check_indices=values.check_indices,
         **job.pipelining,
     )
     if values.json:
-        console.print_json(report.as_dict())
+        console.print_json(report.to_dict())
     else:
         print(report)
     return 0 if report.ok else 1

@@ -17,7 +17,7 @@ from meshipu.cli import recipes
 from meshipu.cli.options import LARGEST_SEED, PIPELINING, JobOptions
 from meshipu.cli.settings import Settings, model_name, resolve_params
 from meshipu.data import Data, Examples, read_arrays
-from meshipu.data.examples import map_arrays
+from meshipu.data.examples import fingerprint, map_arrays
 from meshipu.errors import UserError
 from meshipu.plan.layout import Layout
 
@@ -52,17 +52,20 @@ class Job:
         return recipes.recipe_of(self.function)
 
     @property
+    def model_params(self) -> dict[str, Any]:
+        """What the model function is given, as it is by an Estimator."""
+        return {**self.params, "batch_size": self.batch_size}
+
+    @property
     def pipelining(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in PIPELINING}
 
     @functools.cached_property
     def model(self) -> Callable[..., Any]:
         """The named model function, with loss scaling if that is wanted."""
-        default = "dynamic" if self.params.get("precision") == "float16" else "none"
-        scale = self.loss_scale or default
-        if scale == "none":
-            return self.function
-        return _scaling_loss(self.function, None if scale == "dynamic" else float(scale))
+        if self.loss_scale or self.params.get("precision") == "float16":
+            return _scaling_loss(self.function, self.loss_scale)
+        return self.function
 
     @functools.cached_property
     def data(self) -> Data:
@@ -102,7 +105,7 @@ class Job:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return "-".join(part.fingerprint() for part in self.parts)
+        return "-".join(map(fingerprint, self.parts))
 
     @property
     def example(self) -> str:
@@ -216,14 +219,20 @@ def create(options: JobOptions, stored: Settings | None = None) -> Job:
     )
 
 
-def _scaling_loss(function: Callable[..., Any], scale: float | None) -> Callable[..., Any]:
+def _scaling_loss(function: Callable[..., Any], flag: str | None) -> Callable[..., Any]:
+    """Without the flag, the scale is dynamic, unless the model has chosen one."""
+
     @functools.wraps(function)
     def model(*args: Any, **kwargs: Any) -> Any:
         output = function(*args, **kwargs)
         if not isinstance(output, meshipu.ModelOutput):
             output = meshipu.ModelOutput(loss=output)
         optimizer = output.optimizer or meshipu.mtf.optimize.AdafactorOptimizer()
-        if not isinstance(optimizer, meshipu.LossScaleOptimizer):
+        if isinstance(optimizer, meshipu.LossScaleOptimizer):
+            if flag:
+                raise UserError("The model has a LossScaleOptimizer already, so drop --loss_scale.")
+        elif flag != "none":
+            scale = float(flag) if flag and flag != "dynamic" else None
             optimizer = meshipu.LossScaleOptimizer(optimizer, scale)
         return dataclasses.replace(output, optimizer=optimizer)
 

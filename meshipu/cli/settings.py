@@ -31,7 +31,7 @@ class Settings:
     seed: int
     loss_scale: str | None
     train_steps: int
-    # The stored settings of a run may lack these.
+    # These are stored only if they are set.
     micro_batches: int | None = None
     schedule: str | None = None
     recompute: bool | None = None

@@ -179,8 +179,7 @@ def _misfits(job: jobs.Job) -> list[str]:
         features, labels = tf.nest.map_structure(
             lambda x: x if x is None else tf.constant(x), batch
         )
-        params = {**job.params, "batch_size": job.batch_size}
-        graph = call_model(job.model, features, labels, TRAIN, params).graph
+        graph = call_model(job.model, features, labels, TRAIN, job.model_params).graph
     return layout_problems(job.layout, graph.operations, strict=True, warn=False)
 
 

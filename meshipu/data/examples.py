@@ -78,14 +78,6 @@ class Examples:
             Examples(*self._take(held_out), self.source),
         )
 
-    def fingerprint(self) -> str:
-        """A digest of the contents, which tells moved data from changed data."""
-        digest = hashlib.sha256()
-        for array in self._contents():
-            digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()[:16]
-
     def training_dataset(self, seed: int, batch_size: int, step: int = 0) -> "tf.data.Dataset":
         """The endless series of `batch` results, starting at `step`."""
         import tensorflow as tf
@@ -124,9 +116,6 @@ class Examples:
     def _arrays(self) -> list[np.ndarray]:
         return _leaves(self.features) + _leaves(self.labels)
 
-    def _contents(self) -> list[np.ndarray]:
-        return self._arrays()
-
     def _take(self, rows: np.ndarray | slice) -> Batch:
         features, labels = (
             map_arrays(lambda array: array[rows], part) for part in (self.features, self.labels)
@@ -149,6 +138,14 @@ class Text(Examples):
     def __init__(self, tokens: str | np.ndarray, length: int, source: str = "the text"):
         if isinstance(tokens, str):
             tokens = np.frombuffer(tokens.encode(), np.uint8)
+        tokens = np.asarray(tokens)
+        if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+            raise UserError(
+                f"The tokens of {source} are {tokens.dtype}{list(tokens.shape)}. Give a string, or "
+                "a vector of integers."
+            )
+        if length < 1:
+            raise UserError(f"The windows of {source} need a length of at least 1, not {length}.")
         self._unit = "bytes" if tokens.dtype == np.uint8 else "tokens"
         self.tokens, self.length, self.source = tokens, length, source
         self._require(length + 1, f"One window of {length}")
@@ -168,9 +165,6 @@ class Text(Examples):
             Text(self.tokens[cut:], self.length, self.source),
         )
 
-    def _contents(self) -> list[np.ndarray]:
-        return [self.tokens]
-
     def _require(self, count: int, purpose: str) -> None:
         if len(self.tokens) < count:
             raise UserError(
@@ -181,6 +175,15 @@ class Text(Examples):
 
 # What a loader returns: training and held-out examples, or examples that are still to be split.
 Data = Examples | tuple[Examples, Examples]
+
+
+def fingerprint(examples: Examples) -> str:
+    """A digest of the contents, which tells moved data from changed data. Checkpoints store it."""
+    digest = hashlib.sha256()
+    for array in [examples.tokens] if isinstance(examples, Text) else examples._arrays():
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
 
 
 def _held_out_count(examples: int) -> int:

@@ -101,9 +101,8 @@ def every_example(
     def example_at(index: tf.Tensor) -> Mapping[str, tf.Tensor]:
         try:
             return copy(_take(inputs, [together + index], 1)).values
-        except (
-            ValueError
-        ):  # The model has its batch size written in: fill a batch with one example.
+        except ValueError:
+            # The model has its batch size written in: fill a batch with one example.
             filled = copy(_take(inputs, tf.fill([size], together + index), size))
             return {name: x[:1] for name, x in filled.values.items()}
 

@@ -21,8 +21,6 @@ from meshipu.named.corrections.indices import checked_indices
 from meshipu.plan.layout import Layout
 from meshipu.plan.passes import Pipelining
 
-__all__ = ["check_layouts"]
-
 logger = logging.getLogger("meshipu")
 
 

@@ -4,8 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-__all__ = ["CheckReport"]
-
 
 @dataclass(frozen=True)
 class Difference:
@@ -89,7 +87,7 @@ class CheckReport:
     def ok(self) -> bool:
         return all(result.ok for result in self.layouts)
 
-    def as_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, **dataclasses.asdict(self)}
 
     def __str__(self) -> str:

@@ -11,8 +11,6 @@ from meshipu.errors import UserError
 from meshipu.named import mtf
 from meshipu.named.corrections.common import widen
 
-__all__ = ["LossScaleOptimizer"]
-
 _SCALE = "loss_scale/scale"
 _CLEAN_STEPS = "loss_scale/clean_steps"
 _SMALLEST_SCALE, _LARGEST_SCALE = 1.0, 2.0**64
@@ -40,9 +38,8 @@ class LossScaleOptimizer(mtf.optimize.Optimizer):
         initial_scale: float | None = None,
         growth_interval: int | None = None,
     ) -> None:
-        if isinstance(optimizer, type | LossScaleOptimizer) or not hasattr(
-            optimizer, "apply_grads"
-        ):
+        is_plain = not isinstance(optimizer, type | LossScaleOptimizer)
+        if not (is_plain and hasattr(optimizer, "apply_grads")):
             raise UserError(
                 f"Cannot add loss scaling to {optimizer!r}. Wrap a plain Mesh TensorFlow "
                 "optimizer, such as mtf.optimize.SgdOptimizer(0.1)."
@@ -54,7 +51,7 @@ class LossScaleOptimizer(mtf.optimize.Optimizer):
                 raise UserError(f"The loss {name} must be a positive number, not {value!r}.")
         if growth_interval is not None and growth_interval < 1:
             raise UserError(f"growth_interval must be at least 1, not {growth_interval}.")
-        self.optimizer = optimizer
+        self._optimizer = optimizer
         self._fixed_scale = scale
         self._initial_scale = initial_scale or 2.0**15
         self._growth_interval = growth_interval or 2000
@@ -73,8 +70,8 @@ class LossScaleOptimizer(mtf.optimize.Optimizer):
 
     def gradients(self, loss: Any, variables: Sequence[Any]) -> list[Any]:
         """Returns the true gradient of `loss` for each variable, or None where there is none."""
-        if hasattr(self.optimizer, "gradients"):
-            return self.unscaled(self.optimizer.gradients(self.scaled(loss), variables))
+        if hasattr(self._optimizer, "gradients"):
+            return self.unscaled(self._optimizer.gradients(self.scaled(loss), variables))
         return self.unscaled(mtf.gradients([self.scaled(loss)], [v.value for v in variables]))
 
     def apply_grads(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
@@ -89,7 +86,7 @@ class LossScaleOptimizer(mtf.optimize.Optimizer):
                 "optimizer's gradients(loss, variables) instead of mtf.gradients."
             )
         finite = _all_finite(present)
-        updates = [_only_if(finite, op) for op in self.optimizer.apply_grads(grads, variables)]
+        updates = [_only_if(finite, op) for op in self._optimizer.apply_grads(grads, variables)]
         mtf.scalar_summary("loss_scale/value", self._scale(mesh))
         mtf.scalar_summary("loss_scale/skipped", mtf.to_float(mtf.logical_not(finite)))
         return updates + (self._adjust_scale(finite) if self._fixed_scale is None else [])
@@ -103,10 +100,8 @@ class LossScaleOptimizer(mtf.optimize.Optimizer):
         return _state(mesh, _SCALE, self._initial_scale, tf.float32)
 
     def _adjust_scale(self, finite: Any) -> list[Any]:
-        scale, clean_steps = (
-            self._scale(finite.mesh),
-            _state(finite.mesh, _CLEAN_STEPS, 0, tf.int32),
-        )
+        scale = self._scale(finite.mesh)
+        clean_steps = _state(finite.mesh, _CLEAN_STEPS, 0, tf.int32)
         count = mtf.where(finite, clean_steps + 1, 0)
         grows = mtf.greater_equal(count, self._growth_interval)
         if_finite = mtf.where(grows, mtf.minimum(scale * 2, _LARGEST_SCALE), scale)

@@ -61,3 +61,23 @@ def test_a_mistake_in_the_file_is_located(refusal, source, complaint):
     Path("net.py").write_text(source)
     np.savez("data.npz", x=np.ones((9, 2)))
     assert complaint in refusal("train", "--model=net.py:model", "--data=data.npz")
+
+
+OWN_SCALE = """
+import meshipu
+from meshipu import mtf
+
+def model(mesh, features, params):
+    x = mtf.import_tf_tensor(mesh, features, [mtf.Dimension("batch", params["batch_size"])])
+    optimizer = meshipu.LossScaleOptimizer(mtf.optimize.SgdOptimizer(0.1), 8)
+    return meshipu.ModelOutput(mtf.square(x * mtf.get_variable(mesh, "w", [])), optimizer=optimizer)
+"""
+
+
+def test_check_gives_the_batch_size_and_a_second_loss_scale_is_refused(cli, refusal):
+    Path("own.py").write_text(OWN_SCALE)
+    np.savez("data.npz", x=np.linspace(-1, 1, 20, dtype=np.float32))
+    flags = ["--model=own.py:model", "--data=data.npz", "--batch_size=6", "--seed=0"]
+    assert cli("check", *flags, "--steps=1", "--json").json["ok"]
+    for scale in ("none", "128"):
+        assert "drop --loss_scale" in refusal("train", *flags, f"--loss_scale={scale}")

@@ -4,6 +4,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu import UserError
 from meshipu.data import Examples, Text
+from meshipu.data.examples import fingerprint
 
 ROWS = np.arange(53)
 
@@ -61,7 +62,20 @@ def test_too_little_data_is_refused_by_name():
 
 
 def test_the_fingerprint_follows_contents_not_names():
-    same = Examples(ROWS, ROWS, "here").fingerprint()
-    assert Examples(ROWS.copy(), ROWS, "there").fingerprint() == same
-    assert Examples(ROWS, ROWS[::-1]).fingerprint() != same
-    assert Examples(ROWS[:, None], ROWS).fingerprint() != same
+    same = fingerprint(Examples(ROWS, ROWS, "here"))
+    assert fingerprint(Examples(ROWS.copy(), ROWS, "there")) == same
+    assert fingerprint(Examples(ROWS, ROWS[::-1])) != same
+    assert fingerprint(Examples(ROWS[:, None], ROWS)) != same
+
+
+@pytest.mark.parametrize(
+    ("tokens", "length", "complaint"),
+    [
+        (np.ones((9, 2), int), 2, r"int64\[9, 2\]"),
+        (np.ones(9), 2, "vector of integers"),
+        ("some text", 0, "at least 1, not 0"),
+    ],
+)
+def test_a_text_that_has_no_windows_is_refused(tokens, length, complaint):
+    with pytest.raises(UserError, match=complaint):
+        Text(tokens, length)

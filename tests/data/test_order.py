@@ -30,13 +30,5 @@ def test_a_huge_data_set_costs_nothing():
 
 
 def test_the_order_never_changes_because_stored_runs_resume_into_it():
-    assert shuffled(1000, seed=7, start=995, count=8).tolist() == [
-        603,
-        261,
-        608,
-        293,
-        815,
-        847,
-        511,
-        346,
-    ]
+    stored = [603, 261, 608, 293, 815, 847, 511, 346]
+    assert shuffled(1000, seed=7, start=995, count=8).tolist() == stored

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from meshipu import UserError
+from meshipu.data.examples import fingerprint
 from meshipu.models import _sales_data
 
 PARAMS = {"target": "sales", "buckets": 64, "categorical": "shop"}
@@ -50,7 +51,7 @@ def test_each_kind_of_column(read):
     ],
 )
 def test_other_spellings_give_the_same_examples(read, text, options):
-    assert read(text, **options).fingerprint() == read(PLAIN).fingerprint()
+    assert fingerprint(read(text, **options)) == fingerprint(read(PLAIN))
 
 
 def test_a_later_file_without_the_target_gets_the_same_codes(read):

@@ -6,8 +6,6 @@ on a stock mesh, and its variables keep their stock names.
 
 from meshipu.named.corrections.table import CORRECTIONS
 
-__all__ = ["apply"]
-
 
 def apply() -> None:
     """Installs every correction. Calling it again changes nothing."""

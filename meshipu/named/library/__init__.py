@@ -2,8 +2,6 @@
 
 from meshipu.named.library.table import CORRECTIONS
 
-__all__ = ["apply"]
-
 
 def apply() -> None:
     for correction in CORRECTIONS:
