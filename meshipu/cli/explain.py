@@ -4,6 +4,8 @@ Slices and collectives are those of the engine. Activations and times are predic
 are made, so the model and the mesh may be far larger than this machine.
 """
 
+import atexit
+import gc
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +21,7 @@ from meshipu.plan.hardware import Hardware
 from meshipu.plan.passes import Pipelining
 from meshipu.report import profiles, text
 from meshipu.report.explanation import Choice
+from meshipu.report.garbage import no_collection
 
 if TYPE_CHECKING:
     from meshipu.report.explaining import Explainer
@@ -51,6 +54,7 @@ def define_hardware(values: flags.FlagValues) -> None:
     flags.DEFINE_string("hardware", None, text, flag_values=values)
 
 
+@no_collection()
 def run(values: flags.FlagValues) -> int:
     if options.is_auto(values):
         raise UserError("`meshipu plan` chooses a layout. Give one to `meshipu explain`.")
@@ -77,6 +81,8 @@ def explainer(job: jobs.Job, hardware: Hardware | None = None) -> "Explainer":
 
     features, labels = (map_arrays(stretch, x) for x in job.train.batch(0, 0, 1))
     params = {**job.params, "batch_size": job.batch_size}
+    # Taking a large model's graph apart would hold up the exit for seconds.
+    atexit.register(gc.freeze)
     return Explainer(job.model, (features, labels), params, hardware, job.name)
 
 

@@ -19,6 +19,7 @@ from meshipu.errors import UserError
 from meshipu.plan.layout import MAX_MESH_SIZE, Layout
 from meshipu.report import profiles, text
 from meshipu.report.explanation import Choice, Ranking
+from meshipu.report.garbage import no_collection
 
 USES_DEVICES = False
 SEARCH_FLAGS = ("devices", "memory", "hardware", "effort")
@@ -58,6 +59,7 @@ def define_search(values: flags.FlagValues, when: str = "") -> None:
     values["hardware"].help = when + values["hardware"].help
 
 
+@no_collection()
 def run(values: flags.FlagValues) -> int:
     if not (values.devices or values.mesh_shape):
         raise UserError("Say how many devices there are, with --devices=N.")

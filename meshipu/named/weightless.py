@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import patching
 from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.compat.variable_scopes import graph_for_many_scopes
 
 
 class _Master:
@@ -41,7 +42,7 @@ def weightless() -> Iterator[None]:
         make = functools.partial(getter, name, *args, **kwargs)
         return _Master(name, make) if on_mesh else make()
 
-    with tf.Graph().as_default(), contextlib.ExitStack() as stack:
+    with graph_for_many_scopes().as_default(), contextlib.ExitStack() as stack:
         stack.callback(patching.replace(mtf.Variable, "__init__", init_on_mesh))
         tf.train.create_global_step()
         tf.get_variable_scope().set_custom_getter(get_variable)

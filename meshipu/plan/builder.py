@@ -61,12 +61,14 @@ class Builder:
     ) -> Value:
         """Appends a pure instruction, or finds its twin. `dtype` defaults to the first input's."""
         dtype = dtype or inputs[0].dtype
-        depth = max((self._depth.get(value, 0) for value in inputs), default=0)
+        depth = len(self._scopes) - 1
+        depth = depth and max((self._depth.get(value, 0) for value in inputs), default=0)
         known = self._scopes[depth].known
         key = (kind, tuple(inputs), dims, dtype, partial, tuple(attrs.items()))
-        if key not in known:
-            (known[key],) = self._append(depth, kind, inputs, [Value(dims, dtype, partial)], attrs)
-        return known[key]
+        new = Value(dims, dtype, partial)
+        if (found := known.setdefault(key, new)) is new:
+            self._append(depth, kind, inputs, (new,), attrs)
+        return found
 
     def map(self, op: str, *operands: Any, dtype: str | None = None, **attrs: Hashable) -> Value:
         """Applies an element-wise op, broadcasting by name. Plain numbers become literals."""

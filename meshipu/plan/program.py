@@ -6,6 +6,7 @@ instructions into fused blocks and stages. `docs/architecture.md` lists the kind
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -150,12 +151,13 @@ def needed(
     instructions: Sequence[Instruction], wanted: Iterable[Value], known: Container[Value] = ()
 ) -> list[Instruction]:
     """The instructions that computing `wanted` takes, if the `known` values are at hand."""
-    missing = {value for value in wanted if value not in known}
-    kept = []
+    missing, kept = set(wanted), []
     for instruction in reversed(instructions):
-        if not missing.isdisjoint(instruction.outputs):
-            kept.append(instruction)
-            missing.update(value for value in instruction.inputs if value not in known)
+        for value in instruction.outputs:
+            if value in missing and value not in known:
+                kept.append(instruction)
+                missing.update(instruction.inputs)
+                break
     return kept[::-1]
 
 
@@ -183,7 +185,7 @@ def free_values(
 
 def union(*groups: Iterable[Dim]) -> Dims:
     """Every dimension once, in order of first appearance."""
-    return tuple(dict.fromkeys(dim for group in groups for dim in group))
+    return tuple(dict.fromkeys(itertools.chain(*groups)))
 
 
 def without(dims: Iterable[Dim], dropped: Container[Dim]) -> Dims:

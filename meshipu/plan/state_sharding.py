@@ -9,12 +9,12 @@ over a sharded gradient, as in clipping or Adafactor, is completed across the re
 import contextlib
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from meshipu.errors import UserError, suggest
 from meshipu.plan.layout import Layout
 from meshipu.plan.micro_batches import BATCH
-from meshipu.plan.partition import Partition
+from meshipu.plan.partition import Partition, Rule
 from meshipu.plan.program import Dim, Dims, Instruction, Value, descendants, needed, volume
 from meshipu.plan.rules import RULES
 from meshipu.plan.sharding import Placement, swap
@@ -61,7 +61,7 @@ class ShardedState(Partition):
         self._scatters_early = False
         reads = (x for x in self._layouts if x.kind == "read")
         self._stored = {read.attrs["variable"]: self._layouts[read] for read in reads}
-        super().__init__(program, layout, {**RULES, "write": lambda _, x: self._write(x)})
+        super().__init__(program, layout, {**RULES, "write": cast(Rule, ShardedState._write)})
 
     def add(self, program: Iterable[Instruction]) -> None:
         for instruction in program:

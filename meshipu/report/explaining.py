@@ -1,10 +1,8 @@
 """Explains a named model's training step, from the very steps that the engine would run."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
-import gc
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +29,7 @@ from meshipu.plan.staging import Outline
 from meshipu.plan.timing import Bytes, Clock, Load, Timer, flops
 from meshipu.plan.traffic import traffic
 from meshipu.report.explanation import Choice, Explanation, Pipeline, Slice, Stage, StepTime
+from meshipu.report.garbage import no_collection
 from meshipu.report.profiles import Profile, resolve
 
 __all__ = ["explain"]
@@ -93,7 +92,7 @@ class Explainer:
         self.name = name or getattr(model, "__name__", "model")
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise UserError("Give the batch as a pair, (features, labels). Labels may be None.")
-        with _no_collection(), weightless():
+        with no_collection(), weightless():
             features, labels = tf.nest.map_structure(_placeholder, tuple(batch))
             if isinstance(params, Mapping) and "batch_size" in params:
                 params = {**params, "batch_size": tf.nest.flatten(features)[0].shape[0]}
@@ -120,7 +119,7 @@ class Explainer:
         """Raises LayoutError if the engine would. `strict` is as for `Lowering`."""
         layout = Layout.parse(choice.mesh_shape, choice.layout)
         options = Pipelining.parse(*dataclasses.astuple(choice)[2:])
-        with _no_collection():
+        with no_collection():
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", LayoutWarning)
                 if problems := layout_problems(layout, self.operations, strict, warn=True):
@@ -216,15 +215,3 @@ def _placeholder(x: Any) -> Any:
     if not tf.TensorShape(x.shape).is_fully_defined():
         raise UserError(f"The batch has a tensor of shape {x.shape}. Give every size.")
     return tf.placeholder(x.dtype, x.shape)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A large program is a million live objects, which Python would search over and over."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
