@@ -145,7 +145,10 @@ def _checkpoints_at(path: PathLike) -> list[Checkpoint]:
     if place.is_dir():
         if checkpoints := list_checkpoints(place):
             return checkpoints
-        raise CheckpointError(f"There is no checkpoint in '{place}'. Train there first.")
+        below = [*place.glob("*/*ckpt*.index"), *place.glob("*/saved_model.pb")]
+        folders = sorted({f"'{file.parent}'" for file in below})[-3:]
+        advice = f"Did you mean {' or '.join(folders)}?" if folders else "Train there first."
+        raise CheckpointError(f"There is no checkpoint in '{place}'. {advice}")
     siblings = list_checkpoints(place.parent)
     for checkpoint in siblings:
         if place == checkpoint.prefix or place in checkpoint.files():

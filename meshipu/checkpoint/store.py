@@ -9,13 +9,13 @@ import contextlib
 import itertools
 import json
 import logging
-import os
 import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from meshipu import durable
 from meshipu.checkpoint import reading
 from meshipu.checkpoint.errors import CheckpointError, NonFiniteError, writing
 from meshipu.checkpoint.files import (
@@ -36,7 +36,7 @@ logger = logging.getLogger("meshipu")
 
 DAMAGED_FOLDER = "damaged"
 
-# The scratch files of TensorFlow's saver and of `_replace`.
+# The scratch files of TensorFlow's saver and of `durable.replace`.
 _SCRATCH = re.compile(
     r".*ckpt-\d+(_temp(_[0-9a-f]{32})?|\.(index|meta|data-\d{5}-of-\d{5})\.(tempstate\d+|tmp\w{32}))"
     rf"|({STATE_FILE}|graph\.pbtxt|.+\.meshipu\.json)\.tmp([0-9a-f]{{32}})?"
@@ -98,7 +98,7 @@ class Store:
         checkpoint = Checkpoint(self.folder / f"{BASENAME}-{record.step}")
         with writing(f"the checkpoint for step {record.step}", self.folder):
             if checkpoint.index.exists() and not reading.check(checkpoint).problem:
-                _replace(checkpoint.record, to_json(record))
+                durable.replace(checkpoint.record, to_json(record).encode())
             else:
                 self._set_aside(checkpoint)
                 self._write(checkpoint, record, write)
@@ -111,18 +111,18 @@ class Store:
     ) -> None:
         try:
             checkpoint.marker.touch()
-            _sync(self.folder)
+            durable.sync(self.folder)
             write(str(checkpoint))
             checkpoint.record.write_text(to_json(record), encoding="utf-8")
             for path in (*checkpoint.files(), self.folder):
-                _sync(path)
+                durable.sync(path)
             self._accept(checkpoint)
             checkpoint.marker.unlink()
         except BaseException:
             with contextlib.suppress(OSError):
                 self._sweep()
             raise
-        _sync(self.folder)
+        durable.sync(self.folder)
 
     def _accept(self, checkpoint: Checkpoint) -> None:
         """Reads a new checkpoint back, before it can displace an older one."""
@@ -213,7 +213,7 @@ class Store:
         names = [json.dumps(each.prefix.name, ensure_ascii=False) for each in recent]
         lines = [f"model_checkpoint_path: {names[-1]}\n"]
         lines += [f"all_model_checkpoint_paths: {name}\n" for name in names]
-        _replace(self.folder / STATE_FILE, "".join(lines))
+        durable.replace(self.folder / STATE_FILE, "".join(lines).encode())
 
 
 def diverged(what: str, step: int | None, store: Store | None = None) -> NonFiniteError:
@@ -228,19 +228,3 @@ def diverged(what: str, step: int | None, store: Store | None = None) -> NonFini
 def _some(names: Collection[str]) -> str:
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(map(repr, itertools.islice(names, 3))) + more
-
-
-def _replace(path: Path, text: str) -> None:
-    scratch = Path(f"{path}.tmp")
-    scratch.write_text(text, encoding="utf-8")
-    _sync(scratch)
-    scratch.replace(path)
-    _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -10,8 +10,6 @@ import meshipu
 from meshipu.cli import console, jobs, options, recipes
 from meshipu.errors import UserError
 
-_TRAINING_ONLY = ("model_dir", "train_steps", "log_every", "save_every", "keep_checkpoints")
-
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_job(values)
@@ -21,17 +19,13 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "Stop at a label or gather index that is out of range and not -1."
     flags.DEFINE_bool("check_indices", False, text, flag_values=values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
-    options.define_training(values)
-    for name in _TRAINING_ONLY:
-        values[name].help = "Accepted so that a flag file for training works; not used."
-        values.set_default(name, None)
+    options.accept_training(values)
     values["mesh_shape"].help = "Axes and sizes, such as replica:2,ipu:2. Default: generated."
 
 
 def run(values: flags.FlagValues) -> int:
     chosen = options.job(values)
-    if unused := options.given(values, *_TRAINING_ONLY):
-        names = ", ".join(f"--{name}" for name in unused)
+    if names := options.unused(values):
         console.log.info("A check runs --steps steps and stores nothing, so it ignores %s.", names)
     job = jobs.create(chosen)
     if not recipes.is_named(job.function):

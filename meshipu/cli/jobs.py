@@ -221,13 +221,14 @@ def create(options: JobOptions, stored: Settings | None = None) -> Job:
 
 def _scaling_loss(function: Callable[..., Any], flag: str | None) -> Callable[..., Any]:
     """Without the flag, the scale is dynamic, unless the model has chosen one."""
+    from meshipu.estimator.model import optimizer_of  # It loads TensorFlow.
 
     @functools.wraps(function)
     def model(*args: Any, **kwargs: Any) -> Any:
         output = function(*args, **kwargs)
         if not isinstance(output, meshipu.ModelOutput):
             output = meshipu.ModelOutput(loss=output)
-        optimizer = output.optimizer or meshipu.mtf.optimize.AdafactorOptimizer()
+        optimizer = optimizer_of(output)
         if isinstance(optimizer, meshipu.LossScaleOptimizer):
             if flag:
                 raise UserError("The model has a LossScaleOptimizer already, so drop --loss_scale.")

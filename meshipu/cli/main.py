@@ -111,10 +111,10 @@ def _dispatch(words: list[str], connect: Callable[[], None] | None) -> int | run
     operands = _parse(name, values, flag_files.expand(rest))
     if len(operands) > len(expected):
         extra = operands[len(expected)]
-        raise UserError(
-            f"`meshipu {name}` does not expect {extra!r}. Write flags as --name=value, and quote "
-            "a value that has spaces."
-        )
+        advice = "Write flags as --name=value, and quote a value that has spaces."
+        if "model_dir" in values and os.path.isdir(extra):
+            advice = f"Did you mean --model_dir={extra}?"
+        raise UserError(f"`meshipu {name}` does not expect {extra!r}. {advice}")
     if len(operands) < len(expected):
         raise UserError(f"Write: meshipu {name} {' '.join(expected)}")
     verbose = values.verbose

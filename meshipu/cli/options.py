@@ -20,6 +20,7 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 PIPELINING = ("micro_batches", "schedule", "recompute", "shard_state")
 LARGEST_SEED = 2**31 - 1
 _LARGEST_BATCH = 2**31 - 1
+_UNUSED = "Accepted so that a flag file for training works; not used."
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def define_job(values: flags.FlagValues) -> None:
 
 
 def define_training(values: flags.FlagValues) -> None:
-    """Defines the flags that say how far to train, and what to keep."""
+    """Defines the flags that say where to start, how far to train, and what to keep."""
     define_model_dir(values, "Where checkpoints and logs go. Default: runs/MODEL.")
     for name, default, text in (
         ("train_steps", None, "The step to reach, counting those of earlier runs."),
@@ -81,6 +82,30 @@ def define_training(values: flags.FlagValues) -> None:
         ("keep_checkpoints", 5, "How many of the newest checkpoints to keep."),
     ):
         flags.DEFINE_integer(name, default, text, lower_bound=1, flag_values=values)
+    text = "Write a trace of two early steps to the model directory, for Perfetto."
+    flags.DEFINE_bool("profile", False, text, flag_values=values)
+    text = "Resume even though the settings or the data differ from the run's."
+    flags.DEFINE_bool("allow_changes", False, text, flag_values=values)
+    text = "Start a new run from the weights of this model directory, checkpoint or export."
+    flags.DEFINE_string("warm_start_from", None, text, flag_values=values)
+    text = "Load only the variables whose names start with a match of this regular expression."
+    flags.DEFINE_string("warm_start_only", None, text, flag_values=values)
+    text = "Variables that had other names there, as NAME=OLD_NAME."
+    flags.DEFINE_multi_string("warm_start_renames", [], text, flag_values=values)
+
+
+def accept_training(values: flags.FlagValues) -> None:
+    """Lets a command that keeps no model take a flag file for training."""
+    before = set(values)
+    define_training(values)
+    for name in set(values) - before:
+        values[name].help = _UNUSED
+        values.set_default(name, None)
+
+
+def unused(values: flags.FlagValues) -> str:
+    """The flags of `accept_training` that the user set, as a list in words."""
+    return ", ".join(f"--{x}" for x in given(values, *values) if values[x].help == _UNUSED)
 
 
 def define_trained(values: flags.FlagValues) -> None:

@@ -3,12 +3,12 @@
 import dataclasses
 import hashlib
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from meshipu import durable
 from meshipu.cli.recipes import Param
 from meshipu.data.files import read_bytes
 from meshipu.errors import UserError, suggest
@@ -72,12 +72,7 @@ class Settings:
         for name in self.files or ():
             if not (kept := folder / str(stored[name])).exists():
                 folder.mkdir(parents=True, exist_ok=True)
-                scratch = kept.with_suffix(f".{os.getpid()}.tmp")
-                with scratch.open("wb") as file:
-                    file.write(read_bytes(str(self.params[name]), unpack=False))
-                    file.flush()
-                    os.fsync(file.fileno())
-                scratch.replace(kept)
+                durable.replace(kept, read_bytes(str(self.params[name]), unpack=False))
 
     def _stored_params(self) -> dict[str, Param]:
         """A file is named after its contents, so each checkpoint finds the one that it had."""

@@ -28,16 +28,6 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_training(values)
     values["layout"].help += " 'auto' searches as `meshipu plan` does."
     plan.define_search(values, "For --layout=auto. ")
-    text = "Write a trace of two early steps to the model directory, for Perfetto."
-    flags.DEFINE_bool("profile", False, text, flag_values=values)
-    text = "Resume even though the settings or the data differ from the run's."
-    flags.DEFINE_bool("allow_changes", False, text, flag_values=values)
-    text = "Start a new run from the weights of this model directory, checkpoint or export."
-    flags.DEFINE_string("warm_start_from", None, text, flag_values=values)
-    text = "Load only the variables whose names start with a match of this regular expression."
-    flags.DEFINE_string("warm_start_only", None, text, flag_values=values)
-    text = "Variables that had other names there, as NAME=OLD_NAME."
-    flags.DEFINE_multi_string("warm_start_renames", [], text, flag_values=values)
 
 
 def run(values: flags.FlagValues) -> int:

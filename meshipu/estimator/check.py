@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.estimator.model import TRAIN, Model, add_training, call_model, widen
+from meshipu.estimator.model import TRAIN, Model, add_training, call_model, optimizer_of, widen
 from meshipu.named import mtf
 from meshipu.named.check import compare, default_tolerance
 from meshipu.named.check_layouts import covering_layouts
@@ -115,7 +115,7 @@ def _build_step(model: Model, batch: Any, params: Any) -> Step:
 
     features, labels = inputs = tf.nest.map_structure(placeholder, batch)
     built = call_model(model, features, labels, TRAIN, params)
-    optimizer = _GivenGradients(built.output.optimizer or mtf.optimize.AdafactorOptimizer())
+    optimizer = _GivenGradients(optimizer_of(built.output))
     output = dataclasses.replace(built.output, optimizer=optimizer)
     loss = mtf.reduce_mean(widen(output.loss))
     built = add_training(dataclasses.replace(built, output=output, loss=loss))

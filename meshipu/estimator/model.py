@@ -108,7 +108,7 @@ def call_model(model: Model, features: Any, labels: Any, mode: str, params: Any)
 def add_training(built: BuiltModel) -> BuiltModel:
     """Adds the gradients of `built.loss`, and the optimizer's assignments."""
     variables = list(built.graph.trainable_variables)
-    optimizer = built.output.optimizer or mtf.optimize.AdafactorOptimizer()
+    optimizer = optimizer_of(built.output)
     if hasattr(optimizer, "gradients"):
         gradients = optimizer.gradients(built.loss, variables)
     else:
@@ -134,6 +134,10 @@ def add_training(built: BuiltModel) -> BuiltModel:
         gradients={variable.name: gradient for variable, gradient in reached.items()},
         updates=(*updates, *built.output.updates),
     )
+
+
+def optimizer_of(output: ModelOutput) -> Any:
+    return output.optimizer or mtf.optimize.AdafactorOptimizer()
 
 
 def widen(x: Any) -> Any:

@@ -104,6 +104,7 @@ def test_version(cli):
         ("train --model_dir=nowhere", "nowhere has no run"),
         (f"train --model=toy --model_dir={sys.executable}/run", "is a file"),
         ("eval", "--model_dir is required"),
+        ("eval .", "Did you mean --model_dir=.?"),
         ("eval --model_dir=nowhere", "nowhere"),
         ("export --model_dir=.", "checkpoint"),
         ("predict --model_dir=. --prompt=a --data=b", "Drop one"),
