@@ -1,13 +1,18 @@
 """The process in which a launch runs its command. Its arguments are those of `control`."""
 
 import atexit
+import math
 import os
+import signal
 import sys
+import threading
+import time
 from collections.abc import Sequence
+from types import FrameType
 from typing import NoReturn
 
 from meshipu.cli.main import main
-from meshipu.cluster import health
+from meshipu.cluster import health, processes
 from meshipu.cluster.addresses import LOOPBACK, Cluster
 from meshipu.cluster.supervisor import FAULT
 from meshipu.compat.process import load_tensorflow
@@ -16,29 +21,46 @@ from meshipu.compat.process import load_tensorflow
 def control(cluster: Cluster, timeout: float, command: Sequence[str]) -> int:
     """Runs the command. If a worker is at fault, the supervisor is left to say so."""
 
+    def on_break(message: str) -> None:
+        # A MonitoredSession would catch the error, and start over at the head of its input.
+        if threading.current_thread() is threading.main_thread():
+            if any(map(health.probe, cluster.workers)):
+                _leave_now(FAULT)
+            _give_up(message.strip().partition("\n")[0].rstrip(":."))
+
     def connect() -> None:
         load_tensorflow()
         from meshipu.runtime import links, servers
 
-        servers.control(cluster)
+        servers.control(cluster, on_break)
         if {address.host for address in (cluster.controller, *cluster.workers)} != {LOOPBACK}:
             links.LinkWatch(servers.hosts(cluster), timeout, _give_up)
 
     try:
         status = main(command, connect)
-    except Exception as error:
-        is_broken = type(error).__name__ in ("AbortedError", "UnavailableError")
+    except Exception:
         if any(map(health.probe, cluster.workers)):
             return FAULT
-        if not is_broken:
-            raise
-        print(f"meshipu: {str(error).strip().splitlines()[0]}", file=sys.stderr)
-        return FAULT
+        raise
     # A program, or the code that saves, may have put a lost worker's error in its own words.
     return FAULT if status in (1, 2) and _has_lost_worker(cluster) else status
 
 
-def _give_up(problem: str) -> None:
+def _interrupt_once() -> None:
+    """Ctrl-C arrives twice: from the terminal, and from the supervisor, which passes signals on."""
+    last = -math.inf
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal last
+        if time.monotonic() - last >= processes.ECHO_SECONDS:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+
+
+def _give_up(problem: str) -> NoReturn:
     print(f"meshipu: {problem}.", file=sys.stderr)
     _leave_now(FAULT)
 
@@ -56,6 +78,7 @@ def _leave_now(status: int) -> NoReturn:
 
 
 if __name__ == "__main__":
+    _interrupt_once()
     outcome = 1
     # The first handler to be registered is the last to run.
     atexit.register(lambda: _leave_now(outcome) if outcome else None)

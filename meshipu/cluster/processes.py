@@ -12,6 +12,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+# A launcher often passes on a signal that its whole process group has also been sent. One that
+# comes again within this time is that echo.
+ECHO_SECONDS = 1.0
+
 # From Linux's headers.
 _NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -81,6 +85,12 @@ def start(
     return subprocess.Popen(
         command, preexec_fn=bind if sys.platform == "linux" else None, **options
     )
+
+
+def release_free_memory() -> None:
+    """Gives the system back what glibc keeps for each thread that has once used much memory."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
 
 
 def ending(status: int) -> str:

@@ -109,6 +109,8 @@ class _Supervisor:
                 _say(f"{cluster.name(index)} is process {worker.pid}, on {listed}.")
             command = ["meshipu.cli.controller", cluster.to_json(), str(launch.timeout)]
             controller = self._controller = _start(stack, [*command, *launch.command])
+            if self._signal:  # It came while there was no controller to pass it to.
+                return 128 + self._signal
             watches = [health.Watch(each, launch.timeout, startup) for each in cluster.workers]
             for watch in watches:
                 stack.callback(watch.stop)
@@ -121,7 +123,8 @@ class _Supervisor:
                 errors = map(health.probe, cluster.workers)
                 problems = [f"is lost ({health.reason(e)})" if e else None for e in errors]
                 _check(cluster, workers, problems)
-                raise _Fault("A connection within the cluster broke, though each worker answers")
+                other = "" if workers else ", or another run has taken over a worker"
+                raise _Fault(f"Each worker answers, but a connection has broken{other}")
             if status < 0:
                 raise _Fault(f"The controller {processes.ending(status)}")
             return status
@@ -141,12 +144,17 @@ class _Supervisor:
             try:
                 hosts.append(own_host(worker))
             except OSError as error:
-                time.sleep(launch.timeout * bool(launch.max_restarts))  # A route may come back.
+                self._pause(launch.timeout * bool(launch.max_restarts))  # A route may come back.
                 name = f"Worker {index} at {worker}"
                 raise _Fault(f"{name} is unreachable ({health.reason(error)})") from None
         # Only a worker on this host can use a loopback address.
         host = min(hosts, key=lambda host: host == "::1" or host.startswith("127."))
         return Cluster(Address(host, *free_ports(1)), workers)
+
+    def _pause(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while self._signal is None and time.monotonic() < end:
+            time.sleep(_POLL_SECONDS)
 
 
 def _start(

@@ -4,38 +4,58 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.client import session
 from tensorflow.python.eager import context
 
+from meshipu.compat.patching import Undo, replace
+
 # A program may open its session before it says how many devices it wants. Spare ones cost nothing.
 CPU_DEVICES = 64
 
 
-def reroute_sessions(listener: Callable[[Any, Any], None]) -> Callable[[], None]:
-    """Gives every new session at least `CPU_DEVICES` logical CPU devices.
+@dataclass
+class Opening:
+    """A session that is about to open. Its config is a copy, and may be changed like its target."""
 
-    Args:
-        listener: Is told the graph and the `ConfigProto` of each new session.
+    target: Any
+    graph: Any
+    config: Any
 
-    Returns:
-        A function that undoes this.
-    """
+
+def before_opening(adjust: Callable[[Opening], None]) -> Undo:
+    """Shows every new session to `adjust`, unless TensorFlow is going to refuse its arguments."""
     stock = session.BaseSession.__init__
 
     @functools.wraps(stock)
     def initialize(self: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
-        if config is None or isinstance(config, tf.ConfigProto):
-            given, config = config, tf.ConfigProto()
-            config.CopyFrom(context.context().config if given is None else given)
-            config.device_count["CPU"] = max(CPU_DEVICES, config.device_count.get("CPU", 0))
+        own = tf.get_default_graph() if graph is None else graph
+        if isinstance(own, tf.Graph) and isinstance(config, tf.ConfigProto | None):
+            opening = Opening(target, own, tf.ConfigProto())
+            opening.config.CopyFrom(context.context().config if config is None else config)
+            adjust(opening)
+            target, config = opening.target, opening.config
         stock(self, target, graph, config)
-        listener(self.graph, config)
 
-    session.BaseSession.__init__ = initialize
-    return functools.partial(setattr, session.BaseSession, "__init__", stock)
+    return replace(session.BaseSession, "__init__", initialize)
+
+
+def reroute_sessions(listener: Callable[[Any, Any], None]) -> Undo:
+    """Gives every new session at least `CPU_DEVICES` logical CPU devices.
+
+    Args:
+        listener: Is told the graph and the `ConfigProto` of each new session.
+    """
+
+    def add_devices(opening: Opening) -> None:
+        counts = opening.config.device_count
+        counts["CPU"] = max(CPU_DEVICES, counts.get("CPU", 0))
+        listener(opening.graph, opening.config)
+
+    return before_opening(add_devices)
 
 
 def before_runs(graph: Any, prepare: Callable[[list[Any]], None]) -> None:

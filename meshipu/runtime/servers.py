@@ -10,17 +10,18 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.cluster import health
+from meshipu.cluster import health, processes
 from meshipu.cluster.addresses import Cluster
 from meshipu.compat.kernels import has_onednn
-from meshipu.compat.servers import redirect_sessions
+from meshipu.compat.servers import pin_python_ops, redirect_sessions, watch_runs
 from meshipu.compat.sessions import CPU_DEVICES
+from meshipu.compat.variables import named_handle
 from meshipu.errors import UserError
 
 # The controller's devices keep the names that they have in a process of their own.
@@ -53,8 +54,12 @@ def serve(port: int) -> None:
         session.run(tf.raw_ops.AssignVariableOp(resource=_about(), value=json.dumps(about)))
 
 
-def control(cluster: Cluster) -> None:
+def control(cluster: Cluster, on_break: Callable[[str], object]) -> None:
     """Makes every later session of this process span the cluster. It waits for the workers.
+
+    Args:
+        cluster: Where the processes listen.
+        on_break: Is given TensorFlow's message when a run loses a connection.
 
     Raises:
         UserError: A worker runs other software than this process.
@@ -71,6 +76,9 @@ def control(cluster: Cluster) -> None:
         config.isolate_session_state = True
 
     redirect_sessions(server.target, configure)
+    pin_python_ops(f"/job:{_CONTROLLER_JOB}/replica:0/task:0/device:CPU:0")
+    # For each new set of fetches, a new thread copies the whole graph and then frees the copy.
+    watch_runs(server.target, on_break, after_first=processes.release_free_memory)
 
 
 def hosts(cluster: Cluster) -> dict[str, str]:
@@ -124,7 +132,7 @@ def _software() -> dict[str, str]:
 def _about() -> Any:
     """Where a worker describes itself, in JSON. Every version of meshipu looks here."""
     with tf.device("CPU:0"):
-        return tf.raw_ops.VarHandleOp(dtype=tf.string, shape=[], shared_name="meshipu_worker")
+        return named_handle("meshipu_worker", tf.string)
 
 
 def _meet(cluster: Cluster, index: int) -> Worker:

@@ -3,6 +3,7 @@
 The launch has a network to itself, so its loopback counter shows all that the processes send.
 """
 
+import os
 import re
 from pathlib import Path
 
@@ -153,6 +154,19 @@ def test_ipu_replicas_train_on_a_worker_each():
         assert tasks_that_compute(session, program) == WORKERS
         np.testing.assert_allclose(session.run(tf.trainable_variables()[0]), expected, atol=1e-5)
         assert len(np.unique(session.run(outfeed.dequeue()))) == 3 * 4
+
+
+def test_python_functions_run_in_the_controller(mesh):
+    def source():
+        return tf.ensure_shape(tf.py_func(os.getpid, [], tf.int64), [])
+
+    with tf.device(WORKERS[0]):
+        plain = -source()
+    named = -mtf.import_tf_tensor(mesh, source(), [])
+    named = lower(mesh, "all:1", "")[0].export_to_tf_tensor(named)
+    (program,) = compiled(lambda: -source())
+    with started() as session:
+        assert session.run([plain, named, program]) == [-os.getpid()] * 3
 
 
 def test_the_ring_transport_is_refused():

@@ -95,6 +95,15 @@ def test_a_killed_worker_costs_a_restart_and_nothing_else(tmp_path):
 
 
 @pytest.mark.full
+def test_a_broken_connection_is_a_fault_though_a_monitored_session_would_hide_it(tmp_path):
+    words = "run", "tests/cluster/broken_connection.py", tmp_path / "started"
+    with Command(*launch(1, "--max_restarts=1"), *words) as command:
+        log = command.finish()
+        assert command.out == "[1, 2, 3]\n"
+    assert "Each worker answers, but a connection has broken. Restart 1 of 1." in log
+
+
+@pytest.mark.full
 def test_a_stopped_worker_ends_the_run_in_time(tmp_path):
     with Command(*launch(2), *TRAIN, *REPLICAS, ENDLESS, f"--model_dir={tmp_path}") as command:
         command.until_step(tmp_path, 2)

@@ -46,6 +46,7 @@ def nothing_starts(monkeypatch):
         (f"{TRAIN} --max_restarts=1", {}, "--max_restarts needs workers"),
         (f"{TRAIN} --workers=a:1", {}, "needs --open_port. TensorFlow's server listens on every"),
         (f"{TRAIN} --workers=a", {}, "Write HOST:PORT"),
+        (f"{TRAIN} --workers=a..b:1", {}, "Write HOST:PORT"),
         (f"{TRAIN} --workers=a:70000", {}, "Write HOST:PORT"),
         (f"{TRAIN} --workers=a:1,a:1", {}, "lists a:1 twice"),
         (f"{TRAIN} --workers=a:1 --controller=a:1", {}, "is a worker's address"),
