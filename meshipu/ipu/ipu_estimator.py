@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Self
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.files import PathLike
-from meshipu.errors import UserError
+from meshipu.errors import UserError, check_count
 from meshipu.estimator.arguments import call_with, parameters_of
-from meshipu.estimator.run import check_count
 from meshipu.ipu import loops
 from meshipu.ipu._core.placement import ipus_for
 from meshipu.ipu._estimation import reports

@@ -7,9 +7,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.files import PathLike
-from meshipu.errors import UserError
+from meshipu.errors import UserError, check_count
 from meshipu.estimator.arguments import call_with, parameters_of
-from meshipu.estimator.run import check_count
 from meshipu.ipu._core.arguments import as_list
 from meshipu.ipu._estimation import reports
 from meshipu.ipu._estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.errors import UserError
-from meshipu.estimator.run import check_count
+from meshipu.errors import UserError, check_count
 from meshipu.ipu.config import system_of
 
 __all__ = ["IPURunConfig", "RunConfig"]

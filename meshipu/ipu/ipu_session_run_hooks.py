@@ -6,8 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.errors import UserError
-from meshipu.estimator.run import check_count
+from meshipu.errors import UserError, check_count
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedMode, IPUOutfeedQueue
 
 __all__ = ["IPULoggingTensorHook"]

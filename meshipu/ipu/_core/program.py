@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import control_flow, graphs
+from meshipu.compat.tags import forward_op
 from meshipu.ipu._core import system, tags
 from meshipu.ipu._core.markers import Pipeline, Region, meaning_of, region_of, walk
 from meshipu.runtime.functions import Tensor
@@ -89,6 +90,20 @@ def own_ops(ops: Sequence[Any]) -> list[Any]:
 
 def sources(op: Any) -> list[Any]:
     return [*(x.op for x in op.inputs), *op.control_inputs]
+
+
+def awaited_by(op: Any) -> list[Any]:
+    """An op's control inputs, less those by which an optimizer holds an op's gradients together.
+
+    That keeps an update from racing a read, which program order does here. It would also compute
+    gradients that nothing uses, such as that of a model's input.
+    """
+    forward = forward_op(op) if op.type == "NoOp" else None
+    return [
+        x
+        for x in op.control_inputs
+        if forward is None or forward_op(x) is not forward or graphs.is_stateful(x) or not x.outputs
+    ]
 
 
 def is_made_in(op: Any, region: Container[Any]) -> bool:

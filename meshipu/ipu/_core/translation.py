@@ -17,6 +17,7 @@ from meshipu.ipu._core.program import (
     FUNCTIONAL,
     READS,
     Program,
+    awaited_by,
     is_made_in,
     must_be_opened,
     needed_ops,
@@ -141,7 +142,7 @@ class Translation:
         """
         meaning = markers.meaning_of(op)
         inside = markers.region_of(op) or ()
-        waits = self.tokens(scope, (x for x in op.control_inputs if x not in inside))
+        waits = self.tokens(scope, (x for x in awaited_by(op) if x not in inside))
         if meaning == markers.Given("parameter") or (op.type == "Const" and not waits):
             scope.tokens[op] = waits
             return

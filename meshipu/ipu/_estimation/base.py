@@ -13,12 +13,12 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint.files import PathLike
 from meshipu.compat.global_step import ResourceStep
 from meshipu.compat.graphs import set_device
-from meshipu.errors import UserError
+from meshipu.errors import UserError, check_count
 from meshipu.estimator import features as feature_records
 from meshipu.estimator.arguments import parameters_of
 from meshipu.estimator.metrics import Means
 from meshipu.estimator.pacing import Progress
-from meshipu.estimator.run import Run, check_count
+from meshipu.estimator.run import Run
 from meshipu.estimator.safe import Hooks, InputFn, SafeEstimator
 from meshipu.estimator.untrained import trained_scaffold
 from meshipu.ipu._core import binding, markers, system, tags, tracing

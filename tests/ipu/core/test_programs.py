@@ -313,12 +313,12 @@ def test_shards_hold_their_ops_gradients_variables_and_slots(ipus):
     configure(ipus)
     with started() as session:
         np.testing.assert_allclose([session.run(result)[0] for _ in range(3)], expected, rtol=1e-5)
-    # The graph optimizer would drop the unused gradient of `x`, though not from a function.
+    # With the graph optimizer off, it is the translation that drops the unused gradient of `x`.
     with tf.Session(config=meshipu.session_config("")) as session:
         session.run(tf.global_variables_initializer())
         trace = traced(session, result)
     first, second = ([f"CPU:{k}" for k in range(shard, ipus, 2)] for shard in (0, 1))
-    assert devices_of(trace, "MatMul") == dict.fromkeys(first + second, 3)
+    assert devices_of(trace, "MatMul") == dict.fromkeys(first, 2) | dict.fromkeys(second, 3)
     assert devices_of(trace, "TanhGrad") == dict.fromkeys(second, 1)
     assert devices_of(trace, "ResourceApplyMomentum") == dict.fromkeys(first + second, 1)
     homes = {v.op.name: v.handle.device[-1] for v in tf.global_variables()}
