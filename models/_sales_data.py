@@ -1,5 +1,6 @@
 """The examples of `sales`: a user's CSV file, or a generated table of shops and days."""
 
+import difflib
 import logging
 import re
 import zlib
@@ -11,7 +12,6 @@ import numpy as np
 
 from meshipu import UserError
 from meshipu.data import Examples
-from meshipu.errors import suggest
 
 from ._table import Column, normal_form, read_table
 
@@ -48,7 +48,8 @@ def read(path: Path, params: Mapping[str, Any]) -> Examples:
     # A file to predict from may lack the target, and the columns that training ignored.
     expected = categorical | ignored if target in columns else categorical
     for name in sorted(expected - set(columns)):
-        raise UserError(f"{path} has no column {name!r}.{suggest(name, columns)}")
+        hints = [f" Did you mean {x!r}?" for x in difflib.get_close_matches(name, columns, n=1)]
+        raise UserError(f"{path} has no column {name!r}.{''.join(hints)}")
     labels = _labels(columns.pop(target), params) if target in columns else None
     features: dict[str, np.ndarray] = {}
     kinds = {
