@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,6 +27,15 @@ class LayoutError(UserError):
 
 class LayoutWarning(UserWarning):
     """A mesh axis or layout rule that has no effect."""
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int | None:
+    """Returns an optional whole number, or says why `value` is not one."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UserError(f"{name} is {value!r}; it must be a whole number, at least {least}.")
+    return int(value)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

@@ -42,6 +42,11 @@ class Job:
     def __post_init__(self) -> None:
         if self.recipe.loop:
             raise UserError(f"Model {self.name} takes `mesh`, and only an IPU model has a `loop`.")
+        if "batch_size" in self.params:
+            raise UserError(
+                "--batch_size sets params['batch_size']. Take it out of the recipe's `params`, and "
+                "give its default as the recipe's `batch_size`."
+            )
 
     @property
     def name(self) -> str:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from meshipu.compat.process import load_tensorflow
 from meshipu.data import Data
-from meshipu.errors import UserError, suggest
+from meshipu.errors import UserError, check_count, suggest
 
 Param = bool | int | float | str
 Loader = Callable[[Path | None, Mapping[str, Any]], Data]
@@ -95,6 +95,12 @@ def recipe(
         files: The `params` whose values are the paths of files, or "" for none. The model
             directory keeps a copy of each, and later commands are given the path of that.
     """
+    check_count("The recipe's batch_size", batch_size)
+    check_count("The recipe's train_steps", train_steps)
+    functions = {"data": data, "generate": generate, "evaluate": evaluate, "loop": loop}
+    for name, function in functions.items():
+        if not (function is None or callable(function)):
+            raise UserError(f"The recipe's `{name}` is {function!r}. Give a function.")
     for name in files:
         if not isinstance((params or {}).get(name), str):
             raise UserError(f"`files` lists {name!r}, so `params` needs a str of that name.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from meshipu.data.order import shuffled
-from meshipu.errors import UserError
+from meshipu.errors import UserError, check_count
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -62,7 +62,7 @@ class Examples:
 
     def batch(self, seed: int, step: int, batch_size: int) -> Batch:
         """The features and labels that training reads when the global step is `step`."""
-        return self._take(shuffled(len(self), seed, step * batch_size, batch_size))
+        return self._take(_rows(len(self), seed, step, batch_size))
 
     def split(self) -> tuple["Examples", "Examples"]:
         """Sets a held-out part aside. The choice is scattered, and the same under every seed."""
@@ -82,6 +82,7 @@ class Examples:
         """The endless series of `batch` results, starting at `step`."""
         import tensorflow as tf
 
+        check_count("batch_size", batch_size)
         steps = tf.data.Dataset.counter(step)
         return self._dataset(steps, lambda at: self.batch(seed, at, batch_size), batch_size)
 
@@ -89,6 +90,7 @@ class Examples:
         """Every example once, in order. The last batch may be short."""
         import tensorflow as tf
 
+        check_count("batch_size", batch_size)
         starts = tf.data.Dataset.range(0, len(self), batch_size)
         return self._dataset(starts, lambda at: self._take(slice(at, at + batch_size)), None)
 
@@ -144,8 +146,7 @@ class Text(Examples):
                 f"The tokens of {source} are {tokens.dtype}{list(tokens.shape)}. Give a string, or "
                 "a vector of integers."
             )
-        if length < 1:
-            raise UserError(f"The windows of {source} need a length of at least 1, not {length}.")
+        check_count("length", length)
         self._unit = "bytes" if tokens.dtype == np.uint8 else "tokens"
         self.tokens, self.length, self.source = tokens, length, source
         self._require(length + 1, f"One window of {length}")
@@ -153,7 +154,7 @@ class Text(Examples):
         super().__init__(self._windows[::length, :-1], self._windows[::length, 1:], source)
 
     def batch(self, seed: int, step: int, batch_size: int) -> Batch:
-        windows = self._windows[shuffled(len(self._windows), seed, step * batch_size, batch_size)]
+        windows = self._windows[_rows(len(self._windows), seed, step, batch_size)]
         return windows[:, :-1], windows[:, 1:]
 
     def split(self) -> tuple["Text", "Text"]:
@@ -184,6 +185,12 @@ def fingerprint(examples: Examples) -> str:
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
+
+
+def _rows(size: int, seed: int, step: int, batch_size: int) -> np.ndarray:
+    check_count("step", step, least=0)
+    check_count("batch_size", batch_size)
+    return shuffled(size, seed, step * batch_size, batch_size)
 
 
 def _held_out_count(examples: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.errors import UserError
+from meshipu.errors import UserError, check_count
 from meshipu.estimator.model import TRAIN, Model, add_training, call_model, optimizer_of, widen
 from meshipu.named import mtf
 from meshipu.named.check import compare, default_tolerance
@@ -55,6 +55,11 @@ def check_layouts(
     """
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise UserError(f"The tolerance must be a positive number, not {tolerance}.")
+    if check_count("seed", seed, least=0) is None:
+        raise UserError("A check needs a seed, so that every layout draws the same numbers.")
+    count = batches.cardinality() if isinstance(batches, tf.compat.v2.data.Dataset) else 0
+    if count == tf.data.INFINITE_CARDINALITY:
+        raise UserError("The batches never end. Give one for each step, as by dataset.take(3).")
     pipelining = Pipelining.parse(micro_batches, schedule, recompute, shard_state)
     wanted = None if layouts is None else [_parse(pair) for pair in layouts]
     batches = list(batches)

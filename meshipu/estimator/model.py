@@ -93,6 +93,11 @@ def call_model(model: Model, features: Any, labels: Any, mode: str, params: Any)
                 "`labels` is None here, as it always is when predicting or exporting. "
                 "Return the predictions before using it."
             )
+        elif "float64" in str(error) and "float32" in str(error):
+            error.add_note(
+                "NumPy makes float64 by default, and weights are float32. If the features or "
+                "labels are float64, cast them with .astype('float32')."
+            )
         elif "shape" in str(error).lower():
             shapes = tf.nest.map_structure(
                 lambda x: str(getattr(x, "shape", None)), (features, labels)

@@ -1,13 +1,12 @@
 """What an estimator, a model function and their hooks tell each other about one graph."""
 
-import numbers
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
-from meshipu.errors import UserError
+from meshipu.errors import UserError, check_count  # noqa: F401
 from meshipu.estimator.guard import Guard
 
 # A collection whose key is not a string stays out of exported graphs.
@@ -77,12 +76,3 @@ def recorded(model_dir: str, checkpoint_path: str | None = None) -> checkpoint.R
     """Returns the record of a checkpoint, the folder's newest by default, or else a blank one."""
     path = checkpoint_path or checkpoint.latest(model_dir)
     return (checkpoint.read_record(path) if path else None) or checkpoint.Record()
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int | None:
-    """Returns an optional whole number, or says why `value` is not one."""
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise UserError(f"{name} is {value!r}; it must be a whole number, at least {least}.")
-    return int(value)

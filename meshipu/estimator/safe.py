@@ -15,7 +15,7 @@ from meshipu.checkpoint.errors import writing
 from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, warm_start
 from meshipu.compat.estimator import OpenEstimator
-from meshipu.errors import UserError
+from meshipu.errors import UserError, check_count
 from meshipu.estimator.arguments import as_json, call_with, parameters_of, warm_start_settings
 from meshipu.estimator.batches import is_bad_batch, refusals
 from meshipu.estimator.events import EventFile
@@ -23,7 +23,7 @@ from meshipu.estimator.features import receiver_like_training
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.inputs import open_input
 from meshipu.estimator.pacing import Pacer, Progress
-from meshipu.estimator.run import Run, check_count, recorded
+from meshipu.estimator.run import Run, recorded
 from meshipu.estimator.saving import CheckpointHook, data_position, take_over_saving
 from meshipu.estimator.untrained import trained_scaffold
 from meshipu.runtime.random import pick_seed

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint import Record
 from meshipu.checkpoint.restoring import CheckedSaver
 from meshipu.compat.estimator import hide_missing_params_warning
-from meshipu.errors import LayoutWarning, UserError
+from meshipu.errors import LayoutWarning, UserError, check_count
 from meshipu.estimator import batches, inputs
 from meshipu.estimator import features as feature_records
 from meshipu.estimator.examples import Examples
@@ -29,7 +29,7 @@ from meshipu.estimator.model import (
     model_arguments,
     widen,
 )
-from meshipu.estimator.run import Run, check_count, recorded
+from meshipu.estimator.run import Run, recorded
 from meshipu.estimator.saving import CheckpointHook
 from meshipu.estimator.untrained import trained_scaffold
 from meshipu.named import mtf

@@ -15,8 +15,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import exporting, graphs, tpu
 from meshipu.compat.estimator import saver_hook_settings
-from meshipu.errors import UserError
-from meshipu.estimator.run import Run, check_count
+from meshipu.errors import UserError, check_count
+from meshipu.estimator.run import Run
 from meshipu.runtime.host_ops import ancestors
 
 TPUEstimator = tf.estimator.tpu.TPUEstimator

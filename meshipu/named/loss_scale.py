@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.errors import UserError
+from meshipu.errors import UserError, check_count
 from meshipu.named import mtf
 from meshipu.named.corrections.common import widen
 
@@ -49,12 +49,10 @@ class LossScaleOptimizer(mtf.optimize.Optimizer):
         for name, value in (("scale", scale), ("initial_scale", initial_scale)):
             if value is not None and not (isinstance(value, numbers.Real) and 0 < value < math.inf):
                 raise UserError(f"The loss {name} must be a positive number, not {value!r}.")
-        if growth_interval is not None and growth_interval < 1:
-            raise UserError(f"growth_interval must be at least 1, not {growth_interval}.")
         self._optimizer = optimizer
         self._fixed_scale = scale
         self._initial_scale = initial_scale or 2.0**15
-        self._growth_interval = growth_interval or 2000
+        self._growth_interval = check_count("growth_interval", growth_interval) or 2000
         self._scaled_graph: Any = None
 
     def scaled(self, loss: Any) -> Any:

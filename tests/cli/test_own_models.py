@@ -55,6 +55,12 @@ def test_a_bare_function_takes_its_data_from_the_flag(cli, refusal):
             "import meshipu\n@meshipu.recipe(data=lambda *_: [1])\ndef model(mesh): pass",
             "neither meshipu.data.Examples",
         ),
+        ("import meshipu\nmeshipu.recipe(data='data.npz')", "`data` is 'data.npz'"),
+        ("import meshipu\nmeshipu.recipe(train_steps=0)", "train_steps is 0"),
+        (
+            "import meshipu\n@meshipu.recipe(params={'batch_size': 3})\ndef model(mesh): pass",
+            "--batch_size sets params['batch_size']",
+        ),
     ],
 )
 def test_a_mistake_in_the_file_is_located(refusal, source, complaint):

@@ -73,9 +73,21 @@ def test_the_fingerprint_follows_contents_not_names():
     [
         (np.ones((9, 2), int), 2, r"int64\[9, 2\]"),
         (np.ones(9), 2, "vector of integers"),
-        ("some text", 0, "at least 1, not 0"),
+        ("some text", 0, "length is 0"),
     ],
 )
 def test_a_text_that_has_no_windows_is_refused(tokens, length, complaint):
     with pytest.raises(UserError, match=complaint):
         Text(tokens, length)
+
+
+@pytest.mark.parametrize("examples", [Examples(ROWS), Text(ROWS, 4)], ids=["rows", "text"])
+def test_an_empty_batch_and_a_negative_step_are_refused(examples):
+    for complaint, call in [
+        ("batch_size is 0", lambda: examples.batch(0, 0, 0)),
+        ("batch_size is 0", lambda: examples.training_dataset(0, 0)),
+        ("batch_size is 0", lambda: examples.ordered_dataset(0)),
+        ("step is -1", lambda: examples.batch(0, -1, 4)),
+    ]:
+        with pytest.raises(UserError, match=complaint):
+            call()

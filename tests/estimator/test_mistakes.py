@@ -86,6 +86,19 @@ def test_forgetting_to_batch_gets_a_hint(tmp_path):
         meshipu.Estimator(toy.model, model_dir=tmp_path).train(lambda: toy.one_pass().unbatch())
 
 
+def test_float64_features_get_a_hint(tmp_path):
+    batch = toy.X[:8].astype(float), toy.Y[:8]
+    with pytest.raises(ValueError, match=r"astype\('float32'\)"):
+        meshipu.Estimator(toy.model, model_dir=tmp_path).train(lambda: batch, steps=1)
+
+
+def test_a_check_refuses_what_would_never_end_or_never_agree():
+    with pytest.raises(meshipu.UserError, match=r"take\(3\)"):
+        meshipu.check_layouts(toy.model, toy.one_pass().repeat())
+    with pytest.raises(meshipu.UserError, match="needs a seed"):
+        meshipu.check_layouts(toy.model, [(toy.X[:8], toy.Y[:8])], seed=None)
+
+
 def test_an_optimizer_may_compute_the_gradients():
     class Halving(mtf.optimize.SgdOptimizer):
         def gradients(self, loss, variables):
