@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 MODEL_DIR ?= runs/mnist
-BENCHMARKS ?= run unchanged ipu pipeline sparse hosts memory planning
+BENCHMARKS ?= run start growth unchanged ipu pipeline sparse hosts memory planning
 
 .PHONY: install train test test-full lint benchmark
 
@@ -34,5 +34,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(READY)
+# The `peers` extra stays apart too, because TensorFlow imports JAX wherever it finds it.
+$(VENV)/peers/.installed: | $(READY)
+	$(BIN)/pip install --quiet --upgrade --target=$(@D) torch==2.13.0 'jax>=0.10,<0.11'
+	touch $@
+
+benchmark: $(READY) $(VENV)/peers/.installed
 	for part in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$part || exit; done

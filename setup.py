@@ -35,6 +35,7 @@ setup(
     extras_require={
         "auto": ["ortools>=9.10,<10"],
         "huggingface": HUGGING_FACE,
+        "peers": ["jax>=0.10,<0.11", "torch==2.13.0"],
         "dev": [
             *HUGGING_FACE,
             "build",

@@ -11,32 +11,26 @@ import json
 import math
 import os
 import statistics
-import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.run import STEPS_PER_TURN, Worker, print_table
+from benchmarks import contest
+from benchmarks.contest import Worker, print_table
 from meshipu.cluster.processes import own_cores
 
-MESHIPU = [sys.executable, "-m", "meshipu"]
+STEPS_PER_TURN = 3
 ALONE = "1 process"
 
 
-@contextlib.contextmanager
-def launch(cores: Sequence[int]) -> Iterator[Worker]:
+def launch(cores: Sequence[int]) -> contextlib.AbstractContextManager[Worker]:
     """A replica on each core. With several, the controller has no core to itself."""
     count = len(cores)
     launcher = ["launch", f"--processes={count}", "--"] if count > 1 else []
     program = ["run", "-m", "benchmarks.hosts_worker", json.dumps({"replicas": count})]
-    with subprocess.Popen(
-        [*MESHIPU, *launcher, *program],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: os.sched_setaffinity(0, cores),
-    ) as process:
-        yield Worker(process)
+    return contest.launch(
+        ["meshipu", *launcher, *program], preexec_fn=lambda: os.sched_setaffinity(0, cores)
+    )
 
 
 def take_steps(workers: Sequence[Worker], count: int) -> dict[str, float]:
@@ -51,7 +45,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    processes, count = options.processes, STEPS_PER_TURN["gpt"]
+    processes, count = options.processes, STEPS_PER_TURN
     cores = own_cores()[:processes]
     if not 2 <= processes == len(cores):
         sys.exit("This benchmark needs at least 2 processes, and a core for each.")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from benchmarks.run import launch_on_cores, print_table
+from benchmarks.contest import launch_on_cores, print_table
 
 SMALL = {"widths": [32, 64, 10], "batch": 32, "replicas": 1, "threads": 0, "cores": 2}
 LARGE = {"widths": [1024] * 4, "batch": 1024, "steps_per_run": 4, "threads": 1}

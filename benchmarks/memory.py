@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.run import print_table
+from benchmarks.contest import print_table
 
 PROCESSES = 4
 # 101 million parameters, and so few tokens that activations do not count.

@@ -13,7 +13,7 @@ import statistics
 import sys
 from typing import NamedTuple
 
-from benchmarks.run import launch_on_cores, print_table
+from benchmarks.contest import launch_on_cores, print_table
 
 MICRO_BATCHES = 8
 launch = functools.partial(launch_on_cores, "benchmarks.pipeline_worker")

@@ -1,4 +1,4 @@
-"""One two-stage pipeline in a process of its own. It answers as `benchmarks.worker` does."""
+"""One two-stage pipeline in a process of its own."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ prepare_process()
 import tensorflow.compat.v1 as tf  # noqa: E402
 
 import meshipu  # noqa: E402
-from benchmarks.worker import serve  # noqa: E402
+from benchmarks.serving import serve  # noqa: E402
 from meshipu.engine.labels import labelling  # noqa: E402
 from meshipu.estimator.model import TRAIN, build_model  # noqa: E402
 from meshipu.models import gpt  # noqa: E402
@@ -84,4 +84,5 @@ class Pipeline:
 
 
 if __name__ == "__main__":
+    tf.disable_eager_execution()
     serve(lambda: Pipeline(**json.loads(sys.argv[1])))

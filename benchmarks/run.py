@@ -1,156 +1,110 @@
-"""Prints the tables of docs/performance.md. Run it on an otherwise idle machine.
+"""Prints the step times of docs/performance.md. Run it on an otherwise idle machine.
 
-Each contestant lives in its own process. They take turns, a few steps at a time, and each ratio
-is the median over the rounds, so that a noisy clock affects all of them alike.
+Each workload gets a table, and a last one gathers the speed-ups. `benchmarks.workloads` gives the
+sizes, and `benchmarks.contest` the method. PyTorch and JAX come with the `peers` extra.
 """
 
 import argparse
 import contextlib
-import json
-import math
 import os
-import statistics
-import subprocess
-import sys
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-MODEL_PARALLEL = "batch:replica,heads:ipu,d_ff:ipu,vocab:ipu"
-STEPS_PER_TURN = {"gpt": 3, "mnist": 20}
+from benchmarks.contest import Turns, Worker, on_devices, print_table, require_agreement
+from benchmarks.entries import ENTRIES
+from benchmarks.workloads import REFERENCE, WORKLOADS
 
-
-class Entry(NamedTuple):
-    name: str
-    engine: str
-    onednn: bool
-    transport: str = "auto"
-
-
-STOCK = Entry("stock as shipped", "stock", False)
-MESHIPU = Entry("meshipu", "meshipu", True)
-ENTRIES = [
-    STOCK,
-    Entry("stock, oneDNN on", "stock", True),
-    MESHIPU,
-    Entry("meshipu, oneDNN as shipped", "meshipu", False),
-]
-RING = Entry("meshipu, ring transport", "meshipu", True, "ring")
-
-
-class Worker:
-    def __init__(self, process: "subprocess.Popen[str]") -> None:
-        self._process = process
-        self.built = self._receive()
-
-    def ask(self, command: str, argument: Any) -> dict[str, float]:
-        print(json.dumps([command, argument]), file=self._process.stdin, flush=True)
-        return self._receive()
-
-    def _receive(self) -> dict[str, float]:
-        assert self._process.stdout is not None
-        line = self._process.stdout.readline()
-        if not line:
-            sys.exit(f"A contestant failed: {self._process.args!r}")
-        answer: dict[str, float] = json.loads(line)
-        return answer
+_COLUMNS = ["Speed-up", "Share of rate", "Peak MB"]
+_ABSENT = "not installed"
 
 
 @contextlib.contextmanager
-def launch(entry: Entry, workload: str, mesh_shape: str, layout: str) -> Iterator[Worker]:
-    environment = {k: v for k, v in os.environ.items() if k != "TF_ENABLE_ONEDNN_OPTS"}
-    environment |= {"TF_CPP_MIN_LOG_LEVEL": "2"}
-    environment |= {"TF_ENABLE_ONEDNN_OPTS": "1"} if entry.onednn else {}
-    arguments = [entry.engine, workload, mesh_shape, layout, entry.transport]
-    with subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.worker", *arguments],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=environment,
-        text=True,
-    ) as process:
-        yield Worker(process)
-
-
-@contextlib.contextmanager
-def launch_on_cores(module: str, cores: int, **options: Any) -> Iterator[Worker]:
-    """Starts a contestant that takes its options as JSON, and may use only so many cores."""
-    allowed = sorted(os.sched_getaffinity(0))
-    if len(allowed) < cores:
-        sys.exit(f"This benchmark needs {cores} cores.")
-    with subprocess.Popen(
-        [sys.executable, "-m", module, json.dumps(options)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "2"},
-        text=True,
-        preexec_fn=lambda: os.sched_setaffinity(0, allowed[:cores]),
-    ) as process:
-        yield Worker(process)
-
-
-def time_steps(workload: str, devices: int, rounds: int) -> None:
-    entries = ENTRIES if devices == 1 else [*ENTRIES, RING]
-    count = STEPS_PER_TURN[workload]
+def line_up(
+    names: Sequence[str], workload: str, devices: int, **options: Any
+) -> Iterator[dict[str, Worker]]:
+    """Starts these contestants side by side, and checks that they do the same work."""
     with contextlib.ExitStack() as stack:
-        workers = {
-            entry: stack.enter_context(
-                launch(entry, workload, f"replica:{devices}", "batch:replica")
-            )
-            for entry in entries
-        }
-        for worker in workers.values():
-            worker.ask("start", True)
-        losses = {entry: worker.ask("step", 2)["loss"] for entry, worker in workers.items()}
-        if not all(math.isclose(loss, losses[STOCK], rel_tol=1e-3) for loss in losses.values()):
-            sys.exit(f"The contestants disagree about the third step's loss: {losses}")
-        turns = [
-            {e: worker.ask("step", count) for e, worker in workers.items()} for _ in range(rounds)
-        ]
-    rows = []
-    for entry in entries:
-        milliseconds = statistics.median(turn[entry]["seconds"] for turn in turns) / count * 1000
-        ratios = [turn[STOCK]["seconds"] / turn[entry]["seconds"] for turn in turns]
-        peak = turns[-1][entry]["peak_mb"]
-        rows.append(
-            [entry.name, f"{milliseconds:.1f}", f"{statistics.median(ratios):.2f}", f"{peak:.0f}"]
-        )
-    print_table(
-        [f"{workload}, {devices} device{'s' * (devices > 1)}", "Step, ms", "Speed-up", "Peak MB"],
-        rows,
-    )
+
+        def start(name: str) -> tuple[Worker, dict[str, Any]]:
+            process = ENTRIES[name].launch(workload, mesh_shape=f"all:{devices}", **options)
+            worker = stack.enter_context(process)
+            return worker, worker.ask("check")
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            started = dict(zip(names, pool.map(start, names)))
+        require_agreement({name: check for name, (_, check) in started.items()})
+        yield {name: worker for name, (worker, _) in started.items()}
 
 
-def time_start(side: int, through_first_step: bool) -> None:
-    seconds, rows = {}, []
-    for entry in (STOCK, MESHIPU):
-        with launch(entry, "gpt", f"replica:{side},ipu:{side}", MODEL_PARALLEL) as worker:
-            first_step = worker.ask("start", False)["seconds"] if through_first_step else 0
-            seconds[entry] = worker.built["seconds"] + first_step
-            share = seconds[entry] / seconds[STOCK]
-            rows.append(
-                [entry.name, f"{seconds[entry]:.1f}", f"{share:.3f}", f"{worker.built['nodes']:,}"]
-            )
-    what = "through the first step" if through_first_step else "building"
-    print_table([f"gpt, {side}x{side}, {what}", "Seconds", "Share of stock's", "Nodes"], rows)
+def _cells(turns: Turns, name: str, present: Sequence[str]) -> list[str]:
+    """The share is the floor's time over the contestant's: how much of NumPy's rate it reaches."""
+    if name not in present:
+        return [_ABSENT, "", "", ""]
+    milliseconds = turns.seconds(name) * 1000
+    return [
+        f"{milliseconds:.{2 if milliseconds < 10 else 1}f}",
+        f"{turns.speed_up(name, over=present[0]):.2f}",
+        f"{turns.speed_up(name, over='floor'):.1%}" if "floor" in present else "",
+        "" if name == "floor" else f"{turns.peak_mb[name]:.0f}",
+    ]
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
-    print(flush=True)
+def time_workload(
+    workload: str, names: Sequence[str], device_counts: Sequence[int], rounds: int
+) -> dict[int, Turns]:
+    present = [name for name in names if ENTRIES[name].installed]
+    flops = WORKLOADS[workload].flops()
+    header, timings = [f"{workload}, {flops / 1e9:.1f} GFLOP"], {}
+    rows = {name: [ENTRIES[name].title] for name in names}
+    for devices in device_counts:
+        with line_up(present, workload, devices) as workers:
+            timings[devices] = Turns(workers, rounds)
+        header += [f"{on_devices(devices)}, ms", *_COLUMNS]
+        for name, row in rows.items():
+            row += _cells(timings[devices], name, present)
+    if "floor" in rows:
+        rates = (f"{flops / turns.seconds('floor') / 1e9:.0f}" for turns in timings.values())
+        rows["floor"][0] += f", at {' and '.join(rates)} GFLOP/s"
+    print_table(header, list(rows.values()))
+    return timings
+
+
+def print_summary(timings: Mapping[str, Mapping[int, Turns]], names: Sequence[str]) -> None:
+    """The first contestant's step time, and the others' speed-ups over it."""
+    first, *others = names
+    rows = [
+        [f"{workload}, {on_devices(devices)}", f"{turns.seconds(first) * 1000:.1f}"]
+        + [f"{turns.speed_up(x, first):.2f}" if ENTRIES[x].installed else _ABSENT for x in others]
+        for workload, own in timings.items()
+        for devices, turns in own.items()
+    ]
+    titles = [ENTRIES[name].title for name in others]
+    print_table(["Speed-up", f"{ENTRIES[first].title}, ms", *titles], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["gpt", "mnist", "start"], help="one part of the suite")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--contestants", nargs="+", choices=ENTRIES, help="speed-ups are over the first"
+    )
+    parser.add_argument("--devices", type=int, nargs="+", choices=[1, 2], default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    for workload in STEPS_PER_TURN:
-        for devices in (1, 2) if options.only in (None, workload) else ():
-            time_steps(workload, devices, options.rounds)
-    if options.only in (None, "start"):
-        time_start(8, through_first_step=False)
-        time_start(4, through_first_step=True)
+    common = options.contestants or [k for k, x in ENTRIES.items() if not x.reference_only]
+    if not ENTRIES[common[0]].installed:
+        parser.error(f"{common[0]} is {_ABSENT}. Run `pip install '.[peers]'`.")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1.")
+    timings = {}
+    for workload in options.only:
+        everyone = WORKLOADS[workload] is REFERENCE and not options.contestants
+        names = list(ENTRIES) if everyone else common
+        timings[workload] = time_workload(workload, names, options.devices, options.rounds)
+    print_summary(timings, common)
+    if "torch" in common and max(options.devices) > 1:
+        print("PyTorch has no logical CPU devices. It always has all the cores, in one process.")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """A contestant's side of the protocol: it answers each JSON line on standard input with another."""
 
+import contextlib
 import json
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,13 @@ _GLANCE, _PATIENCE = 0.02, 2.0  # Seconds.
 
 def serve(make: Callable[[], Any]) -> None:
     """Builds a contestant, then calls the method that each command names."""
-    began = time.perf_counter()
-    contestant = make()
-    _answer({}, began)
+    with _answer() as answer:
+        answer["before_mb"] = memory_mb("VmRSS")
+        contestant = make()
     for line in sys.stdin:
         command, *arguments = json.loads(line)
-        began = time.perf_counter()
-        _answer(getattr(contestant, command)(*arguments), began)
+        with _answer() as answer:
+            answer |= getattr(contestant, command)(*arguments)
 
 
 def memory_mb(field: str, pid: int | str = "self") -> float:
@@ -28,8 +29,18 @@ def memory_mb(field: str, pid: int | str = "self") -> float:
     return int(kilobytes) / 1024
 
 
-def _answer(result: dict[str, Any], began: float) -> None:
-    measured = {"seconds": time.perf_counter() - began, "peak_mb": memory_mb("VmHWM")}
+@contextlib.contextmanager
+def _answer() -> Iterator[dict[str, Any]]:
+    """Measures the block, and prints that together with what the block adds."""
+    result: dict[str, Any] = {}
+    began, used = time.perf_counter(), time.process_time()
+    yield result
+    measured = {
+        "seconds": time.perf_counter() - began,
+        "cpu_seconds": time.process_time() - used,
+        "resident_mb": memory_mb("VmRSS"),
+        "peak_mb": memory_mb("VmHWM"),
+    }
     _fall_idle()
     print(json.dumps(measured | result), flush=True)
 

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from benchmarks.run import Worker, launch_on_cores, print_table
+from benchmarks.contest import Worker, launch_on_cores, print_table
 
 STEPS_PER_TURN = 3
 DENSITIES = {16: (0.01, 0.05, 0.2, 0.4), 1: (0.01, 0.05, 0.1)}

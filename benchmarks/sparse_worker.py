@@ -12,7 +12,7 @@ prepare_process()
 import numpy as np  # noqa: E402
 import tensorflow.compat.v1 as tf  # noqa: E402
 
-from benchmarks.worker import serve  # noqa: E402
+from benchmarks.serving import serve  # noqa: E402
 from meshipu.ipu.sparse.layers import SparseFcLayer  # noqa: E402
 
 SIZE, BATCH = 4096, 64
@@ -55,4 +55,5 @@ class Contestant:
 
 
 if __name__ == "__main__":
+    tf.disable_eager_execution()
     serve(lambda: Contestant(**json.loads(sys.argv[1])))

@@ -5,51 +5,43 @@ The third contestant is the first one's command line, with `meshipu run` in plac
 
 import argparse
 import contextlib
-import math
-import os
-import statistics
-import subprocess
-import sys
-from collections.abc import Iterator
 
-from benchmarks.run import MESHIPU, STEPS_PER_TURN, STOCK, Worker, launch, print_table
+from benchmarks.contest import Turns, on_devices, print_table, require_agreement
+from benchmarks.entries import ENTRIES
 
-UNCHANGED = "stock program under meshipu run"
-
-
-@contextlib.contextmanager
-def launch_unchanged(workload: str, mesh_shape: str, layout: str) -> Iterator[Worker]:
-    program = ["-m", "benchmarks.worker", STOCK.engine, workload, mesh_shape, layout, "auto"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "meshipu", "run", *program],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={k: v for k, v in os.environ.items() if k != "TF_ENABLE_ONEDNN_OPTS"},
-        text=True,
-    ) as process:
-        yield Worker(process)
+STOCK, MESHIPU = ENTRIES["stock"], ENTRIES["meshipu"]
+CONTESTANTS = {
+    STOCK.title: (STOCK, []),
+    MESHIPU.title: (MESHIPU, []),
+    "stock program under meshipu run": (STOCK, ["meshipu", "run", "-m"]),
+}
 
 
 def time_steps(devices: int, rounds: int) -> None:
-    job, count = ("gpt", f"replica:{devices}", "batch:replica"), STEPS_PER_TURN["gpt"]
     with contextlib.ExitStack() as stack:
-        workers = {x.name: stack.enter_context(launch(x, *job)) for x in (STOCK, MESHIPU)}
-        workers[UNCHANGED] = stack.enter_context(launch_unchanged(*job))
-        starts = {name: worker.ask("start", True)["seconds"] for name, worker in workers.items()}
-        losses = {name: worker.ask("step", 2)["loss"] for name, worker in workers.items()}
-        if not all(math.isclose(x, losses[STOCK.name], rel_tol=1e-3) for x in losses.values()):
-            sys.exit(f"The contestants disagree about the third step's loss: {losses}")
-        turns = [
-            {name: worker.ask("step", count) for name, worker in workers.items()}
-            for _ in range(rounds)
+        workers = {
+            name: stack.enter_context(entry.launch("gpt", runner, mesh_shape=f"all:{devices}"))
+            for name, (entry, runner) in CONTESTANTS.items()
+        }
+        starts = {
+            name: sum(
+                x["seconds"] for x in (worker.built, worker.ask("start"), worker.ask("step", 1))
+            )
+            for name, worker in workers.items()
+        }
+        require_agreement({name: worker.ask("check") for name, worker in workers.items()})
+        turns = Turns(workers, rounds)
+    rows = [
+        [
+            name,
+            f"{turns.seconds(name) * 1000:.1f}",
+            f"{turns.speed_up(name, over=STOCK.title):.2f}",
+            f"{starts[name]:.1f}",
+            f"{turns.peak_mb[name]:.0f}",
         ]
-    rows = []
-    for name, worker in workers.items():
-        step = statistics.median(turn[name]["seconds"] for turn in turns) / count
-        ratio = statistics.median(x[STOCK.name]["seconds"] / x[name]["seconds"] for x in turns)
-        start, peak = worker.built["seconds"] + starts[name], turns[-1][name]["peak_mb"]
-        rows.append([name, f"{step * 1000:.1f}", f"{ratio:.2f}", f"{start:.1f}", f"{peak:.0f}"])
-    title = f"gpt, {devices} device{'s' * (devices > 1)}"
+        for name in workers
+    ]
+    title = f"gpt, {on_devices(devices)}"
     print_table([title, "Step, ms", "Speed-up", "Through the first step, s", "Peak MB"], rows)
 
 

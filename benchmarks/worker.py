@@ -8,12 +8,14 @@ import json
 import sys
 import time
 from collections.abc import Callable, Mapping
+from importlib.machinery import PathFinder
 from typing import Any
 
+from benchmarks.entries import PEERS
 from benchmarks.serving import memory_mb, serve
 from benchmarks.workloads import WORKLOADS
 
-ENGINES = ("stock", "meshipu", "torch", "jax", "floor")
+ENGINES = ("stock", "meshipu", *PEERS, "floor")
 
 
 def load(
@@ -37,11 +39,17 @@ def load(
     return functools.partial(build, job, devices)
 
 
+class _WithoutPeers(PathFinder):
+    """TensorFlow imports the peers that it finds, which would count as its own memory."""
+
+    @classmethod
+    def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
+        return None if fullname in PEERS else super().find_spec(fullname, path, target)
+
+
 def _load_mesh_tensorflow(stock: bool) -> None:
     """Stock has its imports mended and nothing else. meshipu is set up as by its command."""
-    # TensorFlow imports these wherever they are installed, which would count as its own memory.
-    for peer in ("jax", "torch"):
-        sys.modules.setdefault(peer, None)  # type: ignore[arg-type]
+    sys.meta_path[sys.meta_path.index(PathFinder)] = _WithoutPeers
     import meshipu
 
     if stock:

@@ -28,4 +28,6 @@ class Contestant:
     def step(self, count: int) -> dict[str, Any]:
         for batch in itertools.islice(self._coming, count):
             result = self.run(batch)
-        return {"finite": bool(np.isfinite(np.asarray(result)).all())}
+        if not np.isfinite(np.asarray(result)).all():
+            raise FloatingPointError("Training has diverged, so its timings mean nothing.")
+        return {}

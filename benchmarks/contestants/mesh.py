@@ -58,7 +58,7 @@ def _embedding(workload: workloads.Embedding, feed: Feed) -> mtf.Tensor:
     rows, width, hidden, classes = (
         mtf.Dimension(x, getattr(workload, x)) for x in ("rows", "width", "hidden", "classes")
     )
-    x = mtf.gather(mtf.get_variable(ids.mesh, "table", [rows, width]), ids, rows)
+    x = mtf.layers.embedding(ids, rows, width, tf.float32, name="table")
     x = mtf.relu(mtf.layers.dense(x, hidden, reduced_dims=x.shape.dims[1:], name="hidden"))
     logits = mtf.layers.dense(x, classes, reduced_dims=[hidden], name="classes")
     return _cross_entropy(logits, labels)
@@ -129,6 +129,7 @@ class Mesh(Contestant):
         self, workload: workloads.Workload, mesh_shape: str, layout: str, stock: bool
     ) -> None:
         tf.disable_eager_execution()
+        tf.logging.set_verbosity(tf.logging.ERROR)
         batches = workload.batches()
         step = Step(workload, batches[0])
         super().__init__([dict(zip(step.placeholders, batch)) for batch in batches])
@@ -142,6 +143,7 @@ class Mesh(Contestant):
         lowering = mtf.Lowering(step.graph, {step.mesh: impl})
         update = tf.group([lowering.lowered_operation(op) for op in step.updates])
         self.fetches = [lowering.export_to_tf_tensor(step.result), update]
+        self.session: Any = None
         self._workload = workload
         self._masters = {
             variable.name.removeprefix("transformer/"): variable.get_master()
@@ -163,7 +165,8 @@ class Mesh(Contestant):
         return {}
 
     def check(self) -> dict[str, Any]:
-        self.start()
+        if self.session is None:
+            self.start()
         return super().check()
 
     def run(self, batch: dict[Any, np.ndarray]) -> np.ndarray:
