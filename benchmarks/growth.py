@@ -22,8 +22,8 @@ _READINGS = 5
 
 def costs_of_depth(layers: int, devices: int) -> dict[str, float]:
     """Of the reference GPT with this many layers. Memory counts from after the imports."""
-    options = {"mesh_shape": f"all:{devices}", "sizes": {"layers": layers}}
-    with ENTRIES["meshipu"].launch("gpt", **options) as worker:
+    mesh_shape, sizes = f"all:{devices}", {"layers": layers}
+    with ENTRIES["meshipu"].launch("gpt", mesh_shape=mesh_shape, sizes=sizes) as worker:
         built, nodes = worker.built, worker.ask("nodes")["nodes"]
         answers = [built, worker.ask("start", False), worker.ask("step", 1)]
         later = worker.ask("step", 2)

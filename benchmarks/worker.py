@@ -23,7 +23,7 @@ def load(
     workload: str,
     mesh_shape: str = "all:1",
     layout: str = "",
-    sizes: Mapping[str, int] | None = None,
+    sizes: Mapping[str, Any] | None = None,
 ) -> Callable[[], Any]:
     """Sets this process up for one engine, imports it, and returns what builds the contestant."""
     job = dataclasses.replace(WORKLOADS[workload], **(sizes or {}))

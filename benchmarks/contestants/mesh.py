@@ -140,15 +140,16 @@ class Mesh(Contestant):
         else:
             self._config = meshipu.session_config(mesh_shape)
             impl = meshipu.MeshImpl(mesh_shape, layout, devices)
+        # Before stock's lowering replaces the variables with stacks of them.
+        self._masters = {
+            variable.name.removeprefix("transformer/"): variable.get_master()
+            for variable in step.graph.trainable_variables
+        }
         lowering = mtf.Lowering(step.graph, {step.mesh: impl})
         update = tf.group([lowering.lowered_operation(op) for op in step.updates])
         self.fetches = [lowering.export_to_tf_tensor(step.result), update]
         self.session: Any = None
         self._workload = workload
-        self._masters = {
-            variable.name.removeprefix("transformer/"): variable.get_master()
-            for variable in step.graph.trainable_variables
-        }
         self._initialize = tf.global_variables_initializer()
         self._distribute = lowering.copy_masters_to_slices()
 
