@@ -7,11 +7,13 @@ import sys
 import tempfile
 import warnings
 
+_OWN_POOLS = "TF_OVERRIDE_GLOBAL_THREADPOOL"
 # Name: (value, what is lost without it).
 _ENVIRONMENT = {
     "TF_USE_LEGACY_KERAS": ("1", "tf.layers and rnn_cell will not work"),
     "TF_ENABLE_ONEDNN_OPTS": ("1", "matrix products on the CPU may be slower"),
     "TF_CPP_MIN_LOG_LEVEL": ("3", None),
+    _OWN_POOLS: ("1", None),
 }
 _STDERR = 2
 _NOTICE = re.compile(rb"I0000 |WARNING: All log messages before absl::InitializeLog")
@@ -34,6 +36,14 @@ def prepare_process() -> None:
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def honour_thread_counts() -> None:
+    """Gives each session's kernels the threads that it asks for, if no device exists yet.
+
+    Otherwise the first device of the process, which tracing a function creates, decides for all.
+    """
+    os.environ.setdefault(_OWN_POOLS, "1")
 
 
 def load_tensorflow() -> None:

@@ -3,7 +3,6 @@
 import collections
 import copy
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,15 +13,16 @@ from meshipu.compat.variables import read_all
 from meshipu.engine.control import emit_cond, emit_loop, flatten
 from meshipu.engine.kernels import constant
 from meshipu.engine.pipeline import emit_pipeline
+from meshipu.engine.products import Products
 from meshipu.engine.stages import Stages, data, scope_name
-from meshipu.plan.hardware import worth_compiling
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import COLLECTIVES, Block, Instruction, Value
+from meshipu.plan.rewrites import Rewrites, enabled, usable_cores
 from meshipu.plan.schedule import Port, Schedule, Step, steps_for
 from meshipu.runtime import slicing
 from meshipu.runtime.collectives import Collectives, Transport
 from meshipu.runtime.control_flow import barrier
-from meshipu.runtime.devices import task_of
+from meshipu.runtime.devices import is_remote, task_of
 from meshipu.runtime.functions import Slices, Tensor, spec
 from meshipu.runtime.random import RunCounter
 from meshipu.runtime.storage import Storage
@@ -45,15 +45,16 @@ class Executor:
     ) -> None:
         self.mesh, self.devices, self._seed = mesh, devices, seed
         self.places = [devices[i : i + mesh.size] for i in range(0, len(devices), mesh.size)]
-        cpus = {device for device in devices if ":CPU:" in device}
-        self.stages = Stages(onednn=trains and cpus == set(devices) and has_onednn())
+        self._rewrites = _rewrites_for(mesh, devices)
+        on_cpus = enabled() and all(":CPU:" in device for device in devices)
+        self.stages = Stages(
+            Products(on_cpus and self._rewrites.fuse, on_cpus and trains and has_onednn())
+        )
         self.collectives = [Collectives(mesh, place, transport) for place in self.places]
         self._counters: dict[str, RunCounter] = {}
-        crowd = max(collections.Counter(map(task_of, cpus)).values(), default=0)
-        self._compile_blocks = worth_compiling(crowd, os.cpu_count() or 1)
 
     def schedule(self, program: Sequence[Instruction]) -> Schedule:
-        return Schedule(program, self._compile_blocks)
+        return Schedule(program, self._rewrites)
 
     def counter(self, purpose: str) -> RunCounter:
         if purpose not in self._counters:
@@ -85,6 +86,16 @@ class Executor:
             values = [slices[number] for _, _, slices in own]
             done += self.stages.write(targets)(device, [*handles, *values])
         return done
+
+
+def _rewrites_for(mesh: Mesh, devices: Sequence[str]) -> Rewrites:
+    cpus = [device for device in set(devices) if ":CPU:" in device]
+    if not cpus:
+        return Rewrites.for_accelerators()
+    crowd = max(collections.Counter(map(task_of, cpus)).values())
+    rewrites = Rewrites.for_cpus(crowd, mesh.size, usable_cores())
+    # A worker's kernels keep their threads.
+    return rewrites._replace(lanes=1) if any(map(is_remote, cpus)) else rewrites
 
 
 class Run:

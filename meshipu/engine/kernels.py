@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.kernels import onednn_batched_product
 from meshipu.engine.convolution import convolve
 from meshipu.plan.program import Dims, Instruction, Value, among, without
 from meshipu.runtime import random, slicing
@@ -121,7 +120,9 @@ def _reduce(instruction: Instruction, x: Tensor, compiled: bool = False) -> Tens
     return x
 
 
-def contract(instruction: Instruction, *operands: Tensor, onednn: bool = False) -> Tensor:
+def contract(
+    instruction: Instruction, *operands: Tensor, product: Callable[..., Tensor] = tf.matmul
+) -> Tensor:
     """Each operand is `[batch..., free..., summed...]` or `[batch..., summed..., free...]`."""
     left, right = (value.dims for value in instruction.inputs)
     result = instruction.output
@@ -133,17 +134,7 @@ def contract(instruction: Instruction, *operands: Tensor, onednn: bool = False) 
         sums_last.append(dims[-1] in summed)
         x = tf.cast(x, result.dtype)
         matrices.append(_shaped(x, leading + (sizes if sums_last[-1] else sizes[::-1])))
-    (a, b), flip_a, flip_b = matrices, not sums_last[0], sums_last[1]
-    if leading and onednn and a.dtype == tf.float32:
-        # Two to five times as fast as TensorFlow's own kernel on attention's small matrices.
-        product = onednn_batched_product(a, b, flip_a, flip_b)
-    elif flip_a and not leading:
-        # Once oneDNN is on it takes over MatMul, but it is a third slower with a transposed left
-        # matrix, as in every weight gradient. It leaves this op alone.
-        product = tf.raw_ops.BatchMatMulV3(x=a, y=b, Tout=a.dtype, adj_x=True, adj_y=flip_b)
-    else:
-        product = tf.matmul(a, b, flip_a, flip_b)
-    return _shaped(product, result.shape)
+    return _shaped(product(*matrices, not sums_last[0], sums_last[1]), result.shape)
 
 
 def _gather(instruction: Instruction, table: Tensor, indices: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from meshipu.compat.control_flow import keep_whole
 from meshipu.compat.variables import variable_around
 from meshipu.engine.kernels import COMPILED_KERNELS, KERNELS, constant, contract
 from meshipu.engine.labels import label_key, label_scope
+from meshipu.engine.products import Products
 from meshipu.plan.program import Instruction, Value
 from meshipu.runtime.control_flow import token
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Style, Tensor, spec
@@ -24,11 +25,13 @@ _WRITES = {
 
 
 class Stages:
-    """A cache of traced stages. With `onednn`, they name oneDNN's kernels where it is faster."""
+    """A cache of traced stages."""
 
-    def __init__(self, onednn: bool) -> None:
+    def __init__(self, products: Products) -> None:
         self._functions: dict[Hashable, DeviceFunction] = {}
-        self._kernels = KERNELS | {"contract": functools.partial(contract, onednn=onednn)}
+        self._kernels = KERNELS | {
+            "contract": functools.partial(contract, product=products.multiply)
+        }
 
     def compute(self, stage: Instruction) -> DeviceFunction:
         """The function of a `stage` or `fused` instruction. See `evaluate` for its signature."""

@@ -15,6 +15,7 @@ from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.plan.passes import Pipelining
 from meshipu.plan.program import Instruction, Value
+from meshipu.plan.rewrites import Rewrites
 from meshipu.plan.schedule import Schedule
 from meshipu.plan.traffic import Collective, traffic
 from meshipu.runtime.functions import Tensor
@@ -54,7 +55,7 @@ class MeshProgram(MeshPlan):
         self.run = self.new_run()
 
     def _training_traffic(self) -> list[Collective]:
-        plan = functools.partial(Schedule, compile_blocks=False)
+        plan = functools.partial(Schedule, rewrites=Rewrites())
         wanted = self.provide(self._written(), alone=False)
         return traffic(self.instructions, plan(self.instructions), wanted, plan)
 

@@ -3,7 +3,8 @@
 import collections
 import graphlib
 import heapq
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import math
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 
 from meshipu.plan.program import INTEGER_DIVISIONS, Instruction, Value, free_values, needed
 
@@ -11,6 +12,10 @@ from meshipu.plan.program import INTEGER_DIVISIONS, Instruction, Value, free_val
 LARGE = 2**15
 # A value is computed again where it is needed, unless that reads this many times its entries.
 _RECOMPUTE_LIMIT = 1.5
+# If only one other group needs it, nothing is computed twice, but its operands are kept longer.
+_MOVE_LIMIT = 2.5
+# One that is this many times smaller than what it is made from is kept even for a likely use.
+_SMALL = 16
 # A maximum over at most this many entries, as in pooling, is compiled as a chain of selects.
 _UNROLLED = 16
 
@@ -20,14 +25,18 @@ _OPERAND_TYPES = _RESULT_TYPES | {"bfloat16", "float16"}
 
 
 def fuse(
-    program: Sequence[Instruction], wanted: Collection[Value], needs: Mapping[Value, Hashable]
+    program: Sequence[Instruction],
+    wanted: Collection[Value],
+    useful: Container[Value],
+    needs: Mapping[Value, Hashable],
 ) -> list[Instruction]:
     """Returns an equivalent program in which `fused` instructions stand for whole groups.
 
-    Values whose `needs` differ stay apart, so that none comes to need more than it did.
+    Values whose `needs` differ stay apart, so that none comes to need more than it did. Values
+    that may be `useful` later are kept if they are small and would be costly to compute again.
     """
     groups = _groups(program, needs)
-    stored = _stored(program, groups, wanted)
+    stored = _stored(program, groups, wanted, useful)
     makers = {x: instruction for instruction in groups for x in instruction.outputs}
     order = {instruction: position for position, instruction in enumerate(program)}
 
@@ -48,7 +57,8 @@ def fuse(
         unit = body[0]
         if len(body) > 1 or _broadcasts(unit):
             inputs = (*free_values(body), *_addends(body))
-            unit = Instruction("fused", inputs, tuple(outputs), {"body": body}, body[-1].origin)
+            where = body[-1].origin, group.place, group.lane
+            unit = Instruction("fused", inputs, tuple(outputs), {"body": body}, *where)
         order[unit] = order[body[-1]]
         units.append(unit)
     return needed(_in_dependency_order(sorted(units, key=order.__getitem__)), wanted)
@@ -106,10 +116,12 @@ def _groups(
 ) -> dict[Instruction, Instruction]:
     """Maps each instruction that is worth fusing to the leader of its group.
 
-    A value's depth counts the unfusible instructions on the longest path to it. A path between
-    two instructions of one depth cannot leave that depth, so grouping by depth makes no cycles.
+    A value's depth counts the unfusible instructions and the changes of lane on the longest path
+    to it. A path between two instructions of one depth cannot leave that depth, so grouping by
+    depth makes no cycles.
     """
     depths: dict[Value, int] = {}
+    homes = {x: (y.place, y.lane) for y in program if is_fusible(y) for x in y.outputs}
     makers: dict[Value, Instruction] = {}
     leaders: dict[Instruction, Instruction] = {}
 
@@ -120,8 +132,10 @@ def _groups(
         return instruction
 
     for instruction in program:
-        depth = max((depths.get(x, 0) for x in instruction.inputs), default=0)
-        if not is_fusible(instruction):
+        home = instruction.place, instruction.lane
+        arrivals = (depths.get(x, 0) + (homes.get(x, home) != home) for x in instruction.inputs)
+        depth = max(arrivals, default=0)
+        if instruction.outputs[0] not in homes:
             depths.update(dict.fromkeys(instruction.outputs, depth + 1))
             continue
         depths[instruction.output] = depth = depth + reads_from_memory(instruction)
@@ -138,6 +152,7 @@ def _stored(
     program: Sequence[Instruction],
     groups: dict[Instruction, Instruction],
     wanted: Collection[Value],
+    useful: Container[Value],
 ) -> set[Value]:
     """Chooses the grouped values that are written to memory; other groups recompute the rest."""
     users = collections.defaultdict(set)
@@ -149,8 +164,11 @@ def _stored(
     for instruction, group in groups.items():
         value = instruction.output
         leaves = frozenset().union(*(reads.get(x, (x,)) for x in instruction.inputs))
-        costly = sum(x.size for x in leaves) > _RECOMPUTE_LIMIT * value.size
-        if value in wanted or None in users[value] or (costly and users[value] != {group}):
+        read = sum(x.size for x in leaves)
+        limit = _RECOMPUTE_LIMIT if len(users[value]) > 1 else _MOVE_LIMIT
+        if users[value] == {group}:
+            limit = _SMALL if value in useful else math.inf
+        if value in wanted or None in users[value] or read > limit * value.size:
             stored.add(value)
         else:
             reads[value] = leaves

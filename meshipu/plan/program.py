@@ -107,6 +107,7 @@ class Instruction:
     Attributes:
         origin: The name of the user's operation that it came from.
         place: Which copy of the mesh runs it: a pipeline stage's, or a shard's.
+        lane: Which of a device's lanes it belongs to, counted from 1. Others have 0.
     """
 
     kind: str
@@ -115,6 +116,7 @@ class Instruction:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     origin: str = ""
     place: int = 0
+    lane: int = 0
 
     @property
     def is_pure(self) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshipu.plan.fusion import fuse
+from meshipu.plan.lanes import Parts, spread
 from meshipu.plan.program import (
     COLLECTIVES,
     EFFECTS,
@@ -20,6 +21,7 @@ from meshipu.plan.program import (
     free_values,
     needed,
 )
+from meshipu.plan.rewrites import Rewrites
 
 # A call keeps its arguments and results alive until it returns, so stages are kept this small.
 STAGE_BYTES = 2**24
@@ -61,12 +63,13 @@ class Schedule:
 
     Args:
         program: Local instructions. The list may grow between calls.
-        compile_blocks: Whether to fuse instructions into compiled blocks.
+        rewrites: What to do to them first.
     """
 
-    def __init__(self, program: Sequence[Instruction], compile_blocks: bool) -> None:
+    def __init__(self, program: Sequence[Instruction], rewrites: Rewrites) -> None:
         self._program = program
-        self._compile_blocks = compile_blocks
+        self._rewrites = rewrites
+        self._parts: dict[Value, Parts] = {}
         self._ports: dict[Value, Port] = {}
         self._needs: dict[Value, Needs] = {}
         self._count = 0
@@ -83,20 +86,22 @@ class Schedule:
         return [self._ports.get(x, x) for x in wanted]
 
     def _plan(self, wanted: Sequence[Value]) -> None:
-        work = needed(self._program, wanted, known=self._ports)
+        ports, rewrites = self._ports, self._rewrites
+        self._parts = {x: y for x, y in self._parts.items() if ports.keys() >= set(y.values)}
+        work = needed(self._program, wanted, known=ports.keys() | self._parts.keys())
         planned = set(work)
         # What the rest of the program uses is worth handing out, if it is in memory anyway.
         useful = {x for other in self._program if other not in planned for x in other.inputs}
+        if rewrites.lanes > 1:
+            work = spread(work, wanted, ports, self._parts, rewrites.lanes)
+            useful.update(*(y.values for x, y in self._parts.items() if x in useful))
         for instruction in work:
             is_effect = instruction.kind in EFFECTS
             own = [instruction] if is_effect else instruction.attrs.get("needs", ())
             total = frozenset(own).union(*(self._needs.get(x, ()) for x in instruction.inputs))
             self._needs.update(dict.fromkeys(instruction.outputs, total))
-        if self._compile_blocks:
-            places = {x: instruction.place for instruction in work for x in instruction.outputs}
-            work = fuse(work, wanted, {x: (self._needs[x], places[x]) for x in places})
-            for instruction in work:
-                instruction.place = places[instruction.outputs[0]]
+        if rewrites.fuse:
+            work = fuse(work, wanted, useful, self._needs)
         for instruction in _package(_waves(work, self._needs), {*wanted, *useful}):
             self._add(instruction)
 
@@ -117,11 +122,13 @@ def _is_local(instruction: Instruction) -> bool:
 def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[list[Instruction]]:
     """Yields groups of instructions that can form one step, in an order in which they can run.
 
-    Everything runs as early as its collectives allow, which brings all-reduces together.
+    Everything runs as early as its collectives allow, which brings all-reduces together. Within
+    a level, a value's *turn* counts how often the work that leads to it has changed lanes.
     """
     levels: dict[Value, int] = {}
     places: dict[Value, int] = {}
-    waves: dict[tuple[int, Needs, Hashable, int], list[Instruction]] = {}
+    turns: dict[Value, tuple[int, int]] = {}
+    waves: dict[tuple[int, int, Needs, Hashable, int, int], list[Instruction]] = {}
     for instruction in work:
         # Local instructions take even levels; the odd levels between them are for the others.
         place = instruction.place
@@ -133,13 +140,19 @@ def _waves(work: Sequence[Instruction], needs: dict[Value, Needs]) -> Iterator[l
             kin = instruction
             if instruction.kind == "all_reduce" or instruction.attrs.get("bucket"):
                 kin = (instruction.kind, *instruction.attrs.items(), instruction.output.dtype)
+        turn, lane = 0, instruction.lane
+        if turns or lane:
+            before = (turns.get(x, (0, 0)) for x in instruction.inputs if levels.get(x) == level)
+            turn = max((earlier + (other != lane) for earlier, other in before), default=0)
+            turns.update(dict.fromkeys(instruction.outputs, (turn, lane)))
         levels.update(dict.fromkeys(instruction.outputs, level + level % 2))
         places.update(dict.fromkeys(instruction.outputs, place))
-        waves.setdefault((level, needs[instruction.outputs[0]], kin, place), []).append(instruction)
-    # Within a level, an instruction needs all that its inputs do, so fewer needs go first.
-    for key in sorted(waves, key=lambda key: (key[0], len(key[1]))):
+        key = level, turn, needs[instruction.outputs[0]], kin, place, lane
+        waves.setdefault(key, []).append(instruction)
+    # Within a turn, an instruction needs all that its inputs do, so fewer needs go first.
+    for key in sorted(waves, key=lambda key: (*key[:2], len(key[2]))):
         wave = waves[key]
-        yield from _chunks(wave, STAGE_BYTES if key[2] is None else BUCKET_BYTES)
+        yield from _chunks(wave, STAGE_BYTES if key[3] is None else BUCKET_BYTES)
 
 
 def _chunks(wave: Sequence[Instruction], limit: int) -> Iterator[list[Instruction]]:

@@ -1,6 +1,7 @@
 """Finds the devices that a session offers, and places a mesh on them."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.cluster.addresses import TfConfig
+from meshipu.compat.process import honour_thread_counts
 from meshipu.errors import LayoutError, UserError
 from meshipu.plan.layout import STAGE_AXIS, Mesh, Pairs
+from meshipu.plan.rewrites import has_lanes, usable_cores
 from meshipu.runtime import servers
 
 _LOG = logging.getLogger("meshipu")
@@ -25,8 +28,24 @@ def session_config(mesh_shape: Pairs) -> Any:
     """Returns a `tf.ConfigProto` with one logical CPU device for each device of the mesh.
 
     Where GPUs are visible, a mesh runs on those instead. TensorFlow's graph optimizer is off: it
-    finds nothing to improve in a lowered graph, and takes seconds to look.
+    finds nothing to improve in a lowered graph, and takes seconds to look. With at most four
+    cores each kernel gets one thread, because the lowering shares out the work itself.
     """
+    config = device_config(mesh_shape)
+    leave_cores_to_lanes(config)
+    return config
+
+
+def leave_cores_to_lanes(config: Any) -> None:
+    """Gives each kernel one thread where lanes keep the cores busy, unless the user has chosen."""
+    is_chosen = config.intra_op_parallelism_threads or "TF_NUM_INTRAOP_THREADS" in os.environ
+    if has_lanes(usable_cores()) and not is_chosen and not _count("GPU"):
+        honour_thread_counts()
+        config.intra_op_parallelism_threads = 1
+
+
+def device_config(mesh_shape: Pairs) -> Any:
+    """A `session_config` for programs whose ops cannot be shared out among lanes."""
     if TfConfig.read().workers:
         raise UserError(
             "TF_CONFIG names workers, and only a launch can watch over them. Start this program "

@@ -12,6 +12,7 @@ from meshipu.plan.fusion import fuse
 from meshipu.plan.layout import Layout
 from meshipu.plan.program import COLLECTIVES, Dim, needed
 from meshipu.plan.rules import partition
+from meshipu.plan.rewrites import Rewrites
 from meshipu.plan.schedule import Schedule, steps_for
 
 A, B, C = Dim("a", 12), Dim("b", 6), Dim("c", 4)
@@ -138,7 +139,7 @@ def test_buckets_and_stages_respect_their_sizes(monkeypatch):
     wanted = [result.fetch(x) for x in sums]
     monkeypatch.setattr(schedule, "BUCKET_BYTES", 3 * 2048)
     monkeypatch.setattr(schedule, "STAGE_BYTES", 2 * 2048)
-    steps = steps_for(Schedule(result.instructions, True).provide(wanted))
+    steps = steps_for(Schedule(result.instructions, Rewrites(fuse=True)).provide(wanted))
     sizes = [(step.instruction.kind, len(step.instruction.outputs)) for step in steps]
     assert sizes == [("read", 6), *[("stage", 2)] * 3, *[("all_reduce", 3)] * 2]
 

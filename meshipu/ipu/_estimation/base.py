@@ -28,7 +28,7 @@ from meshipu.ipu._estimation.supply import Limit, Supply
 from meshipu.ipu.config import system_of
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
 from meshipu.ipu.scopes import ipu_scope
-from meshipu.runtime.devices import session_config
+from meshipu.runtime.devices import device_config
 
 TRAIN = tf.estimator.ModeKeys.TRAIN
 EVAL = tf.estimator.ModeKeys.EVAL
@@ -60,7 +60,7 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
         self._options: IPURunConfig = config.ipu_run_config
         given = self._options.ipu_options
         self._system = system.System() if given is None else system_of(given)
-        session = session_config({"ipu": sum(self._system.ipus)})
+        session = device_config({"ipu": sum(self._system.ipus)})
         if config.session_config is not None:
             session.MergeFrom(config.session_config)
         config = config.replace(session_config=session)
