@@ -2,19 +2,35 @@
 
     python -m benchmarks.planning [large] [gpt] [mnist]
 
-`gpt` and `mnist` really run their layouts, so nothing else should be running.
+`gpt` and `mnist` really run their layouts. Timing them needs an idle machine; counting their memory
+does not. What was measured is kept in --record, so with `--measure` and nothing after it, new
+predictions are compared with old runs in seconds.
 """
 
+import argparse
+import concurrent.futures
+import contextlib
+import dataclasses
+import gc
+import itertools
+import json
+import multiprocessing
 import os
+import queue
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from meshipu.cli import explain, jobs, options, trial
 from meshipu.compat.process import load_tensorflow, prepare_process
 from meshipu.plan.hardware import Hardware, Link
-from meshipu.report import profiles, text
+from meshipu.plan.layout import Layout
+from meshipu.report import profiles, sweep_tables, text
 from meshipu.report.explanation import Choice
+from meshipu.report.sweep import OK, Sweep, Trial, describe, fields_of
 
 LARGE = [
     "--model=gpt",
@@ -72,7 +88,6 @@ LAYOUTS = {
         Choice("r:8", "batch:r"),
     ],
 }
-_SECONDS = 1.0
 
 
 def large(folder: Path) -> None:
@@ -91,51 +106,154 @@ def large(folder: Path) -> None:
     print(f"\n{(folder / 'plan').read_text()}")
 
 
-def accuracy(model: str, hardware: Hardware, folder: Path) -> None:
-    from meshipu.cli import explain, jobs, options, sweeping
+def _job(model: str, choice: Choice) -> jobs.Job:
+    fields = dataclasses.asdict(choice)
+    layout = Layout.parse(fields.pop("mesh_shape"), fields.pop("layout"))
+    return jobs.create(options.JobOptions(model, seed=0, layout=layout, **fields))
 
-    explainer = explain.explainer(jobs.create(options.JobOptions(model=model)), hardware)
-    job = [f"--model={model}", "--seed=0"]
-    sweep = sweeping.run_sweep(
-        job, LAYOUTS[model], folder / model, predict=explainer.explain, seconds=_SECONDS
+
+def count_memory(model: str, choices: Sequence[Choice], folder: Path) -> list[int]:
+    """Each layout's peak, as a sweep counts it, less what those before it have left behind."""
+    trial.count_every_tensor()
+    load_tensorflow()
+    import tensorflow as tf
+
+    peaks = []
+    for number, choice in enumerate(choices):
+        gc.collect()
+        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        peak = trial.peak_memory(_job(model, choice), folder / str(number))
+        peaks.append((peak or 0) - before)
+    return peaks
+
+
+class _PausedRun:
+    """A training run that waits between its host calls, so that several can take turns."""
+
+    def __init__(self, job: jobs.Job, folder: Path) -> None:
+        self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._run = thread.submit(trial.train_until, job, folder, self._pause)
+        self._run.add_done_callback(lambda _: self._reports.put(None))
+        self._step_seconds()
+
+    def _pause(self, calls: Sequence[Any]) -> bool:
+        if len(calls) < trial.WARM_UP_CALLS:
+            return False
+        self._reports.put(calls[-1])
+        return self._orders.get()
+
+    def _step_seconds(self) -> float:
+        if (call := self._reports.get()) is None:
+            raise RuntimeError("A run has ended early.") from self._run.exception()
+        return float(call.seconds / call.steps)
+
+    def take_turn(self) -> float:
+        self._orders.put(False)
+        return self._step_seconds()
+
+    def close(self) -> None:
+        self._orders.put(True)
+        self._run.result()
+
+
+def time_steps(model: str, choices: Sequence[Choice], folder: Path, rounds: int) -> list[Any]:
+    """Each layout's step time in each round. A slow spell of the machine thus hits all alike."""
+    load_tensorflow()
+    with contextlib.ExitStack() as stack:
+        runs = [
+            stack.enter_context(contextlib.closing(_PausedRun(_job(model, x), folder / str(i))))
+            for i, x in enumerate(choices)
+        ]
+        return list(zip(*([run.take_turn() for run in runs] for _ in range(rounds))))
+
+
+def profile_text() -> str:
+    load_tensorflow()
+    from meshipu.report.measuring import measure_hardware
+
+    return profiles.to_text(measure_hardware())
+
+
+def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it in a new process, since TensorFlow chooses its allocator once."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def compare(model: str, measured: dict[str, Any], hardware: Hardware) -> None:
+    """Prints predictions beside what there is of each layout's times and memory."""
+    explainer, trials = explain.explainer(_job(model, Choice()), hardware), []
+    for choice in LAYOUTS[model]:
+        if found := measured.get(describe(fields_of(choice))):
+            x, best = explainer.explain(choice), min(found.get("time", ()), default=None)
+            figures = {"step_seconds": best, "memory": found.get("memory")}
+            figures |= {"predicted_step_seconds": x.time.total, "predicted_memory": x.total_memory}
+            trials.append(Trial(fields_of(choice), OK, **figures))
+    sweep = Sweep((), tuple(trials))
+    print(f"\n{sweep_tables.to_text(sweep)}")
+    if times := [(x.predicted_step_seconds, x.step_seconds) for x in trials if x.step_seconds]:
+        chosen, fastest = min(times)[1], min(seconds for _, seconds in times)
+        print(
+            f"Of {len(times)} layouts of {model}, the first choice takes {text.duration(chosen)}, "
+            f"{chosen / fastest - 1:.0%} more than the best."
+        )
+    if errors := [(x.predicted_memory or 0) / x.memory - 1 for x in trials if x.memory]:
+        print(
+            f"Memory is within 25% for {sum(abs(x) <= 0.25 for x in errors)} of {len(errors)} "
+            f"layouts of {model}. The errors run from {min(errors):+.0%} to {max(errors):+.0%}."
+        )
+
+
+def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
+    parts, kinds = ["large", *LAYOUTS], ["time", "memory"]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    print(f"| {model} | Step, ms | Predicted | Peak, MB | Predicted | Error |\n{'| --- ' * 6}|")
-    errors, times = [], []
-    for x in sweep.ranked:
-        if not (x.step_seconds and x.predicted_step_seconds and x.memory and x.predicted_memory):
-            sys.exit(f"{x.label} has no result: {x.status}. {x.message}")
-        errors.append(x.predicted_memory / x.memory - 1)
-        times.append((x.predicted_step_seconds, x.step_seconds, x.label))
-        figures = [1e3 * x.step_seconds, 1e3 * x.predicted_step_seconds]
-        figures += [x.memory / 1e6, x.predicted_memory / 1e6]
-        print(f"| {x.label} | {' | '.join(f'{y:.1f}' for y in figures)} | {errors[-1]:+.0%} |")
-    (_, chosen, label), best = min(times), times[0][1]
-    within = sum(abs(error) <= 0.25 for error in errors)
-    print(
-        f"\nThe first choice ({label}) takes {text.duration(chosen)}, {chosen / best - 1:.0%} more "
-        f"than the best.\nMemory is within 25% for {within} of {len(errors)}; the worst error is "
-        f"{max(errors, key=abs):+.0%}.\nThe rank correlation is {sweep.rank_correlation:.2f}.\n",
-        flush=True,
-    )
+    parser.add_argument("parts", nargs="*", default=parts)
+    parser.add_argument("--measure", nargs="*", choices=kinds, default=kinds)
+    parser.add_argument("--record", type=Path, default=Path("runs/planning.json"))
+    parser.add_argument("--rounds", type=int, default=6, help="half a second for each layout")
+    parser.add_argument("--layouts", type=int, help="run only the first so many")
+    arguments = parser.parse_args(words)
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {min(unknown)!r}")
+    if not (arguments.measure or arguments.record.exists()):
+        parser.error(f"there is no {arguments.record} yet, so something must be measured")
+    return arguments
 
 
-def main(parts: list[str]) -> None:
-    if unknown := set(parts) - {"large", *LAYOUTS}:
-        sys.exit(f"There is no part {min(unknown)!r}.\n{__doc__}")
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = _arguments(words)
+    path, models = arguments.record, [x for x in LAYOUTS if x in arguments.parts]
+    record = json.loads(path.read_text()) if path.exists() else {}
     prepare_process()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
         # First, since a child's peak memory starts at what its parent holds.
-        if "large" in parts:
-            large(Path(folder))
-        if models := [model for model in LAYOUTS if model in parts]:
-            load_tensorflow()
-            from meshipu.report.measuring import measure_hardware
-
-            hardware = measure_hardware()
-            print(profiles.to_text(hardware))
-            for model in models:
-                accuracy(model, hardware, Path(folder))
+        if "large" in arguments.parts:
+            large(Path(scratch))
+        if not models:
+            return
+        if "time" in arguments.measure or "hardware" not in record:
+            record["hardware"] = _apart(profile_text)
+        for model, kind in itertools.product(models, arguments.measure):
+            choices, folder = LAYOUTS[model][: arguments.layouts], Path(scratch, model, kind)
+            if kind == "time":
+                results = _apart(time_steps, model, choices, folder, arguments.rounds)
+            else:
+                results = _apart(count_memory, model, choices, folder)
+            for choice, result in zip(choices, results):
+                own = record.setdefault(model, {})
+                own.setdefault(describe(fields_of(choice)), {})[kind] = result
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(record, indent=1))
+        print(record["hardware"], end="")
+        Path(scratch, "here.toml").write_text(record["hardware"])
+        load_tensorflow()
+        for model in models:
+            compare(model, record.get(model, {}), profiles.read(Path(scratch, "here.toml")))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["large", *LAYOUTS])
+    main()

@@ -7,28 +7,27 @@ are made, so the model and the mesh may be far larger than this machine.
 import atexit
 import gc
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from absl import flags
 
-from meshipu.cli import jobs, options, recipes
+from meshipu.cli import console, jobs, options, recipes
 from meshipu.cli.console import log
 from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError
 from meshipu.plan.hardware import Hardware
 from meshipu.plan.passes import Pipelining
 from meshipu.report import profiles, text
-from meshipu.report.explanation import Choice
+from meshipu.report.explanation import choice_for
 from meshipu.report.garbage import no_collection
 
 if TYPE_CHECKING:
     from meshipu.report.explaining import Explainer
 
 USES_DEVICES = False
-
-_TRAINING_ONLY = ("model_dir", "train_steps", "log_every", "save_every", "keep_checkpoints")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -43,10 +42,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def define_prediction(values: flags.FlagValues) -> None:
     options.define_job(values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
-    options.define_training(values)
-    for name in _TRAINING_ONLY:
-        values[name].help = "Accepted so that a flag file for training works; not used."
-        values.set_default(name, None)
+    options.accept_training(values)
 
 
 def define_hardware(values: flags.FlagValues) -> None:
@@ -61,12 +57,18 @@ def run(values: flags.FlagValues) -> int:
     chosen, page = options.job(values), check_output(options.path(values, "html"))
     hardware = profiles.resolve(options.path(values, "hardware"))
     job = jobs.create(chosen)
-    explanation = explainer(job, hardware).explain(choice_of(job), strict=True)
+    choice = choice_for(job.layout, Pipelining.parse(**job.pipelining))
+    explanation = explainer(job, hardware).explain(choice, strict=True)
+    if unused := options.unused(values):
+        log.info("Nothing is trained, so explain ignores %s.", unused)
     if page:
         from meshipu.report.page import render
 
         write_output(page, render(explanation))
-    print(explanation.to_json().rstrip() if values.json else text.render(explanation, values.all))
+    if values.json:
+        console.print_json(explanation.to_dict())
+    else:
+        print(text.render(explanation, values.all))
     return 0
 
 
@@ -80,14 +82,27 @@ def explainer(job: jobs.Job, hardware: Hardware | None = None) -> "Explainer":
         return np.broadcast_to(array[:1], (job.batch_size, *array.shape[1:]))
 
     features, labels = (map_arrays(stretch, x) for x in job.train.batch(0, 0, 1))
-    params = {**job.params, "batch_size": job.batch_size}
     # Taking a large model's graph apart would hold up the exit for seconds.
     atexit.register(gc.freeze)
-    return Explainer(job.model, (features, labels), params, hardware, job.name)
+    return Explainer(job.model, (features, labels), job.model_params, hardware, job.name)
 
 
-def choice_of(job: jobs.Job) -> Choice:
-    return Choice.of(job.layout, Pipelining.parse(**job.pipelining))
+def job_flags(values: flags.FlagValues, job: jobs.Job) -> dict[str, Any]:
+    """What to train, so that another process can do so from any folder. A list repeats its flag."""
+    changed = sorted(options.pairs("params", values.params))
+    return {
+        "model": job.source,
+        "params": [f"{name}={job.params[name]}" for name in changed],
+        "batch_size": job.batch_size,
+        "data": job.data_path and job.data_path.absolute(),
+        "loss_scale": job.loss_scale,
+    }
+
+
+def spelled(named: Mapping[str, Any], write: Callable[[Any], str] = str) -> list[str]:
+    """Each value as --name=value. None is left out."""
+    lists = {name: x if isinstance(x, list) else [x] for name, x in named.items()}
+    return [f"--{name}={write(x)}" for name in lists for x in lists[name] if x is not None]
 
 
 def check_output(path: Path | None) -> Path | None:

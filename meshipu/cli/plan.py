@@ -6,34 +6,25 @@ All figures are predictions. The exit status is 1 if nothing fits.
 """
 
 import dataclasses
-import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from meshipu.cli import explain, jobs, options
+from meshipu.cli import console, explain, jobs, options
 from meshipu.cli.console import log
 from meshipu.errors import UserError
 from meshipu.plan.layout import MAX_MESH_SIZE, Layout
 from meshipu.report import profiles, text
-from meshipu.report.explanation import Choice, Ranking
+from meshipu.report.explanation import Choice, Explanation, Ranking
 from meshipu.report.garbage import no_collection
+
+if TYPE_CHECKING:
+    from meshipu.report.explaining import Explainer
 
 USES_DEVICES = False
 SEARCH_FLAGS = ("devices", "memory", "hardware", "effort")
 
-# What a flag file for training takes over as it was given.
-_KEPT = (
-    "loss_scale",
-    "seed",
-    "model_dir",
-    "train_steps",
-    "log_every",
-    "save_every",
-    "keep_checkpoints",
-)
 _SIZE = re.compile(r"(?P<number>[\d.]+(e\+?\d+)?) *((?P<prefix>[kmgt])(?P<binary>i)?)?b?")
 
 
@@ -41,7 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
     explain.define_prediction(values)
     define_search(values)
     values["mesh_shape"].help = "Search only the rules and options for this mesh."
-    values["layout"].help = "Accepted so that a flag file for training works; not used."
+    values["layout"].help = "Not used: the plan chooses the rules."
     flags.DEFINE_integer("top", 5, "How many plans to print.", lower_bound=1, flag_values=values)
     flags.DEFINE_string(
         "output", None, "Write the best plan to this flag file.", flag_values=values
@@ -65,22 +56,20 @@ def run(values: flags.FlagValues) -> int:
         raise UserError("Say how many devices there are, with --devices=N.")
     if values.layout and not options.is_auto(values):
         log.info("The plan chooses the rules, so it ignores --layout.")
+    if (unused := options.unused(values)) and not values.output:
+        log.info("Without --output, the plan ignores %s.", unused)
     values["layout"].value = None
     output = explain.check_output(options.path(values, "output"))
     request = Request(values)
     job = jobs.create(options.job(values))
-    ranking = request.search(job, values.top)
-    print(json.dumps(ranking.to_dict(), indent=1) if values.json else ranking)
+    ranking = request.search(explain.explainer(job, request.hardware), values.top)
+    if values.json:
+        console.print_json(ranking.to_dict())
+    else:
+        print(ranking)
     if not ranking.best:
         return 1
-    best = ranking.best[0]
-    heading = f"# Planned for {best.hardware}. A step is predicted to take "
-    lines = [
-        f"{heading}{text.duration(best.time.total)}.",
-        *_job_flags(values, job),
-        *best.choice.flags,
-    ]
-    explain.write_output(output, "\n".join(lines) + "\n")
+    explain.write_output(output, _flag_file(values, job, ranking.best[0]))
     return 0
 
 
@@ -89,14 +78,14 @@ class Request:
 
     def __init__(self, values: flags.FlagValues) -> None:
         self._values, self._memory = values, _bytes(values.memory)
-        self._hardware = profiles.resolve(options.path(values, "hardware"))
+        self.hardware = profiles.resolve(options.path(values, "hardware"))
         if values.devices and values.mesh_shape:
             log.info("The search chooses a mesh for --devices, so it ignores --mesh_shape.")
 
-    def search(self, job: jobs.Job, top: int) -> Ranking:
-        values, explainer = self._values, explain.explainer(job, self._hardware)
+    def search(self, explainer: "Explainer", top: int) -> Ranking:
         from meshipu.report.planning import Fixed, search
 
+        values = self._values
         fixed = Fixed(**{name: values[name].value for name in options.PIPELINING})
         devices = values.devices or values.mesh_shape
         return search(explainer, devices, self._memory, top, values.effort, fixed)
@@ -114,7 +103,7 @@ def auto_request(values: flags.FlagValues) -> Request | None:
 
 
 def with_best_layout(job: jobs.Job, request: Request) -> jobs.Job:
-    ranking = request.search(job, top=1)
+    ranking = request.search(explain.explainer(job, request.hardware), top=1)
     if not ranking.best:
         raise UserError(str(ranking))
     best = ranking.best[0]
@@ -143,17 +132,19 @@ def _bytes(written: str | None) -> float | None:
     return size
 
 
-def _job_flags(values: flags.FlagValues, job: jobs.Job) -> Iterator[str]:
-    """The job's own flags, so that the file is all that `meshipu train` needs."""
-    changed = options.pairs("params", values.params)
-    entries = [
-        ("model", job.source),
-        ("data", job.data_path and job.data_path.absolute()),
-        *(("params", f"{name}={job.params[name]}") for name in changed),
-        ("batch_size", job.batch_size),
-        *((name, values[name].value) for name in _KEPT),
-    ]
-    for name, value in entries:
-        if value is not None:
-            quote = "" if not re.search(r"[\s#]", str(value)) else "'" if '"' in str(value) else '"'
-            yield f"--{name}={quote}{value}{quote}"
+def _flag_file(values: flags.FlagValues, job: jobs.Job, best: Explanation) -> str:
+    """All that `meshipu train` needs. A resumed run would keep any option that is left out."""
+    training = flags.FlagValues()
+    options.define_training(training)
+    named = explain.job_flags(values, job)
+    named |= {name: values[name].value for name in options.given(values, "seed", *training)}
+    named |= vars(best.choice) | {"shard_state": best.choice.shard_state or "none"}
+    seconds = text.duration(best.time.total)
+    heading = f"# Planned for {best.hardware}. A step is predicted to take {seconds}."
+    return "\n".join([heading, *explain.spelled(named, _quoted), ""])
+
+
+def _quoted(value: Any) -> str:
+    word = str(value).lower() if isinstance(value, bool) else str(value)
+    quote = "" if not re.search(r"[\s#]", word) else "'" if '"' in word else '"'
+    return f"{quote}{word}{quote}"

@@ -14,11 +14,11 @@ from typing import Any
 
 from absl import flags
 
-from meshipu.cli import console, explain, jobs, launch, options, plan, recipes, sweeping, train
+from meshipu.cli import console, explain, jobs, launch, options, plan, recipes, sweeping
 from meshipu.cli.console import log
 from meshipu.errors import UserError, suggest
 from meshipu.plan.layout import Layout
-from meshipu.report import profiles, sweep_tables
+from meshipu.report import sweep_tables
 from meshipu.report.explanation import Choice
 from meshipu.report.sweep import OK
 
@@ -52,17 +52,7 @@ def define_flags(values: flags.FlagValues) -> None:
     text = "Run again the layouts that failed, timed out or ran out of memory."
     flags.DEFINE_bool("retry", False, text, flag_values=values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
-    for flag in _training_only():
-        flag.help = "Accepted so that a flag file for training works; not used."
-        values[flag.name] = flag
-        values.set_default(flag.name, None)
-
-
-def _training_only() -> list[flags.Flag]:
-    everything, shared = flags.FlagValues(), flags.FlagValues()
-    train.define_flags(everything)
-    options.define_job(shared)
-    return [everything[name] for name in everything if name not in (*shared, *plan.SEARCH_FLAGS)]
+    options.accept_training(values)
 
 
 def run(values: flags.FlagValues) -> int:
@@ -72,10 +62,9 @@ def run(values: flags.FlagValues) -> int:
     if values.devices:
         # The mesh is among the layouts, and the search is for other meshes too.
         values["mesh_shape"].value = None
-    request, hardware = plan.Request(values), profiles.resolve(options.path(values, "hardware"))
-    if unused := options.given(values, *(flag.name for flag in _training_only())):
-        names = ", ".join(f"--{name}" for name in unused)
-        log.info("A sweep times a few steps and keeps no model, so it ignores %s.", names)
+    request = plan.Request(values)
+    if unused := options.unused(values):
+        log.info("A sweep times a few steps and keeps no model, so it ignores %s.", unused)
     no_layout: dict[str, Any] = dict.fromkeys(("layout", *options.PIPELINING))
     job = jobs.create(dataclasses.replace(wanted, seed=wanted.seed or 0, **no_layout))
     folder = options.path(values, "sweep_dir") or Path("sweeps", job.name.replace(".py:", "_"))
@@ -83,19 +72,20 @@ def run(values: flags.FlagValues) -> int:
     job.train.batch(job.seed, 0, 1)
     predict = None
     if recipes.is_named(job.function):
-        predict = functools.partial(explain.explainer(job, hardware).explain, strict=True)
+        explainer = explain.explainer(job, request.hardware)
+        predict = functools.partial(explainer.explain, strict=True)
     elif searches or values.hardware:
         raise UserError(
             f"Model {job.name} is an IPU model, which the planner cannot read, so it takes no "
             "--devices, --hardware or --layout. List layouts such as --try=mesh_shape=replica:2."
         )
     if searches:
-        ranking = request.search(job, values.top)
+        ranking = request.search(explainer, values.top)
         if not ranking.best:
             raise UserError(str(ranking))
         layouts += [explanation.choice for explanation in ranking.best]
     sweep = sweeping.run_sweep(
-        _job_flags(values, job, wanted),
+        _job_flags(values, job),
         layouts,
         folder,
         predict=predict,
@@ -165,14 +155,6 @@ def _read_try(text: str) -> dict[str, Any]:
     return {name: parsed[name].value for name in options.given(parsed, *_LAYOUT_FLAGS)}
 
 
-def _job_flags(values: flags.FlagValues, job: jobs.Job, wanted: options.JobOptions) -> list[str]:
-    shared = [
-        ("model", job.source),
-        *(("params", f"{name}={job.params[name]}") for name in sorted(wanted.params)),
-        ("batch_size", job.batch_size),
-        ("data", job.data_path and job.data_path.absolute()),
-        ("loss_scale", job.loss_scale),
-        ("seed", job.seed),
-    ]
-    words = [f"--{name}={value}" for name, value in shared if value is not None]
+def _job_flags(values: flags.FlagValues, job: jobs.Job) -> list[str]:
+    words = explain.spelled({**explain.job_flags(values, job), "seed": job.seed})
     return words + [values[name].serialize() for name in options.given(values, *launch.FLAGS)]

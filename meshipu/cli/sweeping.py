@@ -12,13 +12,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from meshipu import durable
 from meshipu.cli.console import log
 from meshipu.cluster import processes
 from meshipu.compat.process import load_tensorflow
 from meshipu.errors import UserError
 from meshipu.report import sweep_plot, sweep_tables
 from meshipu.report.explanation import Choice, Explanation
-from meshipu.report.sweep import FAILED, OK, OUT_OF_MEMORY, TIMED_OUT, Sweep, Trial, describe
+from meshipu.report.sweep import (
+    FAILED,
+    OK,
+    OUT_OF_MEMORY,
+    TIMED_OUT,
+    Sweep,
+    Trial,
+    describe,
+    fields_of,
+)
 
 STATE, TABLE, PLOT = "sweep.json", "sweep.csv", "sweep.svg"
 SECONDS, TIMEOUT = 3.0, 600.0
@@ -51,7 +61,7 @@ def run_sweep(
     with _locked(folder):
         sweep = _resumed(folder, tuple(job))
         trials = {_key(trial.layout): trial for trial in sweep.trials}
-        wanted = {_key(fields): fields for fields in map(_fields, layouts)}
+        wanted = {_key(fields): fields for fields in map(fields_of, layouts)}
         due = [key for key in wanted if key not in trials or (retry and trials[key].status != OK)]
         if done := len(wanted) - len(due):
             log.info("%s already has %d of the %d layouts.", folder, done, len(wanted))
@@ -67,13 +77,6 @@ def run_sweep(
             trials[key] = _with_prediction(trial, predict)
             sweep = _save(folder, Sweep(sweep.job, tuple(trials.values())))
     return sweep
-
-
-def _fields(layout: Choice | Mapping[str, Any]) -> dict[str, Any]:
-    if isinstance(layout, Choice):
-        defaults = dataclasses.asdict(Choice())
-        return {k: v for k, v in dataclasses.asdict(layout).items() if v != defaults[k]}
-    return dict(layout)
 
 
 def _key(layout: Mapping[str, Any]) -> str:
@@ -113,8 +116,10 @@ def _with_prediction(trial: Trial, predict: Callable[[Choice], Explanation] | No
         return trial
     try:
         explanation = predict(trial.choice)
-    except UserError:  # The trial's own message says why.
-        return trial
+    except UserError as error:
+        if trial.status == OK:  # Otherwise its own message says why.
+            log.warning("There is no prediction for %s. %s", trial.label, error)
+        return dataclasses.replace(trial, predicted_step_seconds=None, predicted_memory=None)
     return dataclasses.replace(
         trial,
         predicted_step_seconds=explanation.time.total,
@@ -129,27 +134,32 @@ def _save(folder: Path, sweep: Sweep) -> Sweep:
         (TABLE, sweep_tables.to_csv(sweep)),
         (PLOT, sweep_plot.render(sweep)),
     ):
-        scratch = folder / f"{name}.tmp"
-        with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(folder / name)
+        durable.replace(folder / name, text.encode(errors="backslashreplace"))
     return sweep
 
 
 def _run(
     job: Sequence[str], layout: Mapping[str, Any], log_file: Path, seconds: float, timeout: float
 ) -> Trial:
+    """Counts memory and times steps in a process each, since counting slows the steps."""
+    words = [*job, *(f"--{name}={value}" for name, value in layout.items())]
+    log_file.write_bytes(b"")
+    counted = _attempt(["--count", *words], layout, log_file, timeout)
+    if counted.status != OK:
+        return counted
+    timed = _attempt([f"--seconds={seconds}", *words], layout, log_file, timeout)
+    return dataclasses.replace(timed, memory=counted.memory)
+
+
+def _attempt(
+    words: Sequence[str], layout: Mapping[str, Any], log_file: Path, timeout: float
+) -> Trial:
     scratch = log_file.with_name("trial.tmp")
     shutil.rmtree(scratch, ignore_errors=True)  # A killed sweep leaves it behind.
     scratch.mkdir()
     result = scratch / "result.json"
-    flags = [*job, *(f"--{name}={value}" for name, value in layout.items())]
     try:
-        status = _call(
-            ["trial", str(result.absolute()), f"--seconds={seconds}", *flags], log_file, timeout
-        )
+        status = _call(["trial", str(result.absolute()), *words], log_file, timeout)
         if status == 0 and result.exists():
             return Trial(layout, **json.loads(result.read_bytes()))
     finally:
@@ -164,13 +174,12 @@ def _run(
 
 def _call(words: Sequence[str], log_file: Path, timeout: float) -> int | None:
     """Runs `meshipu` and returns its status, or None if time ran out. It leaves no process."""
-    with log_file.open("wb") as output:
+    with log_file.open("ab") as output:
         child = processes.start(
             [sys.executable, "-P", "-m", "meshipu", *words],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env={**_allocator_settings(), **os.environ},
             process_group=0,
         )
     try:
@@ -183,15 +192,6 @@ def _call(words: Sequence[str], log_file: Path, timeout: float) -> int | None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
-
-
-def _allocator_settings() -> dict[str, str]:
-    """The usual CPU allocator counts no tensor under 256 KiB, which flatters fine splits.
-
-    This one counts them all, and fails with an error when the machine's memory is used up.
-    """
-    megabytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
-    return {"TF_CPU_ALLOCATOR_USE_BFC": "1", "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(megabytes)}
 
 
 def _reason(status: int, output: str) -> str:

@@ -1,11 +1,13 @@
-"""Times one layout for `meshipu sweep`, which starts this command, and writes JSON to RESULT."""
+"""Measures one layout for `meshipu sweep`, which starts this command, and writes JSON to RESULT."""
 
 import contextlib
 import json
+import os
 import resource
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,13 @@ from absl import flags
 import meshipu
 from meshipu.cli import jobs, options
 from meshipu.compat.process import load_tensorflow
+from meshipu.plan.hardware import machine_memory
 from meshipu.report.sweep import OK, OUT_OF_MEMORY
 
 OPERANDS = ("RESULT",)
 
 # The first call compiles, and the second tells the pacer how long a step really takes.
-_WARM_UP_CALLS = 2
+WARM_UP_CALLS = 2
 _FEWEST_CALLS = 3
 _ENDLESS = 2**31 - 1
 
@@ -31,16 +34,23 @@ class _Enough(Exception):
 def define_flags(values: flags.FlagValues) -> None:
     options.define_job(values)
     flags.DEFINE_float("seconds", 0, "How long to time it for.", flag_values=values)
+    flags.DEFINE_bool("count", False, "Count its memory instead.", flag_values=values)
 
 
 def run(values: flags.FlagValues, result: str) -> int:
+    if values.count:
+        count_every_tensor()
     load_tensorflow()
     import tensorflow as tf
 
-    job = jobs.create(options.job(values))
+    job, folder = jobs.create(options.job(values)), Path(result).with_name("run")
     job.check_training()
+    found: dict[str, Any] = {"status": OK}
     try:
-        found = _measure(job, Path(result).with_name("run"), values.seconds)
+        if values.count:
+            found["memory"] = peak_memory(job, folder)
+        else:
+            found |= _time(job, folder, values.seconds)
     except (MemoryError, tf.errors.ResourceExhaustedError) as error:
         from meshipu.checkpoint.errors import summarize
 
@@ -49,29 +59,60 @@ def run(values: flags.FlagValues, result: str) -> int:
     return 0
 
 
-def _measure(job: jobs.Job, folder: Path, seconds: float) -> dict[str, Any]:
-    """Trains as `meshipu train` does, input included, but without its logs and later saves."""
+def train_until(
+    job: jobs.Job, folder: Path, enough: "Callable[[list[meshipu.Progress]], bool]"
+) -> list["meshipu.Progress"]:
+    """Trains as `meshipu train` does, input included, but without its logs and later saves.
+
+    After each host call, `enough` is shown all calls so far. They are returned too.
+    """
     calls: list[meshipu.Progress] = []
-    found: dict[str, Any] = {"status": OK}
-    started = time.perf_counter()
 
     def on_progress(progress: "meshipu.Progress") -> None:
         calls.append(progress)
-        found.setdefault("start_seconds", time.perf_counter() - started)
-        if len(calls) == _WARM_UP_CALLS:
-            _take_peak()
-        timed = calls[_WARM_UP_CALLS:]
-        if len(timed) >= _FEWEST_CALLS and sum(call.seconds for call in timed) >= seconds:
-            found["memory"] = _take_peak()
+        if enough(calls):
             raise _Enough
 
     quiet = dict.fromkeys(("save_checkpoints_secs", "save_summary_steps", "log_step_count_steps"))
     estimator = job.estimator(folder, strict=True, run_options=quiet)
     with contextlib.suppress(_Enough):
         estimator.train(job.training_input, max_steps=_ENDLESS, on_progress=on_progress)
-    times = [call.seconds / call.steps for call in calls[_WARM_UP_CALLS:]]
+    return calls
+
+
+def _time(job: jobs.Job, folder: Path, seconds: float) -> dict[str, Any]:
+    found, started = dict[str, Any](), time.perf_counter()
+
+    def enough(calls: list["meshipu.Progress"]) -> bool:
+        found.setdefault("start_seconds", time.perf_counter() - started)
+        timed = calls[WARM_UP_CALLS:]
+        return len(timed) >= _FEWEST_CALLS and sum(call.seconds for call in timed) >= seconds
+
+    times = [x.seconds / x.steps for x in train_until(job, folder, enough)[WARM_UP_CALLS:]]
     found |= {"step_seconds": statistics.median(times), "fastest": min(times)}
     return found | {"slowest": max(times), "resident_memory": _resident_peak()}
+
+
+def count_every_tensor() -> None:
+    """Chooses a CPU allocator for `peak_memory`, before TensorFlow loads.
+
+    The usual one counts no tensor under 256 KiB, which flatters fine splits. This one has a lock
+    that `train` does without, so its times would mislead.
+    """
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "1"
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(machine_memory() // 2**20))
+
+
+def peak_memory(job: jobs.Job, folder: Path) -> int | None:
+    """The most bytes of tensors at once, in the steps after the first host call."""
+    peaks = []
+
+    def enough(calls: list["meshipu.Progress"]) -> bool:
+        peaks.append(_take_peak())
+        return len(calls) == _FEWEST_CALLS
+
+    train_until(job, folder, enough)
+    return max(filter(None, peaks[1:]), default=None)
 
 
 def _take_peak() -> int | None:

@@ -7,68 +7,98 @@ is ready, so its order differs in detail.
 import collections
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from meshipu.plan import timetable
-from meshipu.plan.layout import Mesh
-from meshipu.plan.program import Block, Instruction, Value
+from meshipu.plan.hardware import Hosting
+from meshipu.plan.program import COLLECTIVES, Block, Instruction, Value
 from meshipu.plan.rules.convolution import ROLES
-from meshipu.plan.timing import Bytes, Clock, steps_of
+from meshipu.plan.timing import steps_of
 from meshipu.plan.traffic import Scheduler
 
 # The allocator hands out a free block of up to twice the size asked for, rather than split it.
 ALLOCATOR_SLACK = 0.2
 
+_MEETINGS = COLLECTIVES | {"loop", "pipeline"}
+
+
+@dataclass(slots=True)
+class _Buffer:
+    """`end` is the position of the last kernel that uses it."""
+
+    place: int
+    size: int
+    end: int
+
 
 class Footprint:
     """Follows the memory of one device of each stage."""
 
-    def __init__(self, clock: Clock, mesh: Mesh, scheduler: Scheduler, sizes: Bytes) -> None:
-        self._clock, self._mesh, self._scheduler, self._sizes = clock, mesh, scheduler, sizes
+    def __init__(self, hosting: Hosting, scheduler: Scheduler) -> None:
+        self._hosting, self._scheduler = hosting, scheduler
 
     def peaks(
         self, steps: Sequence[Instruction], results: Iterable[Value], given: Iterable[Value] = ()
     ) -> dict[int, int]:
         """The peak at each place. `given` values lie at the first step's, until they are used."""
-        kernels = list(_kernels(steps))
-        buffers: dict[Value, Value] = {}
-        ends: dict[Value, int] = {}
-        for position, kernel in enumerate(kernels):
-            for x in kernel.inputs:
-                ends[buffers.get(x, x)] = position
-            buffers.update((y, buffers.get(x, x)) for x, y in _views(kernel))
-        ends.update((buffers.get(x, x), len(kernels)) for x in results)
-
+        kernels, first = list(_kernels(steps)), steps[0].place if steps else 0
+        made = self._buffers(kernels, results, {x: _Buffer(first, x.bytes, 0) for x in given})
         held: dict[int, int] = collections.defaultdict(int)
         freed: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+        levels: dict[int, list[tuple[int, bool]]] = collections.defaultdict(list)
 
-        def allocate(x: Value, size: int, place: int, position: int) -> None:
-            held[place] += size
-            freed[ends.get(x, position)].append((place, size))
+        def allocate(buffers: Iterable[_Buffer]) -> None:
+            for buffer in buffers:
+                held[buffer.place] += buffer.size
+                freed[buffer.end].append((buffer.place, buffer.size))
 
-        for x in given:
-            allocate(x, self._sizes[x], steps[0].place if steps else 0, 0)
-        peaks = collections.defaultdict(int, held)
-        for position, kernel in enumerate(kernels):
+        allocate(next(made))
+        levels[first].append((held[first], True))
+        for position, (kernel, buffers) in enumerate(zip(kernels, made)):
             if kernel.kind == "map":  # It writes over an operand that it is the last to use.
-                size = self._sizes[kernel.output]
+                size = kernel.output.bytes
                 if (kernel.place, size) in freed[position]:
                     freed[position].remove((kernel.place, size))
                     held[kernel.place] -= size
-            for x in kernel.outputs:
-                if x not in buffers and kernel.kind != "read":
-                    allocate(x, self._sizes[x] // self._sharers(kernel), kernel.place, position)
+            allocate(buffers)
             for place, extra in self._inside(kernel).items():
-                peaks[place] = max(peaks[place], held[place] + extra)
+                levels[place].append((held[place] + extra, kernel.kind in _MEETINGS))
             for place, size in freed.pop(position, ()):
                 held[place] -= size
-        return peaks
+        running = min(self._hosting.cores, 1.0)
+        peaks = {x: _taking_turns([*own, (held[x], True)], running) for x, own in levels.items()}
+        return collections.defaultdict(int, peaks)
+
+    def _buffers(
+        self, kernels: Sequence[Instruction], results: Iterable[Value], homes: dict[Value, _Buffer]
+    ) -> Iterator[list[_Buffer]]:
+        """Those that exist at the start, then those that each kernel makes.
+
+        A value that fusion has dissolved may be computed twice, and then has two buffers.
+        """
+        made = [list(homes.values())]
+        for position, kernel in enumerate(kernels):
+            for x in kernel.inputs:
+                if x in homes:
+                    homes[x].end = position
+            made.append([])
+            views = {y: x for x, y in _views(kernel)}
+            for y in kernel.outputs if kernel.kind != "read" else ():
+                if y not in views:
+                    homes[y] = _Buffer(kernel.place, y.bytes // self._sharers(kernel), position)
+                    made[-1].append(homes[y])
+                elif views[y] in homes:
+                    homes[y] = homes[views[y]]
+        for x in results:
+            if x in homes:
+                homes[x].end = len(kernels)
+        return iter(made)
 
     def _sharers(self, kernel: Instruction) -> int:
         if kernel.kind in ("all_gather", "all_reduce"):
             axes = kernel.attrs["axes"]
-            if self._clock.shares_results(axes):
-                return math.prod(self._mesh.sizes[axis] for axis in axes)
+            if self._hosting.shares_memory(axes):
+                return math.prod(self._hosting.mesh.sizes[axis] for axis in axes)
         return 1
 
     def _inside(self, kernel: Instruction) -> dict[int, int]:
@@ -79,10 +109,12 @@ class Footprint:
             body = kernel.attrs["body"]
             peaks = self.peaks(steps_of(body, self._scheduler), body.results)
             return {kernel.place: max(peaks.values(), default=0)}
-        # A convolution works on copies of its tensors, in the blocked order that it needs.
-        # Devices that share cores take turns at that.
-        copies = (*kernel.inputs, *kernel.outputs) if kernel.kind in ROLES else ()
-        return {kernel.place: sum(self._sizes[x] for x in copies) // self._clock.sharers}
+        if kernel.kind not in ROLES:
+            return {kernel.place: 0}
+        # A convolution works on copies of its tensors, in the blocked order that it needs. Its two
+        # gradients are ready at the same moment, and run together if the device has the cores.
+        together = 2 if kernel.kind != "conv" and self._hosting.cores >= 2 else 1
+        return {kernel.place: together * sum(x.bytes for x in (*kernel.inputs, *kernel.outputs))}
 
     def _pipeline(self, pipeline: Instruction) -> dict[int, int]:
         """One task is at work, while other micro-batches wait for their backward pass."""
@@ -97,7 +129,7 @@ class Footprint:
             steps = steps_of(own.block, self._scheduler)
             peak = self.peaks(steps, own.block.results, [*totals, *received[task]])
             waiting = self._distinct_bytes(received.get((stage, "B"), ()), work[stage, "F"].block)
-            extra = sum(peak.values()) - sum(self._sizes[x] for x in totals)
+            extra = sum(peak.values()) - sum(x.bytes for x in totals)
             peaks[stage] = max(peaks[stage], extra + (run.peak_activations[stage] - 1) * waiting)
         return peaks
 
@@ -105,7 +137,25 @@ class Footprint:
         buffers: dict[Value, Value] = {}
         for instruction in maker.instructions:
             buffers.update((y, buffers.get(x, x)) for x, y in _views(instruction))
-        return sum(self._sizes[x] for x in {buffers.get(x, x) for x in values})
+        return sum(x.bytes for x in {buffers.get(x, x) for x in values})
+
+
+def _taking_turns(levels: Iterable[tuple[int, bool]], running: float) -> int:
+    """A device's part of the peak of all, if only the share `running` of them have a core.
+
+    The others wait where devices meet: they have yet to leave one meeting, or are at the next.
+
+    Args:
+        levels: What a device holds at each kernel, and whether it meets the others there.
+        running: From 0 to 1.
+    """
+    peak, start, top = 0.0, 0, 0
+    for level, meets in levels:
+        top = max(top, level)
+        if meets:
+            peak = max(peak, running * top + (1 - running) * max(start, level))
+            start = top = level
+    return round(peak)
 
 
 def _kernels(steps: Iterable[Instruction]) -> Iterator[Instruction]:

@@ -2,11 +2,12 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from meshipu.errors import UserError
 from meshipu.plan.layout import STAGE_AXIS, Layout, Mesh
+from meshipu.plan.rewrites import Rewrites, usable_cores
 
 
 @dataclass(frozen=True)
@@ -47,51 +48,67 @@ class Hardware:
     shared_cores: int | None = None
     devices_per_host: int | None = None
 
-    @classmethod
-    def assumed(cls) -> "Hardware":
-        """This machine's cores and memory, at the speeds of an ordinary core."""
-        cores = usable_cores()
-        return cls(
-            name=f"this machine's {cores} core{'s' * (cores > 1)}, at assumed speeds",
-            memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-            product_flops=7e10 * cores,
-            convolution_flops=5e10 * cores,
-            element_flops=2e10 * cores,
-            memory_bandwidth=2e10 * math.sqrt(cores),
-            kernel_latency=2e-6,
-            call_latency=3e-5,
-            inside_host=Link(1e10 * math.sqrt(cores), 3e-5),
-            shared_cores=cores,
-        )
 
-    def neighbours(self, devices: int) -> int:
-        """How many of a mesh's devices are on one host."""
-        return min(devices, self.devices_per_host or devices)
+def assumed_hardware() -> Hardware:
+    """This machine's cores and memory, at the speeds of an ordinary core."""
+    cores = usable_cores()
+    return Hardware(
+        name=f"this machine's {cores} core{'s' * (cores > 1)}, at assumed speeds",
+        memory=machine_memory(),
+        product_flops=7e10 * cores,
+        convolution_flops=5e10 * cores,
+        element_flops=2e10 * cores,
+        memory_bandwidth=2e10 * math.sqrt(cores),
+        kernel_latency=2e-6,
+        call_latency=3e-5,
+        inside_host=Link(1e10 * math.sqrt(cores), 3e-5),
+        shared_cores=cores,
+    )
 
-    def sharers(self, devices: int) -> int:
-        """Among how many devices the memory and the rates are divided."""
-        return self.neighbours(devices) if self.shared_cores else 1
 
-    def compiles(self, devices: int) -> bool:
-        """Whether the engine fuses instructions for a mesh of this size."""
-        return worth_compiling(self.sharers(devices), self.shared_cores or 1)
+class Hosting:
+    """How a mesh lies on the hardware's hosts. Its first axis is the outermost.
 
-    def is_inside_host(self, mesh: Mesh, axes: Collection[str]) -> bool:
-        """Whether devices that differ only along `axes` share a host. The first is outermost."""
-        neighbours, order = self.neighbours(mesh.size), list(mesh.sizes)
-        outermost = min(map(order.index, axes))
-        reach = math.prod(mesh.sizes[axis] for axis in order[outermost:])
-        return neighbours == mesh.size or neighbours % reach == 0
+    Attributes:
+        sharers: Among how many devices a host's memory and rates are divided.
+        cores: Each device's share of the cores. An accelerator counts as one core.
+        rewrites: What the engine does to programs for this mesh.
+        hides_waiting: Whether a stage that waits leaves its cores to all the others.
+    """
 
-    def link(self, mesh: Mesh, axes: Collection[str]) -> Link:
-        if self.is_inside_host(mesh, axes):
-            return self.inside_host
-        if self.between_hosts is None:
-            raise UserError(
-                f"{mesh.size} devices need several hosts of {self.devices_per_host}, but the "
-                "hardware profile has no [between_hosts]. Add its bandwidth and latency."
+    def __init__(self, hardware: Hardware, mesh: Mesh) -> None:
+        self.hardware, self.mesh = hardware, mesh
+        neighbours = min(mesh.size, hardware.devices_per_host or mesh.size)
+        self.sharers = neighbours if hardware.shared_cores else 1
+        self.cores = (hardware.shared_cores or 1) / self.sharers
+        self.rewrites = Rewrites.for_accelerators()
+        if hardware.shared_cores:
+            self.rewrites = Rewrites.for_cpus(
+                neighbours, mesh.of_one_stage.size, hardware.shared_cores
             )
-        return self.between_hosts
+            if neighbours < mesh.size:
+                self.rewrites = self.rewrites._replace(lanes=1)
+        self.hides_waiting = self.sharers == mesh.size
+        self._crossing, reach = set(), 1
+        for axis, size in reversed(mesh.axes):
+            reach *= size
+            if neighbours < mesh.size and neighbours % reach:
+                self._crossing.add(axis)
+
+    def shares_memory(self, axes: Iterable[str]) -> bool:
+        """Whether the devices along `axes` use one copy of what they reduce or gather."""
+        return bool(self.hardware.shared_cores) and self._crossing.isdisjoint(axes)
+
+    def link(self, axes: Iterable[str]) -> Link:
+        hardware = self.hardware
+        if self._crossing.isdisjoint(axes):
+            return hardware.inside_host
+        if hardware.between_hosts is None:
+            raise UserError(
+                f"{self.mesh.size} devices need several hosts of {hardware.devices_per_host}, but "
+                "the hardware profile has no [between_hosts]. Add its bandwidth and latency."
+            )
+        return hardware.between_hosts
 
 
 def quietest_first(layout: Layout, sent: Mapping[str, float]) -> Mesh:
@@ -104,12 +121,5 @@ def quietest_first(layout: Layout, sent: Mapping[str, float]) -> Mesh:
     return Mesh(tuple(sorted((axis for axis in layout.mesh.axes if axis[1] > 1), key=loudness)))
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def worth_compiling(cpu_devices: int, cores: int) -> bool:
-    """Each device compiles for itself. Far more CPU devices than cores only imitate a mesh, and
-    would spend longer compiling than they could gain.
-    """
-    return cpu_devices <= max(4, cores)
+def machine_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

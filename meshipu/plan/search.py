@@ -30,7 +30,7 @@ class Agenda:
         batch: The number of examples.
         memory: What a device may hold.
         pieces: How many pieces the stages share out.
-        hides_waiting: As in `Clock`.
+        hides_waiting: As in `Hosting`.
     """
 
     def __init__(

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshipu.plan import timetable
-from meshipu.plan.hardware import Hardware
-from meshipu.plan.layout import Mesh
-from meshipu.plan.program import COLLECTIVES, Block, Instruction, Value
+from meshipu.plan.hardware import Hosting
+from meshipu.plan.program import COLLECTIVES, Block, Instruction
 from meshipu.plan.rules.convolution import ROLES
 from meshipu.plan.schedule import steps_for
 from meshipu.plan.staging import cost
@@ -24,14 +23,6 @@ _COSTLY = dict.fromkeys(("Erf", "Exp", "Log", "Log1p", "Pow", "Sigmoid", "Softpl
 _COSTLY |= {"Random": 20, "RealDiv": 4, "Rsqrt": 4, "Sqrt": 4}
 # The ops that carry one tensor into or out of a branch in a loop.
 _PLUMBING = 3
-
-
-class Bytes(dict[Value, int]):
-    """`Value.bytes`, worked out once for each value."""
-
-    def __missing__(self, value: Value) -> int:
-        self[value] = value.bytes
-        return self[value]
 
 
 def flops(instruction: Instruction) -> float:
@@ -73,40 +64,30 @@ class Timing(NamedTuple):
     pipeline: timetable.Simulation | None
 
 
-class Clock:
-    """The time that work takes one device of a mesh, while all the others work too.
+class Clock(Hosting):
+    """The time that work takes one device of a mesh, while all the others work too."""
 
-    The mesh lists its axes as `hardware.quietest_first` does.
-    """
-
-    def __init__(self, hardware: Hardware, mesh: Mesh) -> None:
-        self._hardware, self._mesh = hardware, mesh
-        self.sharers = hardware.sharers(mesh.size)
-        # A small op keeps one core busy, so devices wait for each other only if they are too many.
-        self._crowding = max(1.0, self.sharers / (hardware.shared_cores or 1))
-        # A stage that waits leaves its cores to the others.
-        self.hides_waiting = self.sharers == mesh.size
+    @property
+    def _crowding(self) -> float:
+        """A small op keeps one core busy, so devices wait for each other only if they are more."""
+        return max(1.0, 1 / self.cores)
 
     def arithmetic(self, operations: float, kind: str) -> float:
-        hardware = self._hardware
+        hardware = self.hardware
         rate = hardware.convolution_flops if kind in ROLES else hardware.element_flops
         return self.sharers * operations / (hardware.product_flops if kind == "contract" else rate)
 
     def memory(self, size: float) -> float:
-        return self.sharers * size / self._hardware.memory_bandwidth
+        return self.sharers * size / self.hardware.memory_bandwidth
 
     def latency(self, kernels: float, calls: float = 0) -> float:
-        hardware = self._hardware
+        hardware = self.hardware
         return self._crowding * (kernels * hardware.kernel_latency + calls * hardware.call_latency)
-
-    def shares_results(self, axes: Sequence[str]) -> bool:
-        """Whether the devices along `axes` use one copy of what they reduce or gather."""
-        return bool(self._hardware.shared_cores) and self._hardware.is_inside_host(self._mesh, axes)
 
     def collective(self, kind: str, axes: Sequence[str], offered: float, count: float = 1) -> float:
         """The time of `count` collectives, to which each device offers so many bytes in all."""
-        link, shared = self._hardware.link(self._mesh, axes), self.shares_results(axes)
-        members = 2 if kind == "send" else math.prod(self._mesh.sizes[axis] for axis in axes)
+        link, shared = self.link(axes), self.shares_memory(axes)
+        members = 2 if kind == "send" else math.prod(self.mesh.sizes[axis] for axis in axes)
         others = (members - 1) / members
         share = {
             "all_reduce": 2 * others,
@@ -120,8 +101,8 @@ class Clock:
 class Timer:
     """Adds up the steps of one run."""
 
-    def __init__(self, clock: Clock, stages: int, scheduler: Scheduler, sizes: Bytes) -> None:
-        self._clock, self._stages, self._scheduler, self._sizes = clock, stages, scheduler, sizes
+    def __init__(self, clock: Clock, stages: int, scheduler: Scheduler) -> None:
+        self._clock, self._stages, self._scheduler = clock, stages, scheduler
 
     def time(self, steps: Sequence[Instruction], traffic: Sequence[Collective]) -> Timing:
         """`traffic` tells what the stages send each other."""
@@ -163,7 +144,7 @@ class Timer:
         return load
 
     def _add_step(self, step: Instruction, load: Load) -> None:
-        clock, size = self._clock, sum(self._sizes[x] for x in step.inputs)
+        clock, size = self._clock, sum(x.bytes for x in step.inputs)
         if step.kind in COLLECTIVES:
             load.communication += clock.collective(step.kind, step.attrs["axes"], size)
             load.overhead += clock.latency(len(step.inputs))
@@ -178,12 +159,12 @@ class Timer:
             load.overhead += clock.latency(len(step.outputs))
 
     def _add_kernel(self, kernel: Instruction, load: Load) -> None:
-        clock, sizes, kind = self._clock, self._sizes, kernel.kind
+        clock, kind = self._clock, kernel.kind
         if kind == "reshape":
             load.overhead += clock.latency(1)
             return
         touched = kernel.outputs * 2 if kind == "gather" else (*kernel.inputs, *kernel.outputs)
-        size, passes = sum(sizes[x] for x in touched), 1
+        size, passes = sum(x.bytes for x in touched), 1
         if operations := flops(kernel):
             load.flops += operations
         elif kind == "fused":

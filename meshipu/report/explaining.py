@@ -20,15 +20,24 @@ from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
 from meshipu.plan.footprint import ALLOCATOR_SLACK, Footprint
-from meshipu.plan.hardware import Hardware, quietest_first
+from meshipu.plan.hardware import Hardware, Hosting, quietest_first
 from meshipu.plan.layout import Layout, Mesh, Pairs
 from meshipu.plan.passes import Pipelining
 from meshipu.plan.program import Instruction, needed
+from meshipu.plan.rewrites import Rewrites
 from meshipu.plan.schedule import Schedule, steps_for
 from meshipu.plan.staging import Outline
-from meshipu.plan.timing import Bytes, Clock, Load, Timer, flops
+from meshipu.plan.timing import Clock, Load, Timer, flops
 from meshipu.plan.traffic import traffic
-from meshipu.report.explanation import Choice, Explanation, Pipeline, Slice, Stage, StepTime
+from meshipu.report.explanation import (
+    Choice,
+    Explanation,
+    Pipeline,
+    Slice,
+    Stage,
+    StepTime,
+    choice_for,
+)
 from meshipu.report.garbage import no_collection
 from meshipu.report.profiles import Profile, resolve
 
@@ -69,7 +78,7 @@ def explain(
     """
     parsed = Layout.parse(mesh_shape, layout)
     options = Pipelining.parse(micro_batches, schedule, recompute, shard_state)
-    return Explainer(model, batch, params, hardware).explain(Choice.of(parsed, options))
+    return Explainer(model, batch, params, hardware).explain(choice_for(parsed, options))
 
 
 class Explainer:
@@ -132,7 +141,8 @@ class Explainer:
     def _describe(
         self, plan: MeshPlan, choice: Choice, layout: Layout, notes: list[str]
     ) -> Explanation:
-        mesh, scheduler = layout.mesh, _Scheduler(self.hardware.compiles(layout.mesh.size))
+        mesh = layout.mesh
+        scheduler = _Scheduler(Hosting(self.hardware, mesh).rewrites)
         schedule = plan.scheduled(scheduler)
         written = [x for op in self._updates for x in plan.write(op).inputs]
         wanted = plan.provide([*written, *map(plan.value, self._fetches)], alone=True)
@@ -146,9 +156,9 @@ class Explainer:
         sent: collections.Counter[str] = collections.Counter()
         for collective in collectives:
             sent.update(dict.fromkeys(collective.axes, collective.bytes * collective.times))
-        clock, sizes = Clock(self.hardware, quietest_first(layout, sent)), Bytes()
-        timing = Timer(clock, mesh.stages, scheduler, sizes).time(steps, collectives)
-        peaks = Footprint(clock, mesh, scheduler, sizes).peaks(steps, wanted)
+        clock = Clock(self.hardware, quietest_first(layout, sent))
+        timing = Timer(clock, mesh.stages, scheduler).time(steps, collectives)
+        peaks = Footprint(clock, scheduler).peaks(steps, wanted)
         variables = tuple(self._slice(v, read, mesh) for v, read in plan.reads.items())
         held = [[0, 0] for _ in timing.loads]
         for variable in variables:
@@ -176,7 +186,7 @@ class Explainer:
             collectives=tuple(collectives),
             pipeline=run and Pipeline(run.spans, run.idle_share, run.peak_activations),
             time=StepTime(mean.compute, mean.communication, mean.overhead, waiting),
-            notes=(*notes, *self._caveats(mesh)),
+            notes=(*notes, *self._caveats(clock.sharers)),
         )
 
     def _slice(self, variable: Any, read: Instruction, mesh: Mesh) -> Slice:
@@ -185,8 +195,8 @@ class Explainer:
         role = self.roles[variable]
         return Slice(variable.name, role, x.dtype, x.dims, read.place, x.bytes, copies)
 
-    def _caveats(self, mesh: Mesh) -> Iterator[str]:
-        if (sharers := self.hardware.sharers(mesh.size)) > 1:
+    def _caveats(self, sharers: int) -> Iterator[str]:
+        if sharers > 1:
             yield (
                 f"{sharers} logical devices share one host's cores and memory, so splitting the "
                 "work does not speed it up, and work that they repeat slows it down."
@@ -198,13 +208,13 @@ class Explainer:
 class _Scheduler:
     """Schedules each list of instructions once, though traffic, time and memory all ask."""
 
-    def __init__(self, compile_blocks: bool) -> None:
-        self._compile_blocks = compile_blocks
+    def __init__(self, rewrites: Rewrites) -> None:
+        self._rewrites = rewrites
         self._schedules: dict[int, Schedule] = {}
 
     def __call__(self, program: Sequence[Instruction]) -> Schedule:
         if id(program) not in self._schedules:
-            self._schedules[id(program)] = Schedule(program, self._compile_blocks)
+            self._schedules[id(program)] = Schedule(program, self._rewrites)
         return self._schedules[id(program)]
 
 

@@ -4,7 +4,6 @@ Sizes are in bytes and times in seconds. All devices of a stage hold and do the 
 """
 
 import dataclasses
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -30,10 +29,6 @@ class Choice:
     recompute: bool = False
     shard_state: str | None = None
 
-    @classmethod
-    def of(cls, layout: Layout, options: Pipelining) -> "Choice":
-        return cls(str(layout.mesh), layout.rules_text, **dataclasses.asdict(options))
-
     @property
     def flags(self) -> list[str]:
         """The flags that ask for it. Options that have their default are left out."""
@@ -42,6 +37,10 @@ class Choice:
             if (value := getattr(self, field.name)) != field.default:
                 flags.append(f"--{field.name}" if value is True else f"--{field.name}={value}")
         return flags
+
+
+def choice_for(layout: Layout, options: Pipelining) -> Choice:
+    return Choice(str(layout.mesh), layout.rules_text, **dataclasses.asdict(options))
 
 
 @dataclass(frozen=True)
@@ -171,9 +170,6 @@ class Explanation:
             "total_memory": self.total_memory,
         }
         return {"format": FORMAT, "version": VERSION, **totals, **_plain(self)}
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=1) + "\n"
 
     def __str__(self) -> str:
         from meshipu.report import text

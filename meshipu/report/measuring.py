@@ -2,14 +2,14 @@
 
 import functools
 import logging
-import statistics
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.plan.hardware import Hardware, Link
+from meshipu.plan.hardware import Hardware, Link, assumed_hardware
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Dim, Instruction, Value
 from meshipu.runtime.collectives import Collectives
@@ -47,16 +47,12 @@ def measure_hardware(seconds: float = 5.0) -> Hardware:
         """A busy machine can make the fixed part seem the larger."""
         return max(total - fixed, total / 10)
 
-    assumed = Hardware.assumed()
+    assumed = assumed_hardware()
     return replace(
         assumed,
         name=f"{assumed.name.partition(',')[0]}, as measured",
         product_flops=2 * _SIDE**3 / product,
-        convolution_flops=2
-        * 9
-        * _IMAGES[-1]
-        * tf.TensorShape(_IMAGES).num_elements()
-        / convolution,
+        convolution_flops=2 * 3 * 3 * _IMAGES[-1] * math.prod(_IMAGES) / convolution,
         element_flops=2 * _TERMS * _ENTRIES / chain,
         memory_bandwidth=2 * 4 * _ENTRIES / beyond(one_pass, call),
         kernel_latency=beyond(kernels, call) / (2 * _TERMS),
@@ -91,7 +87,7 @@ def _all_reduce(x: Tensor) -> Tensor:
 def _seconds_each(
     budget: float, step: Callable[[Tensor], Tensor], shape: Sequence[int], repeats: int = 8
 ) -> float:
-    """The median time of one of `repeats` steps, each of which waits for the one before."""
+    """The least time of one of `repeats` steps, each of which waits for the one before."""
     with tf.Graph().as_default(), tf.Session(config=session_config("x:2")) as session:
         start = tf.Variable(tf.zeros(shape), use_resource=True)
         x = start.read_value()
@@ -105,4 +101,4 @@ def _seconds_each(
             began = time.perf_counter()
             run()
             times.append(time.perf_counter() - began)
-    return statistics.median(times) / repeats
+    return min(times) / repeats

@@ -12,7 +12,7 @@ from meshipu.estimator.model import Model
 from meshipu.estimator.run import check_count
 from meshipu.named.graph import all_operations
 from meshipu.plan import candidates
-from meshipu.plan.hardware import Hardware
+from meshipu.plan.hardware import Hosting
 from meshipu.plan.layout import Layout, Mesh, Pairs
 from meshipu.plan.micro_batches import BATCH, largest_batch
 from meshipu.plan.passes import Pipelining
@@ -20,7 +20,7 @@ from meshipu.plan.search import Agenda
 from meshipu.plan.sketch import Sketch
 from meshipu.plan.state_sharding import LEVELS
 from meshipu.report.explaining import Explainer
-from meshipu.report.explanation import Choice, Explanation, Ranking
+from meshipu.report.explanation import Explanation, Ranking, choice_for
 from meshipu.report.profiles import Profile
 
 __all__ = ["plan_layouts"]
@@ -100,7 +100,8 @@ def search(
     effort = check_count("effort", effort) or affordable
     is_count = isinstance(devices, numbers.Number)
     mesh = Mesh.parse({"devices": check_count("devices", devices)} if is_count else devices)  # type: ignore[arg-type]
-    limit = _limit(memory, hardware, mesh.size)
+    hosting = Hosting(hardware, mesh)
+    limit = hardware.memory / hosting.sharers if memory is None else _checked(memory)
 
     sketch = Sketch(program, explainer.outline.gradients, explainer.roles)
     layouts = list(_layouts(explainer, sketch, mesh.size if is_count else mesh))
@@ -112,8 +113,7 @@ def search(
     batch = largest_batch(program)
     options = (fixed or Fixed()).options(batch)
     costs = [sketch.costs(layout, hardware) for layout in layouts]
-    hides_waiting = hardware.sharers(mesh.size) == mesh.size
-    agenda = Agenda(costs, options, batch or 1, limit, _pieces(explainer), hides_waiting)
+    agenda = Agenda(costs, options, batch or 1, limit, _pieces(explainer), hosting.hides_waiting)
 
     fitting: dict[int, Explanation] = {}  # The best for each layout, by its position.
     nearest, refusal, explained = None, None, 0
@@ -126,7 +126,7 @@ def search(
         explained += 1
         candidate = row, column = agenda.take(left, list(fitting) if len(best) < top else ())
         try:
-            found = explainer.explain(Choice.of(layouts[row], options[column]))
+            found = explainer.explain(choice_for(layouts[row], options[column]))
         except LayoutError as error:
             refusal = error
             agenda.refuse(candidate)
@@ -148,12 +148,14 @@ def search(
     )
 
 
-def _limit(memory: float | None, hardware: Hardware, devices: int) -> float:
-    if memory is None:
-        return hardware.memory / hardware.sharers(devices)
-    if isinstance(memory, bool) or not isinstance(memory, int | float) or not 0 < memory < math.inf:
+def _checked(memory: float) -> float:
+    if (
+        isinstance(memory, bool)
+        or not isinstance(memory, numbers.Real)
+        or not 0 < memory < math.inf
+    ):
         raise UserError(f"memory is {memory!r}; it must be a number of bytes, such as 16e9.")
-    return memory
+    return float(memory)
 
 
 def _layouts(explainer: Explainer, sketch: Sketch, devices: int | Mesh) -> Iterator[Layout]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from meshipu.data import read_text
 from meshipu.errors import UserError, suggest
-from meshipu.plan.hardware import Hardware, Link
+from meshipu.plan.hardware import Hardware, Link, assumed_hardware
 
 Profile = Hardware | str | os.PathLike[str] | None
 
@@ -30,10 +30,13 @@ _LEAST_AMOUNT, _LONGEST_LATENCY = 1e5, 0.5
 
 def resolve(profile: Profile) -> Hardware:
     if profile is None:
-        return Hardware.assumed()
+        return assumed_hardware()
     if not isinstance(profile, Hardware | str | os.PathLike):
         raise UserError(f"hardware is {profile!r}. Give a Hardware, or the path of a profile.")
-    return profile if isinstance(profile, Hardware) else read(profile)
+    if not isinstance(profile, Hardware):
+        return read(profile)
+    _check(_table(profile), "The hardware")
+    return profile
 
 
 def read(path: str | os.PathLike[str]) -> Hardware:
@@ -53,10 +56,18 @@ def read(path: str | os.PathLike[str]) -> Hardware:
         advice = "Write numbers without quotes." if isinstance(version, str) else "Upgrade meshipu."
         raise UserError(f"{path} has version {version!r}, and this one reads {VERSION}. {advice}")
     table["name"] = table.get("name") or os.path.basename(path)
-    if problems := list(_problems(table, Hardware, "")):
-        raise UserError("\n  - ".join([f"The hardware profile {path} is wrong:", *problems]))
+    _check(table, f"The hardware profile {path}")
     table.update({name: Link(**table[name]) for name in _LINKS if name in table})
     return Hardware(**table)
+
+
+def _table(hardware: Hardware) -> dict[str, Any]:
+    return {name: x for name, x in dataclasses.asdict(hardware).items() if x is not None}
+
+
+def _check(table: Mapping[str, Any], subject: str) -> None:
+    if problems := list(_problems(table, Hardware, "")):
+        raise UserError("\n  - ".join([f"{subject} is wrong:", *problems]))
 
 
 def _problems(table: Mapping[str, Any], kind: type, prefix: str) -> Iterator[str]:
@@ -84,7 +95,11 @@ def _problems(table: Mapping[str, Any], kind: type, prefix: str) -> Iterator[str
         else:
             is_time = name.endswith("latency")
             low, high = (0, _LONGEST_LATENCY) if is_time else (_LEAST_AMOUNT, math.inf)
-            if type(value) not in (int, float) or not low <= value < high:
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, int | float)
+                or not low <= value < high
+            ):
                 yield f"{said} a number of {_unit(name)}, such as {'5e-6' if is_time else '8e10'}."
 
 
@@ -100,7 +115,7 @@ def to_text(hardware: Hardware) -> str:
             else:
                 yield f"{name} = {value:.3g}  # {_unit(name)}"
 
-    table = {name: x for name, x in dataclasses.asdict(hardware).items() if x is not None}
+    table = _table(hardware)
     links = {name: table.pop(name) for name in _LINKS if name in table}
     sections = [line for name, link in links.items() for line in ("", f"[{name}]", *lines(link))]
     return "\n".join([f"{_VERSION_KEY} = {VERSION}", *lines(table), *sections]) + "\n"

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from meshipu.errors import UserError
 from meshipu.report.explanation import Choice
@@ -19,6 +19,8 @@ FORMAT = "meshipu-sweep"
 VERSION = 1
 
 OK, FAILED, TIMED_OUT, OUT_OF_MEMORY = "ok", "failed", "timed out", "out of memory"
+
+_CHOICE_TYPES = get_type_hints(Choice)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Trial:
     @property
     def label(self) -> str:
         return describe(self.layout)
+
+
+def fields_of(layout: Choice | Mapping[str, Any]) -> dict[str, Any]:
+    """What a trial records of a layout. Of a `Choice`, that is what differs from the default."""
+    if isinstance(layout, Choice):
+        return {k: v for k, v in vars(layout).items() if v != getattr(Choice, k)}
+    return dict(layout)
 
 
 def describe(layout: Mapping[str, Any]) -> str:
@@ -127,8 +136,14 @@ def _trial(stored: Mapping[str, Any]) -> Trial:
     names = [field.name for field in dataclasses.fields(Trial)]
     trial = Trial(**{name: stored[name] for name in names if name in stored})
     figures = [getattr(trial, name) for name in names[3:]]
-    if not (trial.choice and all(isinstance(x, int | float | None) for x in figures)):
-        raise TypeError(stored)
+    is_sound = (
+        trial.status in (OK, FAILED, TIMED_OUT, OUT_OF_MEMORY)
+        and isinstance(trial.message, str)
+        and all(isinstance(x, _CHOICE_TYPES[name]) for name, x in vars(trial.choice).items())
+        and all(x is None or (type(x) in (int, float) and 0 <= x < math.inf) for x in figures)
+    )
+    if not is_sound:
+        raise ValueError(stored)
     return trial
 
 

@@ -9,6 +9,7 @@ from meshipu.plan import timetable
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Dim, volume
 from meshipu.report.explanation import Choice, Explanation, Ranking
+from meshipu.report.markup import printable
 
 _WIDTH = 100
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E", "Z")
@@ -58,7 +59,7 @@ def render(explanation: Explanation, everything: bool = False) -> str:
         _time(explanation),
         *(textwrap.wrap(f"Note: {note}", _WIDTH) for note in explanation.notes),
     ]
-    return "\n\n".join("\n".join(lines) for section in sections if (lines := list(section)))
+    return printable("\n\n".join("\n".join(lines) for x in sections if (lines := list(x))))
 
 
 def _heading(x: Explanation) -> Iterator[str]:
@@ -158,7 +159,7 @@ def render_ranking(ranking: Ranking) -> str:
     rest = "" if ranking.explained == ranking.candidates else f"; {rest}"
     ending = f"Of {searched}, {ranking.explained:,} were worked out in full{rest}."
     if ranking.nearest:
-        return "\n".join([*_nothing_fits(ranking.nearest, limit), "", ending])
+        return printable("\n".join([*_nothing_fits(ranking.nearest, limit), "", ending]))
     first = ranking.best[0]
     devices = counted(Mesh(first.mesh).size, "device")
     lines = [f"The fastest plans for {first.model} on {devices} of {limit}, as predicted:"]
@@ -171,7 +172,7 @@ def render_ranking(ranking: Ranking) -> str:
                 _reason(x, first), _WIDTH, initial_indent="   ", subsequent_indent="   "
             ),
         ]
-    return "\n".join([*lines, "", f"Times are for {first.hardware}.", ending])
+    return printable("\n".join([*lines, "", f"Times are for {first.hardware}.", ending]))
 
 
 def _flags(x: Explanation) -> str:

@@ -108,7 +108,7 @@ def test_a_model_may_still_use_tensorflow_variables():
 
 def test_json_and_text_hold_the_figures():
     x = explained(Choice("stage:2,a:2", "d1:a", micro_batches=2))
-    stored = json.loads(x.to_json())
+    stored = json.loads(json.dumps(x.to_dict()))
     assert (stored["format"], stored["version"]) == ("meshipu-explanation", 1)
     assert (stored["memory"], stored["step_seconds"]) == (x.memory, x.time.total)
     assert stored["variables"][0]["dims"][1] == {"name": "d1", "size": D1, "axis": "a", "parts": 2}

@@ -32,8 +32,6 @@ RESULTS = (
 # What one package of ours reads of another's class. docs/api.md calls these internal.
 INTERNAL = {
     "meshipu.MeshImpl": "is_spread like move_to of_stage plan problems stage_devices transport",
-    "meshipu.Hardware": "assumed compiles is_inside_host link neighbours sharers",
-    "returned Choice": "of",
     "returned Dim": "local padded span whole",
 }
 _SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
