@@ -5,6 +5,7 @@ is ready, so its order differs in detail.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from meshipu.plan import timetable
 from meshipu.plan.hardware import Hosting
 from meshipu.plan.program import COLLECTIVES, Block, Instruction, Value
 from meshipu.plan.rules.convolution import ROLES
-from meshipu.plan.timing import steps_of
+from meshipu.plan.timing import is_view, steps_of
 from meshipu.plan.traffic import Scheduler
 
 # The allocator hands out a free block of up to twice the size asked for, rather than split it.
@@ -111,9 +112,10 @@ class Footprint:
             return {kernel.place: max(peaks.values(), default=0)}
         if kernel.kind not in ROLES:
             return {kernel.place: 0}
-        # A convolution works on copies of its tensors, in the blocked order that it needs. Its two
-        # gradients are ready at the same moment, and run together if the device has the cores.
-        together = 2 if kernel.kind != "conv" and self._hosting.cores >= 2 else 1
+        # A convolution works on copies of its tensors, in the blocked order that it needs. Those
+        # of all lanes are ready at the same moment, and so are its two gradients.
+        ready = self._hosting.rewrites.lanes if kernel.lane else 1 if kernel.kind == "conv" else 2
+        together = min(ready, math.ceil(self._hosting.cores))
         return {kernel.place: together * sum(x.bytes for x in (*kernel.inputs, *kernel.outputs))}
 
     def _pipeline(self, pipeline: Instruction) -> dict[int, int]:
@@ -159,17 +161,20 @@ def _taking_turns(levels: Iterable[tuple[int, bool]], running: float) -> int:
 
 
 def _kernels(steps: Iterable[Instruction]) -> Iterator[Instruction]:
-    """A call keeps its arguments until it returns, so each stage ends by using them again."""
-    for step in steps:
-        if step.kind == "stage":
-            yield from step.attrs["body"]
-            yield replace(step, outputs=())
-        else:
-            yield step
+    """Lanes advance side by side."""
+    for _, run in itertools.groupby(steps, lambda step: bool(step.lane)):
+        lanes = collections.defaultdict(list)
+        for step in run:
+            if step.kind == "stage":
+                # A call keeps its arguments until it returns, so it ends by using them again.
+                lanes[step.lane] += [*step.attrs["body"], replace(step, outputs=())]
+            else:
+                lanes[step.lane].append(step)
+        yield from filter(None, itertools.chain(*itertools.zip_longest(*lanes.values())))
 
 
 def _views(kernel: Instruction) -> Iterable[tuple[Value, Value]]:
     """Pairs of an input and the output that takes its place in memory."""
     if kernel.kind == "pipeline":
         return zip(kernel.inputs[1:], kernel.outputs)
-    return zip(kernel.inputs, kernel.outputs) if kernel.kind in ("after", "reshape") else ()
+    return zip(kernel.inputs, kernel.outputs) if is_view(kernel) else ()

@@ -2,7 +2,7 @@
 
 A kernel takes its arithmetic at the device's rate, plus its bytes at the memory's bandwidth, plus a
 fixed latency. A collective takes a latency for each round of a tree, plus a ring's bytes. Nothing
-overlaps, except that the stages of a pipeline work at the same time.
+overlaps, except that the stages of a pipeline, and the lanes of a device, work at the same time.
 """
 
 import math
@@ -30,6 +30,13 @@ def flops(instruction: Instruction) -> float:
     if instruction.kind == "loop":
         return sum(map(flops, instruction.attrs["body"].instructions))
     return cost(instruction) if instruction.kind == "contract" or instruction.kind in ROLES else 0.0
+
+
+def is_view(kernel: Instruction) -> bool:
+    """Whether its result lies in the memory of its operand, as a lane's leading rows do."""
+    if kernel.kind == "window":
+        return bool(kernel.lane) and len(kernel.inputs) == 1 and kernel.attrs["position"] == 0
+    return kernel.kind in ("after", "reshape")
 
 
 def steps_of(block: Block, scheduler: Scheduler) -> list[Instruction]:
@@ -149,18 +156,29 @@ class Timer:
             load.communication += clock.collective(step.kind, step.attrs["axes"], size)
             load.overhead += clock.latency(len(step.inputs))
         elif step.kind == "stage":
-            load.overhead += clock.latency(len(step.inputs) + len(step.outputs), calls=1)
-            for kernel in step.attrs["body"]:
-                self._add_kernel(kernel, load)
+            load.add(self._stage(step))
         elif step.kind == "loop":
             load.add(self._block(step.attrs["body"]))
         else:
             load.compute += clock.memory(2 * size) if step.kind == "write" else 0
             load.overhead += clock.latency(len(step.outputs))
 
+    def _stage(self, stage: Instruction) -> Load:
+        load = Load(overhead=self._clock.latency(len(stage.inputs) + len(stage.outputs), calls=1))
+        for kernel in stage.attrs["body"]:
+            self._add_kernel(kernel, load)
+        # Where there are lanes, a kernel has one core. The device's others run the other lanes,
+        # and are idle during work that is not shared out.
+        cores = max(1.0, min(self._clock.cores, self._clock.rewrites.lanes))
+        if stage.lane:
+            load.overhead /= cores
+        else:
+            load.compute *= cores
+        return load
+
     def _add_kernel(self, kernel: Instruction, load: Load) -> None:
         clock, kind = self._clock, kernel.kind
-        if kind == "reshape":
+        if is_view(kernel):
             load.overhead += clock.latency(1)
             return
         touched = kernel.outputs * 2 if kind == "gather" else (*kernel.inputs, *kernel.outputs)

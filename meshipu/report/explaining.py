@@ -198,8 +198,8 @@ class Explainer:
     def _caveats(self, sharers: int) -> Iterator[str]:
         if sharers > 1:
             yield (
-                f"{sharers} logical devices share one host's cores and memory, so splitting the "
-                "work does not speed it up, and work that they repeat slows it down."
+                f"{sharers} logical devices share one host's cores and memory, so they add no "
+                "speed to that of its cores, and work that they repeat slows them down."
             )
         if any(instruction.kind == "loop" for instruction in self.program):
             yield _LOOP_NOTE

@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.plan.hardware import Hardware, Link, assumed_hardware
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import Dim, Instruction, Value
+from meshipu.plan.rewrites import has_lanes, usable_cores
 from meshipu.runtime.collectives import Collectives
 from meshipu.runtime.devices import session_config
 from meshipu.runtime.functions import DeviceFunction, Style, Tensor
@@ -35,10 +36,12 @@ def measure_hardware(seconds: float = 5.0) -> Hardware:
     if tf.config.get_visible_devices("GPU"):
         _LOG.warning("This measures the CPU. Write a GPU's profile from its data sheet.")
     each = functools.partial(_seconds_each, seconds / 8)
-    product = each(lambda x: _call(lambda y: tf.matmul(y, y), x), (_SIDE, _SIDE))
-    convolution = each(lambda x: _call(_convolve, x), _IMAGES)
-    chain = each(lambda x: _call(_polynomial, x, "compiled"), (_ENTRIES,))
-    one_pass = each(lambda x: _call(lambda y: y + y, x), (_ENTRIES,))
+    # Rates are those of all cores. Where each kernel has one thread, they run a chain each.
+    busy = functools.partial(each, chains=usable_cores() if has_lanes(usable_cores()) else 1)
+    product = busy(lambda x: _call(lambda y: tf.matmul(y, y), x), (_SIDE, _SIDE))
+    convolution = busy(lambda x: _call(_convolve, x), _IMAGES)
+    chain = busy(lambda x: _call(_polynomial, x, "compiled"), (_ENTRIES,))
+    one_pass = busy(lambda x: _call(lambda y: y + y, x), (_ENTRIES,))
     call = each(lambda x: _call(tf.negative, x), (), repeats=64)
     kernels = each(lambda x: _call(_polynomial, x), (), repeats=16)
     latency, exchange = each(_all_reduce, (), repeats=32), each(_all_reduce, (_ENTRIES,))
@@ -85,20 +88,23 @@ def _all_reduce(x: Tensor) -> Tensor:
 
 
 def _seconds_each(
-    budget: float, step: Callable[[Tensor], Tensor], shape: Sequence[int], repeats: int = 8
+    budget: float,
+    step: Callable[[Tensor], Tensor],
+    shape: Sequence[int],
+    repeats: int = 8,
+    chains: int = 1,
 ) -> float:
-    """The least time of one of `repeats` steps, each of which waits for the one before."""
+    """The least time for each step of some `chains`, in which each waits for the one before."""
     with tf.Graph().as_default(), tf.Session(config=session_config("x:2")) as session:
-        start = tf.Variable(tf.zeros(shape), use_resource=True)
-        x = start.read_value()
+        xs = [tf.Variable(tf.zeros(shape), use_resource=True).read_value() for _ in range(chains)]
         for _ in range(repeats):
-            x = tf.ensure_shape(step(x), shape)
-        session.run(start.initializer)
-        run = session.make_callable(tf.group(x))
+            xs = [tf.ensure_shape(step(x), shape) for x in xs]
+        session.run(tf.global_variables_initializer())
+        run = session.make_callable(tf.group(xs))
         run()
         times: list[float] = []
         while len(times) < 3 or sum(times) < budget:
             began = time.perf_counter()
             run()
             times.append(time.perf_counter() - began)
-    return min(times) / repeats
+    return min(times) / (repeats * chains)

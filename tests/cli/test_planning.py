@@ -26,6 +26,17 @@ def test_the_planned_flag_file_is_what_explain_and_train_take(cli):
     assert cli("train", "--flagfile=best.flags").json["step"] == 2
 
 
+def test_a_resumed_run_follows_the_planned_flag_file(cli):
+    saving = ["--micro_batches=2", "--schedule=grouped", "--recompute", "--shard_state=weights"]
+    cli("train", *TOY[:-1], "--train_steps=1", *saving)
+    words = ["--devices=1", "--effort=1", "--train_steps=2", "--json", "--output=best.flags"]
+    (best,) = cli("plan", *TOY, *words, "--micro_batches=1", "--norecompute").json["best"]
+    cli("train", "--flagfile=best.flags")
+    settings = checkpoint.read_record(checkpoint.latest("runs/toy")).settings
+    assert not any(map(settings.get, ("recompute", "shard_state")))
+    assert (settings.get("micro_batches", 1), best["choice"]["micro_batches"]) == (1, 1)
+
+
 def test_train_searches_for_its_layout_and_resumes_with_it(cli):
     words = ["--layout=auto", "--devices=2", "--effort=6", "--train_steps=1"]
     assert "Chose --mesh_shape=model:2 --layout=hidden:model" in cli("train", *TOY, *words).err

@@ -13,6 +13,7 @@ import pytest
 from meshipu.cli import sweeping
 from meshipu.report.sweep import Trial
 from tests.cli.runs import MESHIPU
+from tests.planning.support import PROFILE
 
 FIXTURE = Path(__file__).with_name("sweep_v1.json")
 TOY = ["sweep", "--model=toy", "--seconds=0", "--json"]
@@ -130,6 +131,15 @@ def test_the_first_version_of_the_record_resumes(cli, refusal, started):
     assert "--batch_size=64 where this one has --batch_size=8" in refusal(*words, "--batch_size=8")
 
 
+def test_a_prediction_for_other_hardware_is_not_kept(cli, started):
+    words = [*TOY, "--try=mesh_shape=a:4 layout=batch:a"]
+    assert cli(*words).json["trials"][0]["predicted_step_seconds"] > 0
+    Path("no_link.toml").write_text(PROFILE.read_text().partition("[between_hosts]")[0])
+    outcome = cli(*words, "--hardware=no_link.toml")
+    assert outcome.json["trials"][0]["predicted_step_seconds"] is None
+    assert "no [between_hosts]" in outcome.err
+
+
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
@@ -137,6 +147,9 @@ def test_the_first_version_of_the_record_resumes(cli, refusal, started):
         ('"trials": [', '"trials": [[', "damaged"),
         ('"mesh_shape"', '"mesh"', "damaged"),
         ('"memory": null', '"memory": "much"', "damaged"),
+        ('"memory": null', '"memory": NaN', "damaged"),
+        ('"status": "ok"', '"status": "OK"', "damaged"),
+        ('"mesh_shape": "a:2"', '"mesh_shape": 2', "damaged"),
     ],
 )
 def test_a_record_that_cannot_be_read_is_left_alone(refusal, started, old, new, complaint):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 
 import pytest
 import tensorflow.compat.v1 as tf
@@ -31,6 +32,14 @@ SLOW = [
     ("gpt", Choice("stage:2,a:2", "d_ff:a", micro_batches=3, schedule="grouped", recompute=True)),
     ("gpt", Choice("a:2", "batch:a", micro_batches=2, shard_state="weights")),
 ]
+PIPELINES = [
+    ("toy", Choice("stage:2")),
+    ("mnist", Choice("stage:2,a:2", "rows:a", micro_batches=3)),
+    ("gpt", Choice("stage:3", micro_batches=2, schedule="sequential")),
+    ("gpt", Choice("stage:2,a:2", "batch:a", micro_batches=2, shard_state="weights")),
+    ("gpt", Choice("stage:2,a:2", "d_ff:a", micro_batches=3, schedule="grouped", recompute=True)),
+]
+PASSING = {"Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch"}
 
 
 class Holdings(tf.train.SessionRunHook):
@@ -48,6 +57,66 @@ class Holdings(tf.train.SessionRunHook):
 
     def end(self, session):
         self.bytes = {key: x.nbytes for key, x in session.run(self._reads).items()}
+
+
+class Transfers(tf.train.SessionRunHook):
+    """Reads from TensorFlow's own trace the bytes that each device hands to each other one.
+
+    What the host brings in (examples, keys and counters) belongs to no stage, and is left out.
+    """
+
+    def before_run(self, context):
+        traced = tf.RunOptions(trace_level="FULL_TRACE", output_partition_graphs=True)
+        return tf.train.SessionRunArgs([], options=traced)
+
+    def after_run(self, context, values):
+        graph, trace = context.session.graph, values.run_metadata
+        made, devices = collections.Counter(), {}
+        for device in trace.step_stats.dev_stats:
+            for node in device.node_stats:
+                devices[node.node_name] = index_of(device.device)
+                for output in node.output:
+                    made[f"{node.node_name}:{output.slot}"] += size_of(output.tensor_description)
+        self.bytes, ops = collections.Counter(), {op.name: op for op in graph.get_operations()}
+        for node in (node for part in trace.partition_graphs for node in part.node):
+            if (
+                node.op in ("_Send", "_HostSend")
+                and (name := node.input[0].partition(":")[0]) in ops
+            ):
+                x = graph.get_tensor_by_name(f"{name}:{node.input[0].partition(':')[2] or 0}")
+                if x.dtype != tf.variant and any(map(is_the_meshs, makers(x))):
+                    receiver = index_of(node.attr["recv_device"].s.decode())
+                    self.bytes[devices[name], receiver] += made[x.name]
+            elif node.op == "OptionalGetValue":  # A parcel's size shows when it is opened.
+                op = ops[node.name]
+                (packed,) = (x for x in makers(op.inputs[0]) if x.type == "OptionalFromValue")
+                size = sum(made[x.name] for x in op.outputs)
+                self.bytes[devices[packed.name], devices[op.name]] += size
+
+
+def index_of(device):
+    return tf.DeviceSpec.from_string(device).device_index
+
+
+def size_of(description):
+    dtype = tf.as_dtype(description.dtype)
+    entries = math.prod(dim.size for dim in description.shape.dim)
+    return entries * dtype.size if dtype.is_numeric or dtype.is_bool else 0
+
+
+def makers(tensor):
+    """The ops whose results reach `tensor` unchanged, through loops and branches."""
+    seen, pending = set(), [tensor.op]
+    while pending:
+        if (op := pending.pop()) not in seen:
+            seen.add(op)
+            if op.type in PASSING:
+                pending += [x.op for x in op.inputs[: 1 if op.type == "Switch" else None]]
+    return [op for op in seen if op.type not in PASSING]
+
+
+def is_the_meshs(op):
+    return op.type in ("StatefulPartitionedCall", "PartitionedCall", "_ReadVariablesOp")
 
 
 @pytest.fixture
@@ -68,33 +137,35 @@ def issued(monkeypatch):
     return counts
 
 
+def one_step(model, choice, hook, folder):
+    """Trains for a step. Returns its explanation, and the stage of each device."""
+    chosen = dataclasses.asdict(choice)
+    layout = Layout.parse(chosen.pop("mesh_shape"), chosen.pop("layout"))
+    wanted = options.JobOptions(model, params=SIZES[model], batch_size=6, seed=0, layout=layout)
+    job = jobs.create(dataclasses.replace(wanted, **chosen))
+    job.estimator(folder).train(job.training_input, max_steps=1, hooks=[hook])
+    stages = [position.get("stage", 0) for position in layout.mesh.coordinates]
+    return explain.explainer(job).explain(choice), stages
+
+
 def test_every_named_model_is_covered():
     named = {name for name in recipes.built_in_names() if recipes.is_named(recipes.load(name))}
-    assert named == set(SIZES) == {name for name, _ in QUICK}
+    assert named == set(SIZES) == {name for name, _ in QUICK} == {name for name, _ in PIPELINES}
 
 
 @pytest.mark.parametrize(
     ("model", "choice"), [*QUICK, *(pytest.param(*x, marks=pytest.mark.full) for x in SLOW)]
 )
 def test_collectives_and_slices_are_those_of_a_real_step(model, choice, issued, tmp_path):
-    chosen = dataclasses.asdict(choice)
-    layout = Layout.parse(chosen.pop("mesh_shape"), chosen.pop("layout"))
-    wanted = options.JobOptions(model, params=SIZES[model], batch_size=6, seed=0, layout=layout)
-    job, holdings = jobs.create(dataclasses.replace(wanted, **chosen)), Holdings()
-    explanation = explain.explainer(job).explain(choice)
-    job.estimator(tmp_path).train(job.training_input, max_steps=1, hooks=[holdings])
-
+    holdings = Holdings()
+    explanation, stages = one_step(model, choice, holdings, tmp_path)
     predicted = collections.Counter()
     for x in explanation.collectives:
         if x.kind != "send":
             predicted[x.kind, x.axes, x.stage, x.bytes] += x.times
     assert issued and issued == predicted
 
-    stages = [position.get("stage", 0) for position in layout.mesh.coordinates]
-    held = {
-        (name, tf.DeviceSpec.from_string(device).device_index): size
-        for (name, device), size in holdings.bytes.items()
-    }
+    held = {(name, index_of(device)): size for (name, device), size in holdings.bytes.items()}
     assert held == {
         (x.name, device): x.bytes
         for x in explanation.variables
@@ -104,6 +175,23 @@ def test_collectives_and_slices_are_those_of_a_real_step(model, choice, issued, 
     for device, stage in enumerate(explanation.stages[number] for number in stages):
         total = sum(size for (_, where), size in held.items() if where == device)
         assert total == stage.weights + stage.optimizer_state
+
+
+@pytest.mark.parametrize(
+    ("model", "choice"),
+    [*PIPELINES[:2], *(pytest.param(*x, marks=pytest.mark.full) for x in PIPELINES[2:])],
+)
+def test_sends_are_what_crosses_between_the_stages_devices(model, choice, tmp_path):
+    transfers = Transfers()
+    explanation, stages = one_step(model, choice, transfers, tmp_path)
+    # The loss goes to the host, which shares the first device.
+    predicted, crossed = collections.Counter({max(stages): 4}), collections.Counter()
+    for x in explanation.collectives:
+        if x.kind == "send":
+            predicted[x.stage] += x.bytes * x.times * stages.count(x.stage)
+    for (sender, receiver), size in transfers.bytes.items():
+        crossed[stages[sender]] += size * (stages[sender] != stages[receiver])
+    assert crossed == predicted and set(predicted) == set(stages)
 
 
 @pytest.mark.full

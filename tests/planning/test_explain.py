@@ -1,6 +1,7 @@
 """Figures that can be worked out by hand, and how predictions follow the hardware."""
 
 import dataclasses
+import functools
 import json
 import re
 from pathlib import Path
@@ -10,6 +11,8 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import LayoutError, UserError, mtf
+from meshipu.compat.variable_scopes import graph_for_many_scopes
+from meshipu.plan.footprint import ALLOCATOR_SLACK
 from meshipu.report import text
 from meshipu.report.explaining import Explainer
 from meshipu.report.explanation import Choice
@@ -17,6 +20,7 @@ from tests.planning.support import CLUSTER, chain, rows
 
 B, INPUTS, D1, D2, D3 = 96, 50, 120, 70, 90
 SHARED = dataclasses.replace(CLUSTER, shared_cores=2, devices_per_host=None)
+ARITHMETIC_ONLY = dataclasses.replace(CLUSTER, element_flops=1e30, memory_bandwidth=1e30)
 # The first layer's input needs no gradient.
 FLOPS = 2 * B * (2 * INPUTS * D1 + 3 * D1 * D2 + 3 * D2 * D3)
 
@@ -30,7 +34,8 @@ def test_one_device_repeats_and_sends_nothing():
     assert (x.flops, x.repeated_share, x.collectives, x.pipeline) == (FLOPS, 0, (), None)
     weights = 4 * (INPUTS * D1 + D1 * D2 + D2 * D3)
     assert (x.stages[0].weights, x.stages[0].optimizer_state) == (weights, 2 * weights)
-    assert x.stages[0].activations > 4 * B * (D1 + D2 + D3)
+    # A step is atomic, so the new state waits beside the old.
+    assert x.memory / (1 + ALLOCATOR_SLACK) > 2 * 3 * weights
 
 
 def test_work_that_an_axis_does_not_split_is_repeated():
@@ -54,12 +59,24 @@ def test_stages_send_each_micro_batch_on_and_back():
 
 def test_devices_that_share_cores_are_no_faster_than_one():
     split, one = Choice("a:2", "batch:a"), Choice()
-    assert explained(split).time.total < 0.7 * explained(one).time.total
-    assert explained(split, SHARED).time.total > explained(one, SHARED).time.total
-    idle = explained(Choice("a:2"), SHARED)
-    assert idle.time.compute == pytest.approx(2 * explained(one, SHARED).time.compute)
+    apart, whole = (explained(x, ARITHMETIC_ONLY).time.compute for x in (split, one))
+    assert (apart, whole) == pytest.approx(
+        [FLOPS / 2 / CLUSTER.product_flops, FLOPS / CLUSTER.product_flops], rel=1e-6
+    )
+    assert explained(split).time.total < explained(one).time.total
+    threaded = dataclasses.replace(SHARED, shared_cores=8)
+    assert explained(split, threaded).time.total > explained(one, threaded).time.total
+    idle = explained(Choice("a:4"), SHARED)
+    assert idle.time.compute == pytest.approx(2 * explained(Choice("a:2"), SHARED).time.compute)
     assert ["splits no dimension" in idle.notes[0], "share one host" in idle.notes[1]] == [True] * 2
     assert explained(Choice("stage:2", micro_batches=2), SHARED).time.waiting == 0
+
+
+def test_a_kernel_with_one_thread_leaves_cores_idle_unless_lanes_fill_them():
+    hardware = dataclasses.replace(ARITHMETIC_ONLY, shared_cores=2, devices_per_host=None)
+    for batch, busy in (2, 1), (2**16, 2):
+        x = Explainer(chain(D1, D2, D3), rows(batch, INPUTS), hardware=hardware).explain(Choice())
+        assert x.time.compute == pytest.approx(x.flops / (busy * hardware.product_flops / 2))
 
 
 def test_a_collective_takes_the_link_that_it_crosses():
@@ -73,13 +90,51 @@ def test_a_collective_takes_the_link_that_it_crosses():
 
 
 def test_options_that_save_memory_show_it():
-    explainer = Explainer(chain(*[64] * 12), rows(4096, 64), hardware=CLUSTER)
+    """Each layer keeps one activation, so the peak is counted in those.
+
+    They are so large here that the weights do not count, and that each kernel is a call.
+    """
+    layers, activation = 36, 2**30
+    batch = tf.TensorSpec([2 * activation // 256, 64]), None
+    explainer = Explainer(chain(*[64] * layers), batch, hardware=CLUSTER)
+
+    def held(**option):
+        memory = explainer.explain(Choice("a:2", "batch:a", **option)).memory
+        return pytest.approx(memory / (1 + ALLOCATOR_SLACK) / activation, abs=0.01)
+
+    # The input, and a layer's gradient before its tanh, after it, and after its product.
+    others = 1 + 3
+    assert layers + others == held()
+    # In six segments of six layers, five activations cross a cut, and one segment is repeated.
+    assert 5 + 6 + others == held(recompute=True)
+    # The input also waits whole.
+    assert 1 + (layers + others) / 8 == held(micro_batches=8)
     plain = explainer.explain(Choice("a:2", "batch:a"))
-    for option, share in ({"micro_batches": 8}, 1 / 3), ({"recompute": True}, 1):
-        assert explainer.explain(Choice("a:2", "batch:a", **option)).memory < share * plain.memory
     (sharded,) = explainer.explain(Choice("a:2", "batch:a", shard_state="optimizer")).stages
     assert 2 * sharded.optimizer_state == plain.stages[0].optimizer_state
     assert explainer.explain(Choice("a:2", "batch:a")) == plain
+
+
+def test_devices_that_wait_for_a_core_hold_no_activations():
+    explainer = functools.partial(Explainer, chain(*[16] * 12), rows(2**20, 16))
+    split, eight = Choice("a:8", "batch:a"), dataclasses.replace(SHARED, shared_cores=8)
+    on_two, on_eight = (explainer(hardware=x).explain(split).memory for x in (SHARED, eight))
+    # Two of the eight hold 12 or so activations at a time. The others have at most their input.
+    assert 2 / 8 <= on_two / on_eight <= 2 / 8 + 1 / 12
+
+
+def test_scopes_get_their_usual_names():
+    def names(graph):
+        with graph.as_default():
+            for outer in "a/b", "a", "a", "ab", "a/b":
+                with tf.variable_scope(outer) as scope:
+                    for parent in "b", scope, "b":
+                        with tf.variable_scope(parent), tf.variable_scope(None, "c") as inner:
+                            yield inner.name
+                    with tf.variable_scope(None, "b") as inner:
+                        yield inner.name
+
+    assert list(names(graph_for_many_scopes())) == list(names(tf.Graph()))
 
 
 def test_terabytes_on_a_thousand_devices_make_no_ops():
@@ -122,6 +177,7 @@ def test_json_and_text_hold_the_figures():
         ({"mesh_shape": "a:2", "layout": "batch:a,d1:a"}, LayoutError, "both split"),
         ({"mesh_shape": "stage:8"}, LayoutError, "fewer stages"),
         ({"micro_batches": 7}, LayoutError, "batch of 6"),
+        ({"hardware": dataclasses.replace(CLUSTER, product_flops=0)}, UserError, "flops is 0"),
         ({"hardware": 3}, UserError, "path of a profile"),
         ({"batch": rows(6, 3)[0]}, UserError, "as a pair"),
         ({"batch": (tf.TensorSpec([None, 3]), None)}, UserError, "every size"),
