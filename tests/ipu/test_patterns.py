@@ -15,7 +15,7 @@ from meshipu.ipu.optimizers import (
     ShardedOptimizer,
 )
 from meshipu.ipu.scopes import ipu_scope, ipu_shard
-from tests.ipu.running import compiled, devices_of, infeed_of, traced
+from tests.ipu.running import compiled, infeed_of, traced
 from tests.ipu.training import (
     assert_same_state,
     initialize,
@@ -100,8 +100,9 @@ def test_a_sharded_step(how):
     np.testing.assert_allclose(losses, [loss for loss, _ in results], rtol=1e-4)
     assert_same_state(actual, expected)
     assert (weights[0], weights[2]) == ([0], [1])
-    for op_type in "Conv2DBackpropFilter", "ResourceApplyGradientDescent":
-        assert len(devices_of(trace, op_type)) == 2, op_type
+    # The graph optimizer may fuse a filter's gradient with its bias's, under a longer name.
+    for kind in "Conv2DBackpropFilter", "ResourceApplyGradientDescent":
+        assert len({device for device, _, op, _, _ in trace if kind in op}) == 2, kind
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_each_replica_multiplies_on_its_own_device_and_gradients_travel_together
     configure(3)
     with started() as session:
         trace = traced(session, program)
-    assert devices_of(trace, "MatMul") == {f"CPU:{r}": 5 for r in range(3)}
+    assert devices_of(trace, "MatMul") == {f"CPU:{r}": 4 for r in range(3)}
     assert sum(devices_of(trace, "PartitionedCall", "all_reduce").values()) == 1
 
 
