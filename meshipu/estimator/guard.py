@@ -9,11 +9,10 @@ from typing import Any, Self
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.store import Store
+from meshipu.cluster.processes import ECHO_SECONDS
 from meshipu.runtime import servers
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# A launcher often passes on a signal that its whole process group has also been sent.
-_ECHO_SECONDS = 1.0
 
 
 class _Starting(threading.local):
@@ -96,7 +95,7 @@ class Guard:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.signal is None:
             self.signal, self._noted_at = signal.Signals(number), time.monotonic()
-        elif time.monotonic() - self._noted_at >= _ECHO_SECONDS:
+        elif time.monotonic() - self._noted_at >= ECHO_SECONDS:
             self.signal = None
             self._restore_handlers()
             signal.raise_signal(number)
