@@ -13,7 +13,7 @@ from benchmarks.contestants import Contestant
 
 
 def _parameter(array: np.ndarray) -> nn.Parameter:
-    # A copy, because PyTorch aligns its own storage and NumPy's is not aligned for it.
+    # A copy, because PyTorch's own storage is aligned for its kernels.
     return nn.Parameter(torch.from_numpy(array).clone(memory_format=torch.contiguous_format))
 
 
@@ -204,6 +204,10 @@ class Sampling(Contestant):
     def __init__(self, workload: workloads.Sampling) -> None:
         super().__init__(_batches(workload))
         self._model, self._prompt = Unitransformer(workload), workload.prompt
+        # Products of a few rows are faster with each kernel stored as [inputs, outputs].
+        for layer in self._model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T)
         heads = workload.heads, workload.length, workload.width // workload.heads
         self._caches = [torch.empty(2, workload.batch, *heads) for _ in range(workload.layers)]
 
