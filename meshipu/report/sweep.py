@@ -6,6 +6,7 @@ Sizes are in bytes and times in seconds.
 import dataclasses
 import json
 import math
+import operator
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -115,16 +116,17 @@ class Sweep:
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] != FORMAT:
-                raise ValueError(stored["format"])
-            version = stored["version"]
+                raise ValueError(f"its format is {stored['format']!r}")
+            version = operator.index(stored["version"])
             if version == VERSION:
                 return cls(tuple(map(str, stored["job"])), tuple(map(_trial, stored["trials"])))
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise UserError(
-                f"{path} is damaged, or is no sweep's record. Move it away, or give another "
-                "--sweep_dir."
+                f"{path} is damaged, or is no sweep's record: {cause}. Move it away, or give "
+                "another --sweep_dir."
             ) from None
         raise UserError(
             f"{path} has version {version}, and this meshipu reads version {VERSION}. Upgrade "
@@ -143,7 +145,7 @@ def _trial(stored: Mapping[str, Any]) -> Trial:
         and all(x is None or (type(x) in (int, float) and 0 <= x < math.inf) for x in figures)
     )
     if not is_sound:
-        raise ValueError(stored)
+        raise ValueError(f"the trial of {trial.layout} has an impossible value")
     return trial
 
 

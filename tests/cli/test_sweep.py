@@ -144,6 +144,7 @@ def test_a_prediction_for_other_hardware_is_not_kept(cli, started):
     ("old", "new", "complaint"),
     [
         ('"version": 1', '"version": 2', "Upgrade meshipu"),
+        ('"version": 1', '"version": "1"', "damaged"),
         ('"trials": [', '"trials": [[', "damaged"),
         ('"mesh_shape"', '"mesh"', "damaged"),
         ('"memory": null', '"memory": "much"', "damaged"),

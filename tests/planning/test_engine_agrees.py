@@ -116,7 +116,8 @@ def makers(tensor):
 
 
 def is_the_meshs(op):
-    return op.type in ("StatefulPartitionedCall", "PartitionedCall", "_ReadVariablesOp")
+    is_call = op.type == "StatefulPartitionedCall" and not op.name.endswith("random_key")
+    return is_call or op.type == "_ReadVariablesOp"
 
 
 @pytest.fixture
