@@ -163,7 +163,7 @@ def _taking_turns(levels: Iterable[tuple[int, bool]], running: float) -> int:
 def _kernels(steps: Iterable[Instruction]) -> Iterator[Instruction]:
     """Lanes advance side by side."""
     for _, run in itertools.groupby(steps, lambda step: bool(step.lane)):
-        lanes = collections.defaultdict(list)
+        lanes: dict[int, list[Instruction]] = collections.defaultdict(list)
         for step in run:
             if step.kind == "stage":
                 # A call keeps its arguments until it returns, so it ends by using them again.
