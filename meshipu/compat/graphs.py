@@ -41,7 +41,10 @@ def trace(
 def define(graph: Any, attributes: Iterable[str]) -> Any:
     """Makes a function of a traced graph. `tf.function` admits few attributes, and is slower."""
     name = f"meshipu_{graph.name}_{next(_function_numbers)}"
-    return atomic_function.from_func_graph(name, graph, dict.fromkeys(attributes, True))
+    function = atomic_function.from_func_graph(name, graph, dict.fromkeys(attributes, True))
+    # The graph is several times as large as the function, which can rebuild it if it has to.
+    function._cached_graph = None
+    return function
 
 
 def add_function(function: Any) -> None:

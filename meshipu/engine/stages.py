@@ -94,6 +94,8 @@ class Stages:
                     continue
                 if instruction.kind == "fused":
                     results = self.compute(instruction)("", operands)
+                elif instruction.kind == "pieces":
+                    results = self._in_turn(instruction, operands)
                 else:
                     results = kernels[instruction.kind](instruction, *operands)
             for value, tensor in zip(instruction.outputs, tf.nest.flatten(results), strict=True):
@@ -101,6 +103,22 @@ class Stages:
                 tensors[value] = tensor
         done = [tensors[x] for x in _tokens(group.outputs)]
         return [*(tensors[x] for x in data(group.outputs)), *([token(done)] if done else [])]
+
+    def _in_turn(self, pieces: Instruction, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Each piece waits for the one before, whose memory it can then use."""
+        function, count = self.compute(pieces.attrs["piece"]), pieces.attrs["count"]
+        columns = [
+            [x] * count if cut is None else tf.split(x, count, cut)
+            for x, cut in zip(operands, pieces.attrs["cuts"])
+        ]
+        rows: list[Sequence[Tensor]] = []
+        for arguments in zip(*columns):
+            with tf.control_dependencies(rows[-1][:1] if rows else []):
+                rows.append(function("", arguments))
+        return [
+            functools.reduce(tf.add, parts) if join is None else tf.concat(parts, join)
+            for parts, join in zip(zip(*rows), pieces.attrs["joins"])
+        ]
 
 
 def data(values: Sequence[Value]) -> list[Value]:
@@ -141,6 +159,12 @@ def scope_name(instruction: Instruction) -> str:
     return label_scope(instruction) or "".join(allowed).strip("_./-") or instruction.kind
 
 
+def _work(member: Instruction) -> Hashable:
+    if member.kind == "pieces":
+        return tuple({**member.attrs, "piece": _signature(member.attrs["piece"])}.items())
+    return _signature(member) if member.kind == "fused" else (member.kind, *member.attrs.items())
+
+
 def _signature(group: Instruction) -> Hashable:
     """Equal for two groups that compute the same function, such as those of repeated layers."""
     numbers: dict[Value, int] = {}
@@ -154,7 +178,7 @@ def _signature(group: Instruction) -> Hashable:
     inputs = describe(group.inputs)
     body = tuple(
         (
-            _signature(member) if member.kind == "fused" else (member.kind, *member.attrs.items()),
+            _work(member),
             describe(member.inputs),
             describe(member.outputs),
         )

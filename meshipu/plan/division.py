@@ -8,6 +8,8 @@ from typing import NamedTuple
 from meshipu.plan.program import Dim, Instruction, Value, union
 from meshipu.plan.rules.convolution import ROLES
 
+ELEMENTWISE = frozenset({"arrange", "map"})
+
 
 class Division(NamedTuple):
     """One dimension of an instruction, by its position in each operand and in the result.

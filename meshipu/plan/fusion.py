@@ -1,12 +1,18 @@
 """Groups element-wise instructions and reductions into blocks that are compiled as one kernel."""
 
 import collections
-import graphlib
-import heapq
 import math
 from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 
-from meshipu.plan.program import INTEGER_DIVISIONS, Instruction, Value, free_values, needed
+from meshipu.plan.program import (
+    INTEGER_DIVISIONS,
+    Instruction,
+    Partners,
+    Value,
+    free_values,
+    in_dependency_order,
+    needed,
+)
 
 # Compiling takes tens of milliseconds, so it pays only for tensors of at least this many entries.
 LARGE = 2**15
@@ -61,7 +67,7 @@ def fuse(
             unit = Instruction("fused", inputs, tuple(outputs), {"body": body}, *where)
         order[unit] = order[body[-1]]
         units.append(unit)
-    return needed(_in_dependency_order(sorted(units, key=order.__getitem__)), wanted)
+    return needed(in_dependency_order(sorted(units, key=order.__getitem__)), wanted)
 
 
 def is_fusible(instruction: Instruction) -> bool:
@@ -123,14 +129,7 @@ def _groups(
     depths: dict[Value, int] = {}
     homes = {x: (y.place, y.lane) for y in program if is_fusible(y) for x in y.outputs}
     makers: dict[Value, Instruction] = {}
-    leaders: dict[Instruction, Instruction] = {}
-
-    def leader(instruction: Instruction) -> Instruction:
-        while (parent := leaders[instruction]) is not instruction:
-            leaders[instruction] = leaders[parent]
-            instruction = parent
-        return instruction
-
+    groups: Partners[Instruction] = Partners()
     for instruction in program:
         home = instruction.place, instruction.lane
         arrivals = (depths.get(x, 0) + (homes.get(x, home) != home) for x in instruction.inputs)
@@ -141,11 +140,10 @@ def _groups(
         depths[instruction.output] = depth = depth + reads_from_memory(instruction)
         neighbours = [makers[x] for x in instruction.inputs if x in makers and depths[x] == depth]
         if neighbours or any(x.size >= LARGE for x in (*instruction.inputs, instruction.output)):
-            makers[instruction.output] = leaders[instruction] = instruction
-            for neighbour in neighbours:
-                if needs[neighbour.output] == needs[instruction.output]:
-                    leaders[leader(neighbour)] = instruction
-    return {instruction: leader(instruction) for instruction in list(leaders)}
+            makers[instruction.output] = instruction
+            own = needs[instruction.output]
+            groups.join(instruction, *(y for y in neighbours if needs[y.output] == own))
+    return {instruction: groups.leader(instruction) for instruction in makers.values()}
 
 
 def _stored(
@@ -173,21 +171,3 @@ def _stored(
         else:
             reads[value] = leaves
     return stored
-
-
-def _in_dependency_order(units: Sequence[Instruction]) -> list[Instruction]:
-    """Keeps the given order, except that an instruction follows all that it depends on."""
-    makers = {x: unit for unit in units for x in unit.outputs}
-    rank = {unit: position for position, unit in enumerate(units)}
-    sorter = graphlib.TopologicalSorter(
-        {u: [makers[x] for x in u.inputs if x in makers] for u in units}
-    )
-    sorter.prepare()
-    ordered: list[Instruction] = []
-    ready: list[int] = []
-    while sorter.is_active():
-        for unit in sorter.get_ready():
-            heapq.heappush(ready, rank[unit])
-        ordered.append(units[heapq.heappop(ready)])
-        sorter.done(ordered[-1])
-    return ordered

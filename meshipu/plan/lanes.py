@@ -11,7 +11,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshipu.plan.division import Division, divisions, part_of, shares
+from meshipu.plan.division import ELEMENTWISE, Division, divisions, part_of, shares
 from meshipu.plan.program import Instruction, Piece, Value, needed
 from meshipu.plan.rules.convolution import ROLES
 from meshipu.plan.staging import cost
@@ -26,7 +26,6 @@ _HANDOVER = 2**15
 _REACH = 32
 
 _PRODUCTS = frozenset({"contract", *ROLES})
-_ELEMENTWISE = frozenset({"arrange", "map"})
 
 
 class Parts(NamedTuple):
@@ -100,7 +99,7 @@ class _Lanes:
         may_start = kind in _PRODUCTS or kind == "gather"
         if not may_start and not any(x in self._parts for x in inputs):
             return None
-        if kind in _ELEMENTWISE and self._tail.issuperset(instruction.outputs):
+        if kind in ELEMENTWISE and self._tail.issuperset(instruction.outputs):
             return None
         options = [x for x in divisions(instruction) if x.size >= self._count]
         if not options:
@@ -181,7 +180,7 @@ class _Lanes:
 
     def _note_broadcast(self, instruction: Instruction) -> None:
         """A mask or a random draw grows from small operands, so each lane makes its own part."""
-        if instruction.kind in _ELEMENTWISE:
+        if instruction.kind in ELEMENTWISE:
             size = instruction.output.size
             peers = [self._broadcasts.get(x) for x in instruction.inputs if x.size == size]
             depth = max((peer[1] + 1 if peer else _REACH for peer in peers), default=0)
@@ -213,6 +212,6 @@ def _tail(work: Sequence[Instruction]) -> set[Value]:
         ends = not any(leads_on[x] for x in instruction.outputs)
         if ends:
             tail.update(instruction.outputs)
-        if not ends or instruction.kind not in _ELEMENTWISE:
+        if not ends or instruction.kind not in ELEMENTWISE:
             leads_on.update(dict.fromkeys(instruction.inputs, True))
     return tail

@@ -6,11 +6,13 @@ instructions into fused blocks and stages. `docs/architecture.md` lists the kind
 """
 
 import functools
+import graphlib
+import heapq
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 _ITEM_SIZES = {"bool": 1, "token": 0, "complex64": 8, "complex128": 16}
 
@@ -161,6 +163,46 @@ def needed(
                 missing.update(instruction.inputs)
                 break
     return kept[::-1]
+
+
+def in_dependency_order(units: Sequence[Instruction]) -> list[Instruction]:
+    """Keeps the given order, except that an instruction follows all that it depends on."""
+    makers = {x: unit for unit in units for x in unit.outputs}
+    rank = {unit: position for position, unit in enumerate(units)}
+    sorter = graphlib.TopologicalSorter(
+        {u: [makers[x] for x in u.inputs if x in makers] for u in units}
+    )
+    sorter.prepare()
+    ordered: list[Instruction] = []
+    ready: list[int] = []
+    while sorter.is_active():
+        for unit in sorter.get_ready():
+            heapq.heappush(ready, rank[unit])
+        ordered.append(units[heapq.heappop(ready)])
+        sorter.done(ordered[-1])
+    return ordered
+
+
+T = TypeVar("T")
+
+
+class Partners(Generic[T]):
+    """Sets of things that grow by joining. Each is known by its leader."""
+
+    def __init__(self) -> None:
+        self._parents: dict[T, T] = {}
+
+    def join(self, new: T, *others: T) -> None:
+        """Has `new`, which is in no set yet, lead the sets of the `others`."""
+        self._parents[new] = new
+        for other in others:
+            self._parents[self.leader(other)] = new
+
+    def leader(self, x: T) -> T:
+        while (parent := self._parents[x]) is not x:
+            self._parents[x] = self._parents[parent]
+            x = parent
+        return x
 
 
 def descendants(

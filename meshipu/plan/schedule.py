@@ -10,8 +10,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from meshipu.plan.fusion import fuse
+from meshipu.plan.fusion import LARGE, fuse
 from meshipu.plan.lanes import Parts, spread
+from meshipu.plan.pieces import in_pieces
 from meshipu.plan.program import (
     COLLECTIVES,
     EFFECTS,
@@ -24,7 +25,7 @@ from meshipu.plan.program import (
 from meshipu.plan.rewrites import Rewrites
 
 # A call keeps its arguments and results alive until it returns, so stages are kept this small.
-STAGE_BYTES = 2**24
+STAGE_BYTES = 2**21
 BUCKET_BYTES = 2**25
 
 Needs = frozenset[Hashable]
@@ -89,6 +90,9 @@ class Schedule:
         ports, rewrites = self._ports, self._rewrites
         self._parts = {x: y for x, y in self._parts.items() if ports.keys() >= set(y.values)}
         work = needed(self._program, wanted, known=ports.keys() | self._parts.keys())
+        if rewrites.pieces and (lookups := _lookups(self._program, work)):
+            wanted = [*wanted, *lookups]
+            work = needed(self._program, wanted, known=ports.keys() | self._parts.keys())
         planned = set(work)
         # What the rest of the program uses is worth handing out, if it is in memory anyway.
         useful = {x for other in self._program if other not in planned for x in other.inputs}
@@ -100,6 +104,8 @@ class Schedule:
             own = [instruction] if is_effect else instruction.attrs.get("needs", ())
             total = frozenset(own).union(*(self._needs.get(x, ()) for x in instruction.inputs))
             self._needs.update(dict.fromkeys(instruction.outputs, total))
+        if rewrites.pieces:
+            work = list(in_pieces(work, wanted, useful, self._needs, rewrites.fuse))
         if rewrites.fuse:
             work = fuse(work, wanted, useful, self._needs)
         for instruction in _package(_waves(work, self._needs), {*wanted, *useful}):
@@ -112,6 +118,30 @@ class Schedule:
         )
         self._ports.update((x, Port(step, i)) for i, x in enumerate(instruction.outputs))
         return step
+
+
+def _lookups(program: Sequence[Instruction], work: Sequence[Instruction]) -> list[Value]:
+    """What the rest of the program picks out of large results of `work`, as a loss does of logits.
+
+    It costs next to nothing now. In a step of its own, it would keep the result waiting in memory.
+    """
+    planned = set(work)
+    large = {
+        x
+        for instruction in work
+        if instruction.is_pure
+        for x in instruction.outputs
+        if x.size >= LARGE
+    }
+    at_hand = {x for instruction in work for x in (*instruction.inputs, *instruction.outputs)}
+    found = []
+    for other in program:
+        if other in planned or other.kind not in ("gather", "map") or other.output.size >= LARGE:
+            continue
+        if all(x in at_hand or x.literal is not None for x in other.inputs):
+            at_hand.add(other.output)
+            found += [other.output] if other.inputs[0] in large else []
+    return found
 
 
 def _is_local(instruction: Instruction) -> bool:

@@ -1,0 +1,223 @@
+"""Works through bulky values, such as attention's scores, in pieces that fit a processor's cache.
+
+A value is *bulky* if a cheap product, or element-wise work on one, makes it far larger than its
+operands. It is never held whole. The instructions that shrink it again form a *region*, which
+computes it for itself, a piece at a time. A backward pass is a second region, and repeats that.
+"""
+
+import collections
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from meshipu.plan.division import ELEMENTWISE, part_of
+from meshipu.plan.fusion import fuse
+from meshipu.plan.program import (
+    Dim,
+    Instruction,
+    Partners,
+    Value,
+    entries,
+    free_values,
+    in_dependency_order,
+    needed,
+    without,
+)
+
+# The most entries that a piece should have. Smaller ones spend too long on calling kernels.
+PIECE = 2**20
+# A cheap product makes this many times the entries that it reads, and sums only so many for each.
+GROWTH, _TERMS = 4, 128
+# The graph has a call for each piece of a dimension.
+_MOST = 64
+
+Region = list[Instruction]
+
+
+def in_pieces(
+    work: Sequence[Instruction],
+    wanted: Collection[Value],
+    useful: Container[Value],
+    needs: Mapping[Value, Hashable],
+    compiled: bool,
+) -> Sequence[Instruction]:
+    """Returns an equivalent program in which `pieces` instructions stand for regions.
+
+    Such an instruction runs its `piece`, a stage, `count` times. `cuts` and `joins` give the
+    position at which each operand is cut and each result is joined. A result without one is summed.
+    """
+    if not any(map(_is_cheap, work)):
+        return work
+    survey, stand_ins = _Survey(work, set(wanted)), {}
+    for regions in survey.families(needs):
+        bodies, groups = list(map(survey.body, regions)), []
+        borrowed = {x for body in bodies for x in free_values(body)}
+        for region, body in zip(regions, bodies):
+            made = (member.output for member in region)
+            results = [
+                x for x in made if x in borrowed or x in useful or survey.is_used_outside(x, body)
+            ]
+            groups.append(_divide(body, results, compiled))
+        if all(groups):
+            stand_ins |= {y: group for region, group in zip(regions, groups) for y in region}
+    units = dict.fromkeys(stand_ins.get(instruction) or instruction for instruction in work)
+    return needed(in_dependency_order(list(units)), wanted)
+
+
+def _is_cheap(instruction: Instruction) -> bool:
+    if instruction.kind != "contract":
+        return False
+    (a, b), result = instruction.inputs, instruction.output
+    is_large = result.size > PIECE and result.size >= GROWTH * (a.size + b.size)
+    return is_large and entries(without(a.dims, result.dims)) <= _TERMS
+
+
+class _Survey:
+    """Finds the bulky values of some work, and the regions around them."""
+
+    def __init__(self, work: Sequence[Instruction], wanted: set[Value]) -> None:
+        self._work, self._wanted = work, wanted
+        self._order = {instruction: position for position, instruction in enumerate(work)}
+        self._users: dict[Value, set[Instruction]] = collections.defaultdict(set)
+        self._bulky: set[Value] = set()
+        # A region also repeats what grows by broadcasting, such as a mask or a random draw.
+        self._repeatable: dict[Value, Instruction] = {}
+        for instruction in work:
+            inputs, x = instruction.inputs, instruction.outputs[0]
+            for operand in inputs:
+                self._users[operand].add(instruction)
+            is_elementwise = instruction.kind in ELEMENTWISE and x.size > PIECE
+            if (is_elementwise and not self._bulky.isdisjoint(inputs)) or (
+                _is_cheap(instruction) and self._bulky.isdisjoint(inputs)
+            ):
+                self._bulky.add(x)
+            elif not is_elementwise or any(
+                y.size == x.size and y not in self._repeatable for y in inputs
+            ):
+                continue
+            self._repeatable[x] = instruction
+        self._inner = self._bulky | self._row_values()
+
+    def _row_values(self) -> set[Value]:
+        """What is reduced from bulky values only to go into others, as a softmax's total is."""
+        rows: dict[Value, Instruction] = {}
+        for instruction in self._work:
+            sources = {"reduce": self._bulky, "map": rows}.get(instruction.kind, ())
+            if (
+                any(x in sources for x in instruction.inputs)
+                and instruction.output not in self._bulky
+            ):
+                rows[instruction.output] = instruction
+        inner: set[Value] = set()
+        for x in reversed(rows):
+            if any(y.outputs[0] in self._bulky or y.outputs[0] in inner for y in self._users[x]):
+                inner.add(x)
+        return inner
+
+    def families(self, needs: Mapping[Value, Hashable]) -> list[list[Region]]:
+        """The regions that share bulky values, unless something needs one of these whole.
+
+        A region's members are equally deep, so no path leads out of it and back in.
+        """
+        depths: dict[Value, int] = {}
+        kin: Partners[Value] = Partners()
+        members: list[tuple[Instruction, Hashable]] = []
+        exposed = [x for x in self._wanted if x in self._bulky]
+        for instruction in self._work:
+            x, depth = (
+                instruction.outputs[0],
+                max((depths.get(y, 0) for y in instruction.inputs), default=0),
+            )
+            depths.update(dict.fromkeys(instruction.outputs, depth + (x not in self._inner)))
+            shrinks = not self._bulky.isdisjoint(instruction.inputs)
+            if shrinks or x in self._inner:
+                kin.join(x, *(y for y in instruction.inputs if y in self._inner))
+                if x not in self._bulky:
+                    members.append(
+                        (instruction, (depth, needs[x], instruction.place, instruction.lane))
+                    )
+                    if instruction.kind not in ("contract", "map", "reduce"):
+                        exposed.append(x)
+        regions: dict[Value, dict[Hashable, Region]] = collections.defaultdict(dict)
+        for member, key in members:
+            regions[kin.leader(member.outputs[0])].setdefault(key, []).append(member)
+        refused = set(map(kin.leader, exposed))
+        # More than two regions would repeat too much.
+        return [
+            list(x.values()) for key, x in regions.items() if key not in refused and len(x) <= 2
+        ]
+
+    def body(self, region: Region) -> list[Instruction]:
+        found, pending = set(region), list(region)
+        while pending:
+            makers = {self._repeatable[x] for x in pending.pop().inputs if x in self._repeatable}
+            pending += makers - found
+            found |= makers
+        return sorted(found, key=self._order.__getitem__)
+
+    def is_used_outside(self, x: Value, body: Sequence[Instruction]) -> bool:
+        return x in self._wanted or not self._users[x].issubset(body)
+
+
+def _divide(
+    body: Sequence[Instruction], results: Sequence[Value], compiled: bool
+) -> Instruction | None:
+    """One instruction that computes `results` in pieces, if some dimension allows it."""
+    largest = max((instruction.output for instruction in body), key=lambda x: x.size)
+    options = (
+        (dim, _count(dim, largest.size)) for dim in largest.dims if _is_free(dim, body, results)
+    )
+    dim, count = next((option for option in options if option[1] > 1), (None, 1))
+    if dim is None:
+        return None
+
+    def position(x: Value) -> int | None:
+        return x.dims.index(dim) if dim in x.dims else None
+
+    inputs = free_values(body)
+    values = [*inputs, *(instruction.output for instruction in body)]
+    parts = {x: part_of(x, position(x), dim.local // count) for x in values}
+    piece = [
+        replace(y, inputs=tuple(parts.get(x, x) for x in y.inputs), outputs=(parts[y.output],))
+        for y in body
+    ]
+    outputs = tuple(parts[x] for x in results)
+    if smaller := _divide(piece, outputs, compiled):
+        piece = [smaller]
+    elif compiled:
+        piece = fuse(piece, outputs, (), dict.fromkeys(parts.values()))
+    stage = replace(
+        body[-1],
+        kind="stage",
+        inputs=tuple(parts[x] for x in inputs),
+        outputs=outputs,
+        attrs={"body": tuple(piece)},
+    )
+    attrs = {
+        "piece": stage,
+        "count": count,
+        "cuts": tuple(map(position, inputs)),
+        "joins": tuple(map(position, results)),
+    }
+    return replace(
+        body[-1], kind="pieces", inputs=tuple(inputs), outputs=tuple(results), attrs=attrs
+    )
+
+
+def _count(dim: Dim, size: int) -> int:
+    """The fewest equal pieces of `dim` that are small enough, or else the most."""
+    counts = [count for count in range(1, _MOST + 1) if dim.local % count == 0]
+    return next((count for count in counts if size <= PIECE * count), counts[-1])
+
+
+def _is_free(dim: Dim, body: Sequence[Instruction], results: Sequence[Value]) -> bool:
+    """Whether the pieces along `dim` need nothing of each other, and each adds to every result."""
+    used = {x for instruction in body for x in instruction.inputs}
+    for instruction in body:
+        x = instruction.output
+        if dim not in x.dims:
+            sums = any(dim in operand.dims for operand in instruction.inputs)
+            if (sums and (x in used or instruction.attrs.get("how", "sum") != "sum")) or (
+                not sums and x in results
+            ):
+                return False
+    return True
