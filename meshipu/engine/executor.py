@@ -15,9 +15,11 @@ from meshipu.engine.kernels import constant
 from meshipu.engine.pipeline import emit_pipeline
 from meshipu.engine.products import Products
 from meshipu.engine.stages import Stages, data, scope_name
+from meshipu.engine.writes import writer
 from meshipu.plan.layout import Mesh
 from meshipu.plan.program import COLLECTIVES, Block, Instruction, Value
 from meshipu.plan.rewrites import Rewrites, enabled, usable_cores
+from meshipu.plan.row_writes import Rows
 from meshipu.plan.schedule import Port, Schedule, Step, steps_for
 from meshipu.runtime import slicing
 from meshipu.runtime.collectives import Collectives, Transport
@@ -51,6 +53,7 @@ class Executor:
             Products(on_cpus and self._rewrites.fuse, on_cpus and trains and has_onednn())
         )
         self.collectives = [Collectives(mesh, place, transport) for place in self.places]
+        self._writers = functools.cache(writer)
         self._counters: dict[str, RunCounter] = {}
 
     def schedule(self, program: Sequence[Instruction]) -> Schedule:
@@ -69,22 +72,22 @@ class Executor:
         return member
 
     def write(
-        self, number: int, updates: Sequence[tuple[Storage, Any, Slices]]
+        self, number: int, updates: Sequence[tuple[Storage, Any, Sequence[Slices]]]
     ) -> Sequence[Tensor]:
-        """Applies the updates, each a storage, a mode and values, to one device's own slices.
+        """Applies the updates, each a storage, a mode and inputs, to one device's own slices.
 
         Each storage is written at its own place.
         """
         by_device = collections.defaultdict(list)
-        for storage, mode, slices in updates:
-            if number in storage.owners:
-                by_device[storage.distribution.devices[number]].append((storage, mode, slices))
+        for update in updates:
+            if number in update[0].owners:
+                by_device[update[0].distribution.devices[number]].append(update)
         done: list[Tensor] = []
         for device, own in by_device.items():
             targets = tuple((storage, mode) for storage, mode, _ in own)
             handles = [storage.handles[number] for storage in dict.fromkeys(s for s, _ in targets)]
-            values = [slices[number] for _, _, slices in own]
-            done += self.stages.write(targets)(device, [*handles, *values])
+            values = [slices[number] for _, _, inputs in own for slices in inputs]
+            done += self._writers(targets)(device, [*handles, *values])
         return done
 
 
@@ -143,9 +146,10 @@ class Run:
         """
         remaining, updates = iter(inputs), []
         for write in writes:
-            own = [next(remaining) for _ in write.inputs]
-            for (variable, mode), slices in zip(write.attrs["targets"], own):
-                updates.append((self._storages[variable], mode, slices))
+            own = iter([next(remaining) for _ in write.inputs])
+            for variable, mode in write.attrs["targets"]:
+                taken = [next(own) for _ in range(2 if isinstance(mode, Rows) else 1)]
+                updates.append((self._storages[variable], mode, taken))
         # One op on each device reads everything, so waiting for one of its results is enough.
         firsts = [Port(self._schedule.reads, own[0]) for own in self._reads_by_place().values()]
         reads = self._emit(firsts) if updates else []

@@ -8,8 +8,9 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.kernels import onednn_batched_product
 from meshipu.runtime.functions import DeviceFunction, Tensor
 
-# Compiling pays only for a product of at least this many multiplications.
-_LARGE = 2**19
+# Compiling pays only for a product of at least this many multiplications. With fewer rows than
+# `_THIN`, as in sampling, XLA spends longer rearranging the right matrix than multiplying it.
+_LARGE, _THIN = 2**22, 64
 
 
 class Products:
@@ -34,7 +35,7 @@ class Products:
             if self._onednn and flip_a and is_large:
                 a, b = tf.expand_dims(a, 0), tf.expand_dims(b, 0)
                 return onednn_batched_product(a, b, flip_a, flip_b)
-            if self._compiled and is_large and not (is_stack or flip_a):
+            if self._compiled and is_large and not (is_stack or flip_a) and a.shape[0] >= _THIN:
                 return self._compile(a, b, flip_b)
         if flip_a and not is_stack:
             # Once oneDNN is on it takes over MatMul, but leaves this op alone.

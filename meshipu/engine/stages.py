@@ -8,20 +8,12 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs
 from meshipu.compat.control_flow import keep_whole
-from meshipu.compat.variables import variable_around
 from meshipu.engine.kernels import COMPILED_KERNELS, KERNELS, constant, contract
 from meshipu.engine.labels import label_key, label_scope
 from meshipu.engine.products import Products
 from meshipu.plan.program import Instruction, Value
 from meshipu.runtime.control_flow import token
-from meshipu.runtime.functions import HANDLE, DeviceFunction, Style, Tensor, spec
-from meshipu.runtime.storage import Storage
-
-_WRITES = {
-    "set": tf.raw_ops.AssignVariableOp,
-    "add": tf.raw_ops.AssignAddVariableOp,
-    "sub": tf.raw_ops.AssignSubVariableOp,
-}
+from meshipu.runtime.functions import DeviceFunction, Style, Tensor, spec
 
 
 class Stages:
@@ -46,30 +38,6 @@ class Stages:
                 effects=style == "inlined",
             )
         return self._functions[key]
-
-    def write(self, targets: tuple[tuple[Storage, Any], ...]) -> DeviceFunction:
-        """A function of a handle for each storage, then a value for each target.
-
-        A target's mode is "set", "add", "sub", or a function of a variable and a value. Writes to
-        one storage happen in order.
-        """
-        storages = list(dict.fromkeys(storage for storage, _ in targets))
-
-        def write(*arguments: Tensor) -> list[Tensor]:
-            handles = dict(zip(storages, arguments))
-            for (storage, mode), x in zip(targets, arguments[len(storages) :]):
-                if callable(mode):
-                    mode(variable_around(handles[storage], x.shape, x.dtype), x)
-                else:
-                    _WRITES[mode](resource=handles[storage], value=x)
-            return [tf.constant(True)]
-
-        if targets not in self._functions:
-            specs = [tf.TensorSpec(storage.shape, storage.dtype) for storage, _ in targets]
-            self._functions[targets] = DeviceFunction(
-                write, [HANDLE] * len(storages) + specs, "write", effects=True
-            )
-        return self._functions[targets]
 
     def evaluate(
         self, group: Instruction, arguments: Sequence[Tensor], device: str = ""

@@ -11,6 +11,8 @@ from meshipu.plan.layout import Layout
 from meshipu.plan.micro_batches import MicroBatches
 from meshipu.plan.passes import Passes, Pipelining
 from meshipu.plan.program import Instruction, Value
+from meshipu.plan.rewrites import enabled
+from meshipu.plan.row_writes import by_rows
 from meshipu.plan.rules import partition
 from meshipu.plan.schedule import Schedule
 from meshipu.plan.sharding import place
@@ -46,7 +48,10 @@ class MeshPlan:
         self._passes: Passes | None = None
         stages = layout.mesh.stages
         is_pipelined = options.micro_batches > 1 or stages > 1
-        if whole.values and (is_pipelined or options.recompute or options.shard_state):
+        has_options = bool(is_pipelined or options.recompute or options.shard_state)
+        self._writes_rows = enabled() and not has_options
+        self._writes: dict[Any, Instruction] = {}
+        if whole.values and has_options:
             self._plan(outline(), options, stages, homes)
         else:
             self.local = partition(whole.instructions, self._layout)
@@ -108,4 +113,6 @@ class MeshPlan:
             )
         instruction = self.local.producer(self.local.peek(self.whole.writes[assignment]))
         assert instruction is not None
-        return instruction
+        if self._writes_rows and assignment not in self._writes:
+            self._writes[assignment] = by_rows(instruction, self.local)
+        return self._writes.get(assignment, instruction)

@@ -59,7 +59,9 @@ class DeviceFunction:
             "Tout": tf.AttrValue(list={"type": [x.dtype.as_datatype_enum for x in graph.outputs]}),
             "config_proto": tf.AttrValue(s=_AS_WRITTEN),
         }
-        self._call = "PartitionedCall" if style == "compiled" else "StatefulPartitionedCall"
+        self._call = (
+            "PartitionedCall" if style == "compiled" and not effects else "StatefulPartitionedCall"
+        )
         self._attrs |= {name: tf.AttrValue(b=True) for name in graphs.CALL_ATTRIBUTES[style]}
 
     def __call__(self, device: str, arguments: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -3,6 +3,7 @@
 import numbers
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
-from meshipu.named.corrections.common import in_float32, stock, stock_layers, widen
+from meshipu.named.corrections.common import in_float32, stock, widen
+from meshipu.named.operations import WithGradient
 
 _DEFAULT_NORM_NAME = "layer_prepostprocess"
 
@@ -72,7 +74,7 @@ def _dropout(
 def layer_norm(x: Any, dim: Any, epsilon: float = 1e-6, name: str = _DEFAULT_NORM_NAME) -> Any:
     """Normalizes `x` over `dim`, then applies a learned scale and bias, shared by `name`."""
     variables_before = len(x.graph.all_variables)
-    y = in_float32(stock_layers.layer_norm, x, dim, epsilon, name)
+    y = in_float32(_layer_norm, x, dim, epsilon, name)
     shared = len(x.graph.all_variables) == variables_before
     if shared and name == _DEFAULT_NORM_NAME and not tf.get_variable_scope().reuse:
         warnings.warn(
@@ -81,6 +83,28 @@ def layer_norm(x: Any, dim: Any, epsilon: float = 1e-6, name: str = _DEFAULT_NOR
             stacklevel=2,
         )
     return y
+
+
+def _layer_norm(x: Any, dim: Any, epsilon: float, name: str) -> Any:
+    """Its gradient takes two sums along `dim`, where following each step back would take four."""
+
+    def variable(name: str, initializer: Any) -> Any:
+        options = {"initializer": initializer, "activation_dtype": x.dtype}
+        return mtf.get_variable(x.mesh, f"layer_norm_{name}", mtf.Shape([dim]), **options)
+
+    def mean(y: Any) -> Any:
+        return mtf.reduce_mean(y, output_shape=x.shape - dim)
+
+    def gradient(arguments: Sequence[Any], y: Any, dy: Any) -> list[Any]:
+        return [(dy - mean(dy) - y * mean(dy * y)) * arguments[1], None]
+
+    with tf.variable_scope(f"{name}/layer_norm"):
+        scale = variable("scale", tf.ones_initializer())
+        bias = variable("bias", tf.zeros_initializer())
+        centred = x - mean(x)
+        factor = mtf.rsqrt(mean(mtf.square(centred)) + epsilon)
+        y = WithGradient(centred * factor, [x, factor], gradient, "normalize").outputs[0]
+        return y * scale + bias
 
 
 def batch_norm(
