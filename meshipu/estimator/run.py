@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
-from meshipu.errors import UserError, check_count  # noqa: F401
+from meshipu.errors import UserError
 from meshipu.estimator.guard import Guard
 
 # A collection whose key is not a string stays out of exported graphs.

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshipu.errors import LayoutError, UserError
+from meshipu.errors import LayoutError, UserError, check_count
 from meshipu.estimator.model import Model
-from meshipu.estimator.run import check_count
 from meshipu.named.graph import all_operations
 from meshipu.plan import candidates
 from meshipu.plan.hardware import Hosting
