@@ -10,6 +10,7 @@ from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import stock as stock_hooks
 from meshipu.estimator.tpu import TPUEstimator, logical_estimator, with_any_topology
 from meshipu.named import mtf, stock, stock_names
+from meshipu.runtime.devices import leave_cores_to_lanes
 
 
 class Reroute(NamedTuple):
@@ -57,7 +58,12 @@ REROUTES = (
     Reroute(
         "graph optimizer",
         "It finds nothing to improve in a lowered graph, and takes seconds to look.",
-        grappler.skip_lowered_graphs,
+        partial(grappler.configure_lowered_graphs, grappler.skip_graph_optimizer),
+    ),
+    Reroute(
+        "kernels' threads",
+        "A lowered graph shares out its work among a few cores better than each kernel does.",
+        partial(grappler.configure_lowered_graphs, leave_cores_to_lanes),
     ),
     _class(
         stock.PlacementMeshImpl,

@@ -7,13 +7,13 @@ import sys
 import tempfile
 import warnings
 
-_OWN_POOLS = "TF_OVERRIDE_GLOBAL_THREADPOOL"
+from meshipu.plan.rewrites import has_lanes, usable_cores
+
 # Name: (value, what is lost without it).
 _ENVIRONMENT = {
     "TF_USE_LEGACY_KERAS": ("1", "tf.layers and rnn_cell will not work"),
     "TF_ENABLE_ONEDNN_OPTS": ("1", "matrix products on the CPU may be slower"),
     "TF_CPP_MIN_LOG_LEVEL": ("3", None),
-    _OWN_POOLS: ("1", None),
 }
 _STDERR = 2
 _NOTICE = re.compile(rb"I0000 |WARNING: All log messages before absl::InitializeLog")
@@ -24,6 +24,7 @@ def prepare_process() -> None:
 
     Call it before anything imports TensorFlow. Afterwards it changes nothing, and warns.
     """
+    honour_thread_counts()
     unset = {name: entry for name, entry in _ENVIRONMENT.items() if name not in os.environ}
     if "tensorflow" not in sys.modules:
         os.environ.update({name: value for name, (value, _) in unset.items()})
@@ -42,8 +43,10 @@ def honour_thread_counts() -> None:
     """Gives each session's kernels the threads that it asks for, if no device exists yet.
 
     Otherwise the first device of the process, which tracing a function creates, decides for all.
+    Each device then has a pool of its own, so this is done only where lanes need it.
     """
-    os.environ.setdefault(_OWN_POOLS, "1")
+    if has_lanes(usable_cores()):
+        os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 
 
 def load_tensorflow() -> None:

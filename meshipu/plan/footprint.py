@@ -110,6 +110,12 @@ class Footprint:
             body = kernel.attrs["body"]
             peaks = self.peaks(steps_of(body, self._scheduler), body.results)
             return {kernel.place: max(peaks.values(), default=0)}
+        if kernel.kind == "pieces":
+            # Besides one piece's work, there are the cut operands and the results yet to be joined.
+            piece = kernel.attrs["piece"]
+            copies = sum(x.bytes for x in (*kernel.inputs, *kernel.outputs))
+            peak = max(self.peaks([piece], piece.outputs).values()) + copies
+            return {kernel.place: peak * (self._hosting.rewrites.lanes if kernel.lane else 1)}
         if kernel.kind not in ROLES:
             return {kernel.place: 0}
         # A convolution works on copies of its tensors, in the blocked order that it needs. Those

@@ -104,7 +104,7 @@ class _Lanes:
         options = [x for x in divisions(instruction) if x.size >= self._count]
         if not options:
             return None
-        work = max(x.size for x in (instruction.output, *(() if may_start else inputs)))
+        work: float = max(x.size for x in (instruction.output, *(() if may_start else inputs)))
         work = max(work, cost(instruction) / _OPERATIONS_PER_COPY if kind in _PRODUCTS else 0)
 
         def price(division: Division) -> float:

@@ -47,7 +47,8 @@ def in_pieces(
     """
     if not any(map(_is_cheap, work)):
         return work
-    survey, stand_ins = _Survey(work, set(wanted)), {}
+    survey = _Survey(work, set(wanted))
+    stand_ins: dict[Instruction, Instruction | None] = {}
     for regions in survey.families(needs):
         bodies, groups = list(map(survey.body, regions)), []
         borrowed = {x for body in bodies for x in free_values(body)}
@@ -116,21 +117,20 @@ class _Survey:
     def families(self, needs: Mapping[Value, Hashable]) -> list[list[Region]]:
         """The regions that share bulky values, unless something needs one of these whole.
 
-        A region's members are equally deep, so no path leads out of it and back in.
+        A value's depth counts how often the path to it has left a region. A region's members are
+        equally deep, so no path leads out of it and back in.
         """
         depths: dict[Value, int] = {}
         kin: Partners[Value] = Partners()
         members: list[tuple[Instruction, Hashable]] = []
         exposed = [x for x in self._wanted if x in self._bulky]
         for instruction in self._work:
-            x, depth = (
-                instruction.outputs[0],
-                max((depths.get(y, 0) for y in instruction.inputs), default=0),
-            )
-            depths.update(dict.fromkeys(instruction.outputs, depth + (x not in self._inner)))
-            shrinks = not self._bulky.isdisjoint(instruction.inputs)
-            if shrinks or x in self._inner:
-                kin.join(x, *(y for y in instruction.inputs if y in self._inner))
+            x, inputs = instruction.outputs[0], instruction.inputs
+            depth = max((depths.get(y, 0) for y in inputs), default=0)
+            leaves = x not in self._inner and not self._inner.isdisjoint(inputs)
+            depths.update(dict.fromkeys(instruction.outputs, depth + leaves))
+            if x in self._inner or not self._bulky.isdisjoint(inputs):
+                kin.join(x, *(y for y in inputs if y in self._inner))
                 if x not in self._bulky:
                     members.append(
                         (instruction, (depth, needs[x], instruction.place, instruction.lane))

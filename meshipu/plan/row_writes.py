@@ -21,7 +21,8 @@ def by_rows(write: Instruction, builder: Builder) -> Instruction:
 
     That is what gradient descent does to an embedding, unless replicas have to sum its gradient.
     """
-    targets, inputs = [], []
+    targets = []
+    inputs: list[Value] = []
     for (variable, mode), x in zip(write.attrs["targets"], write.inputs, strict=True):
         found = _scattered(x, builder) if mode in ("add", "sub") else None
         targets.append((variable, Rows(mode) if found else mode))

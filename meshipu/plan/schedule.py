@@ -89,10 +89,11 @@ class Schedule:
     def _plan(self, wanted: Sequence[Value]) -> None:
         ports, rewrites = self._ports, self._rewrites
         self._parts = {x: y for x, y in self._parts.items() if ports.keys() >= set(y.values)}
-        work = needed(self._program, wanted, known=ports.keys() | self._parts.keys())
+        known = ports.keys() | self._parts.keys()
+        work = needed(self._program, wanted, known)
         if rewrites.pieces and (lookups := _lookups(self._program, work)):
             wanted = [*wanted, *lookups]
-            work = needed(self._program, wanted, known=ports.keys() | self._parts.keys())
+            work = needed(self._program, wanted, known)
         planned = set(work)
         # What the rest of the program uses is worth handing out, if it is in memory anyway.
         useful = {x for other in self._program if other not in planned for x in other.inputs}
@@ -104,11 +105,14 @@ class Schedule:
             own = [instruction] if is_effect else instruction.attrs.get("needs", ())
             total = frozenset(own).union(*(self._needs.get(x, ()) for x in instruction.inputs))
             self._needs.update(dict.fromkeys(instruction.outputs, total))
+        units: Sequence[Instruction] = work
         if rewrites.pieces:
-            work = list(in_pieces(work, wanted, useful, self._needs, rewrites.fuse))
+            units = in_pieces(units, wanted, useful, self._needs, rewrites.fuse)
         if rewrites.fuse:
-            work = fuse(work, wanted, useful, self._needs)
-        for instruction in _package(_waves(work, self._needs), {*wanted, *useful}):
+            units = fuse(units, wanted, useful, self._needs)
+        # If it is not, the same goes for the nearest values from which it can be made again.
+        useful.update(free_values(needed(work, useful, {x for y in units for x in y.outputs})))
+        for instruction in _package(_waves(units, self._needs), {*wanted, *useful}):
             self._add(instruction)
 
     def _add(self, instruction: Instruction) -> Step:

@@ -181,6 +181,13 @@ class Timer:
         if is_view(kernel):
             load.overhead += clock.latency(1)
             return
+        if kind == "pieces":
+            for member in kernel.attrs["piece"].attrs["body"] * kernel.attrs["count"]:
+                self._add_kernel(member, load)
+            copied = sum(x.bytes for x in (*kernel.inputs, *kernel.outputs))
+            load.compute += clock.memory(2 * copied)
+            load.overhead += clock.latency(0, calls=kernel.attrs["count"])
+            return
         touched = kernel.outputs * 2 if kind == "gather" else (*kernel.inputs, *kernel.outputs)
         size, passes = sum(x.bytes for x in touched), 1
         if operations := flops(kernel):

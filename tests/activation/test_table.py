@@ -48,6 +48,18 @@ def skips_the_graph_optimizer():
     return not is_folded(None)
 
 
+def gives_kernels_one_thread():
+    def threads(config):
+        with tf.Session(config=config) as session:
+            return session._config and session._config.intra_op_parallelism_threads
+
+    with mock.patch("meshipu.runtime.devices.usable_cores", return_value=2):
+        assert not threads(None)
+        lowered(MADE_EARLY)
+        assert threads(tf.ConfigProto(intra_op_parallelism_threads=3)) == 3
+        return threads(None) == 1
+
+
 def writes_scalars_without_tensorboard():
     with mock.patch.dict(sys.modules, {"tensorboard.summary.v2": None}):
         try:
@@ -152,6 +164,7 @@ IPU_PATHS = {
 PROBES = {
     "Session": many_devices,
     "graph optimizer": skips_the_graph_optimizer,
+    "kernels' threads": gives_kernels_one_thread,
     "PlacementMeshImpl": lambda: isinstance(Placement("x:2", "", ["", ""]), meshipu.MeshImpl),
     "SimdMeshImpl": lambda: isinstance(
         mtf.simd_mesh_impl.SimdMeshImpl("x:2", ""), meshipu.MeshImpl

@@ -3,6 +3,7 @@
 import pytest
 
 from meshipu import mtf
+from tests.engine.rewriting import rewriting
 from tests.named import compound_kinds  # noqa: F401  (Registers its kinds.)
 from tests.named.operation_kinds import KINDS
 from tests.named.random_graphs import Case, error_of
@@ -39,6 +40,14 @@ def test_values_and_gradients_match_the_oracle(seed):
     if wrong:
         first = departures(seed, every_step=True)[:1]
         pytest.fail("\n".join([str(Case(seed, KINDS)), "Results:", *wrong, "First step:", *first]))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(len(KINDS)), *(pytest.param(s, marks=pytest.mark.full) for s in FULL[:400])]
+)
+def test_so_do_those_in_lanes_and_pieces(seed):
+    with rewriting(count=2 + seed % 2, piece=8, fuse=seed % 8 == 0, seed=seed):
+        test_values_and_gradients_match_the_oracle(seed)
 
 
 def subclasses(base):

@@ -11,8 +11,8 @@ from meshipu.plan.algebra import Algebra
 from meshipu.plan.fusion import fuse
 from meshipu.plan.layout import Layout
 from meshipu.plan.program import COLLECTIVES, Dim, needed
-from meshipu.plan.rules import partition
 from meshipu.plan.rewrites import Rewrites
+from meshipu.plan.rules import partition
 from meshipu.plan.schedule import Schedule, steps_for
 
 A, B, C = Dim("a", 12), Dim("b", 6), Dim("c", 4)
@@ -119,7 +119,7 @@ def test_a_cheap_intermediate_is_recomputed_instead_of_stored():
     hidden = p.einsum([p.map("Mul", inner, x), read(p, COLUMNS, C)], (COLUMNS,), (ROWS, C))
     back = p.einsum([hidden, read(p, COLUMNS, C)], (C,), (ROWS, COLUMNS))
     result = p.map("Mul", back, inner)
-    blocks = [i for i in fuse(p.instructions, [result], NO_NEEDS) if i.kind == "fused"]
+    blocks = [i for i in fuse(p.instructions, [result], (), NO_NEEDS) if i.kind == "fused"]
     assert [[i.attrs["op"] for i in block.attrs["body"]] for block in blocks] == [
         ["Tanh", "Mul"]
     ] * 2
@@ -129,7 +129,7 @@ def test_a_cheap_intermediate_is_recomputed_instead_of_stored():
 def test_small_tensors_are_not_compiled():
     p = Algebra()
     result = p.map("Exp", p.map("Tanh", read(p, A, B)))
-    assert kinds(fuse(p.instructions, [result], NO_NEEDS)) == ["read", "map", "map"]
+    assert kinds(fuse(p.instructions, [result], (), NO_NEEDS)) == ["read", "map", "map"]
 
 
 def test_buckets_and_stages_respect_their_sizes(monkeypatch):
