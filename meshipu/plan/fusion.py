@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Collection, Container, Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Sequence
 
 from meshipu.plan.program import (
     INTEGER_DIVISIONS,
@@ -109,6 +109,12 @@ def reads_from_memory(instruction: Instruction) -> bool:
     """
     floats = all("float" in x.dtype and x.literal is None for x in instruction.inputs)
     return floats and (_is_extremum(instruction) or instruction.attrs.get("op") == "Equal")
+
+
+def compared(program: Iterable[Instruction]) -> set[Value]:
+    """The floats that are tested for equality. No rewrite may compute one of them twice."""
+    tests = (y for y in program if y.attrs.get("op") == "Equal" and reads_from_memory(y))
+    return {x for test in tests for x in test.inputs}
 
 
 def _broadcasts(instruction: Instruction) -> bool:

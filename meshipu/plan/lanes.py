@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshipu.plan.division import ELEMENTWISE, Division, divisions, part_of, shares
+from meshipu.plan.fusion import compared
 from meshipu.plan.program import Instruction, Piece, Value, needed
 from meshipu.plan.rules.convolution import ROLES
 from meshipu.plan.staging import cost
@@ -68,6 +69,7 @@ class _Lanes:
         self._slices: dict[tuple[Value, int], list[Value]] = {}
         self._joined: set[Value] = set()
         self._broadcasts: dict[Value, tuple[Instruction, int]] = {}
+        self._compared = compared(work)
         for instruction in work:
             if division := self._choose(instruction):
                 self._spread(instruction, division)
@@ -180,7 +182,7 @@ class _Lanes:
 
     def _note_broadcast(self, instruction: Instruction) -> None:
         """A mask or a random draw grows from small operands, so each lane makes its own part."""
-        if instruction.kind in ELEMENTWISE:
+        if instruction.kind in ELEMENTWISE and instruction.output not in self._compared:
             size = instruction.output.size
             peers = [self._broadcasts.get(x) for x in instruction.inputs if x.size == size]
             depth = max((peer[1] + 1 if peer else _REACH for peer in peers), default=0)

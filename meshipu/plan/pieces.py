@@ -44,6 +44,7 @@ def in_pieces(
 
     Such an instruction runs its `piece`, a stage, `count` times. `cuts` and `joins` give the
     position at which each operand is cut and each result is joined. A result without one is summed.
+    A `wanted` value is computed once, and whole.
     """
     if not any(map(_is_cheap, work)):
         return work
@@ -91,11 +92,13 @@ class _Survey:
                 _is_cheap(instruction) and self._bulky.isdisjoint(inputs)
             ):
                 self._bulky.add(x)
-            elif not is_elementwise or any(
-                y.size == x.size and y not in self._repeatable for y in inputs
+                self._repeatable[x] = instruction
+            elif (
+                is_elementwise
+                and x not in wanted
+                and all(y.size != x.size or y in self._repeatable for y in inputs)
             ):
-                continue
-            self._repeatable[x] = instruction
+                self._repeatable[x] = instruction
         self._inner = self._bulky | self._row_values()
 
     def _row_values(self) -> set[Value]:

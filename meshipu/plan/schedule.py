@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from meshipu.plan.fusion import LARGE, fuse
+from meshipu.plan.fusion import LARGE, compared, fuse
 from meshipu.plan.lanes import Parts, spread
 from meshipu.plan.pieces import in_pieces
 from meshipu.plan.program import (
@@ -106,14 +106,20 @@ class Schedule:
             total = frozenset(own).union(*(self._needs.get(x, ()) for x in instruction.inputs))
             self._needs.update(dict.fromkeys(instruction.outputs, total))
         units: Sequence[Instruction] = work
+        kept = {*wanted, *self._compared()}
         if rewrites.pieces:
-            units = in_pieces(units, wanted, useful, self._needs, rewrites.fuse)
+            units = in_pieces(units, kept, useful, self._needs, rewrites.fuse)
         if rewrites.fuse:
-            units = fuse(units, wanted, useful, self._needs)
+            units = fuse(units, kept, useful, self._needs)
         # If it is not, the same goes for the nearest values from which it can be made again.
         useful.update(free_values(needed(work, useful, {x for y in units for x in y.outputs})))
         for instruction in _package(_waves(units, self._needs), {*wanted, *useful}):
             self._add(instruction)
+
+    def _compared(self) -> set[Value]:
+        """The values that this plan or a later one tests for equality, and their lanes' parts."""
+        values = compared(self._program)
+        return values.union(*(self._parts[x].values for x in values if x in self._parts))
 
     def _add(self, instruction: Instruction) -> Step:
         self._count += 1

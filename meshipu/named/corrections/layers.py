@@ -93,7 +93,7 @@ def _layer_norm(x: Any, dim: Any, epsilon: float, name: str) -> Any:
         return mtf.get_variable(x.mesh, f"layer_norm_{name}", mtf.Shape([dim]), **options)
 
     def mean(y: Any) -> Any:
-        return mtf.reduce_mean(y, output_shape=x.shape - dim)
+        return mtf.reduce_mean(y, reduced_dim=dim)
 
     def gradient(arguments: Sequence[Any], y: Any, dy: Any) -> list[Any]:
         return [(dy - mean(dy) - y * mean(dy * y)) * arguments[1], None]
