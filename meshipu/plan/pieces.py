@@ -120,24 +120,25 @@ class _Survey:
     def families(self, needs: Mapping[Value, Hashable]) -> list[list[Region]]:
         """The regions that share bulky values, unless something needs one of these whole.
 
-        A value's depth counts how often the path to it has left a region. A region's members are
-        equally deep, so no path leads out of it and back in.
+        A value's depth counts how often the path to it has left a region, for another place or
+        lane too. A region's members are equally deep, so no path leads out of it and back in.
         """
         depths: dict[Value, int] = {}
+        homes = {x: (y.place, y.lane) for y in self._work for x in y.outputs if x in self._inner}
         kin: Partners[Value] = Partners()
         members: list[tuple[Instruction, Hashable]] = []
         exposed = [x for x in self._wanted if x in self._bulky]
         for instruction in self._work:
             x, inputs = instruction.outputs[0], instruction.inputs
-            depth = max((depths.get(y, 0) for y in inputs), default=0)
+            home = instruction.place, instruction.lane
+            arrivals = (depths.get(y, 0) + (homes.get(y, home) != home) for y in inputs)
+            depth = max(arrivals, default=0)
             leaves = x not in self._inner and not self._inner.isdisjoint(inputs)
             depths.update(dict.fromkeys(instruction.outputs, depth + leaves))
             if x in self._inner or not self._bulky.isdisjoint(inputs):
                 kin.join(x, *(y for y in inputs if y in self._inner))
                 if x not in self._bulky:
-                    members.append(
-                        (instruction, (depth, needs[x], instruction.place, instruction.lane))
-                    )
+                    members.append((instruction, (depth, needs[x], home)))
                     if instruction.kind not in ("contract", "map", "reduce"):
                         exposed.append(x)
         regions: dict[Value, dict[Hashable, Region]] = collections.defaultdict(dict)

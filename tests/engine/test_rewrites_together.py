@@ -5,6 +5,10 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from meshipu import mtf
+from meshipu.plan.builder import Builder
+from meshipu.plan.program import Dim
+from meshipu.plan.rewrites import Rewrites
+from meshipu.plan.schedule import Schedule, steps_for
 from tests.engine.rewriting import rewriting
 from tests.named.running import Model, dim, lower, normal, started
 
@@ -25,6 +29,21 @@ def test_the_gradient_of_a_maximum_finds_every_winner(count, fuse, late):
         with started(config) as session:
             _, found = session.run(exported)
     np.testing.assert_allclose(found, 0.3 * points[(points @ weights).argmax(0)].T, atol=1e-5)
+
+
+def test_a_row_total_may_visit_another_place_and_come_back():
+    builder, rows, columns = Builder(), Dim("rows", 20), Dim("columns", 30)
+    a, b = (builder.source("input", (x, Dim("key", 2)), "float32") for x in (rows, columns))
+    scores = builder.emit("contract", [a, b], (rows, columns))
+    total = builder.emit("reduce", [scores], (rows,), how="sum")
+    builder.here = 1
+    factor = builder.map("Reciprocal", total)
+    builder.here = 0
+    result = builder.emit("reduce", [builder.map("Mul", scores, factor)], (rows,), how="max")
+    with rewriting(piece=10):
+        ports = Schedule(builder.instructions, Rewrites(pieces=True)).provide([result])
+    stages = [x.instruction for x in steps_for(ports) if x.instruction.kind == "stage"]
+    assert [stage.place for stage in stages] == [0, 1, 0]
 
 
 def test_writes_to_one_table_keep_their_order_and_spare_a_reader():
