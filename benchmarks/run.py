@@ -90,7 +90,7 @@ def main() -> None:
         "--contestants", nargs="+", choices=ENTRIES, help="speed-ups are over the first"
     )
     parser.add_argument("--devices", type=int, nargs="+", choices=[1, 2], default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     common = options.contestants or [k for k, x in ENTRIES.items() if not x.reference_only]
     if not ENTRIES[common[0]].installed:

@@ -48,9 +48,8 @@ class MeshProgram(MeshPlan):
         hosts.keep_busiest_inside(impl, self._training_traffic)
         self._storages = {v: self._place(v, self.reads[v], seed) for v in whole.stored}
         devices = [device for stage in impl.stage_devices for device in stage]
-        self._executor = Executor(
-            self._layout.mesh, devices, impl.transport, seed, trains=bool(whole.writes)
-        )
+        trains = any(variable.trainable for op in whole.writes for variable in op.variables)
+        self._executor = Executor(self._layout.mesh, devices, impl.transport, seed, trains)
         self.schedule = self.scheduled(self._executor.schedule)
         self.run = self.new_run()
 

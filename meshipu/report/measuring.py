@@ -25,6 +25,8 @@ _SIDE = 768
 _IMAGES = (32, 28, 28, 32)
 # Four megabytes: more than a core's own cache, as a layer's activations are.
 _ENTRIES = 2**20
+# A step as a whole goes through more memory than any cache holds.
+_UNCACHED = 2**24
 _TERMS = 64
 
 
@@ -41,8 +43,9 @@ def measure_hardware(seconds: float = 5.0) -> Hardware:
     product = busy(lambda x: _call(lambda y: tf.matmul(y, y), x), (_SIDE, _SIDE))
     convolution = busy(lambda x: _call(_convolve, x), _IMAGES)
     chain = busy(lambda x: _call(_polynomial, x, "compiled"), (_ENTRIES,))
-    one_pass = busy(lambda x: _call(lambda y: y + y, x), (_ENTRIES,))
+    one_pass = busy(lambda x: _call(lambda y: y + y, x), (_UNCACHED,), repeats=2)
     call = each(lambda x: _call(tf.negative, x), (), repeats=64)
+    compiled_call = each(lambda x: _call(tf.negative, x, "compiled"), (), repeats=64)
     kernels = each(lambda x: _call(_polynomial, x), (), repeats=16)
     latency, exchange = each(_all_reduce, (), repeats=32), each(_all_reduce, (_ENTRIES,))
 
@@ -57,9 +60,9 @@ def measure_hardware(seconds: float = 5.0) -> Hardware:
         product_flops=2 * _SIDE**3 / product,
         convolution_flops=2 * 3 * 3 * _IMAGES[-1] * math.prod(_IMAGES) / convolution,
         element_flops=2 * _TERMS * _ENTRIES / chain,
-        memory_bandwidth=2 * 4 * _ENTRIES / beyond(one_pass, call),
+        memory_bandwidth=2 * 4 * _UNCACHED / beyond(one_pass, call),
         kernel_latency=beyond(kernels, call) / (2 * _TERMS),
-        call_latency=call,
+        call_latency=max(call, compiled_call),
         inside_host=Link(2 * 4 * _ENTRIES / beyond(exchange, latency), latency),
     )
 
