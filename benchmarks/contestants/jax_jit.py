@@ -164,6 +164,9 @@ class Jitted(Contestant):
 
     def run(self, batch: tuple[Array, ...]) -> Array:
         self._state, result = self._step(self._state, *batch)
+        if jax.device_count("cpu") > 1:
+            # Queued steps can fill every thread with collectives that wait for each other.
+            jax.block_until_ready(self._state)
         return result
 
     def step(self, count: int) -> dict[str, Any]:
