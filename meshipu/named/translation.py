@@ -1,5 +1,6 @@
 """Translates a Mesh TensorFlow graph into a whole program, one table entry for each operation."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,12 @@ def dim_of(dimension: Any) -> Dim:
 
 
 def dims_of(tensor: Any) -> Dims:
-    return tuple(dim_of(dimension) for dimension in tensor.shape.dims)
+    return _dims(tuple(tensor.shape.dims))
+
+
+@functools.lru_cache(maxsize=4096)
+def _dims(dimensions: tuple[Any, ...]) -> Dims:
+    return tuple(map(dim_of, dimensions))
 
 
 class Translation(Algebra):

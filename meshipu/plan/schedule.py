@@ -112,7 +112,8 @@ class Schedule:
         if rewrites.fuse:
             units = fuse(units, kept, useful, self._needs)
         # If it is not, the same goes for the nearest values from which it can be made again.
-        useful.update(free_values(needed(work, useful, {x for y in units for x in y.outputs})))
+        if useful:
+            useful.update(free_values(needed(work, useful, {x for y in units for x in y.outputs})))
         for instruction in _package(_waves(units, self._needs), {*wanted, *useful}):
             self._add(instruction)
 
