@@ -99,6 +99,8 @@ class Clock(Hosting):
         share = {
             "all_reduce": 2 * others,
             "all_gather": 1 if shared else members - 1,
+            # Devices that share memory reduce the whole, and then copy their parts out of it.
+            "reduce_scatter": 2 * others + 1 / members if shared else others,
             "send": 0 if shared else 1,
         }.get(kind, others)
         rounds = self._crowding if shared else math.ceil(math.log2(members))
