@@ -33,6 +33,13 @@ def reason(error: OSError) -> str:
     return (error.strerror or str(error)).lower()
 
 
+def loss(error: OSError) -> str:
+    """What a failed probe says about a worker that has answered before."""
+    if isinstance(error, ConnectionRefusedError):
+        return "has died: its port is closed"
+    return f"is hung or unreachable ({reason(error)})"
+
+
 class Watch:
     """Probes one worker from a thread, until `stop`.
 
@@ -62,7 +69,7 @@ class Watch:
             if error is None:
                 has_answered, silence = True, 0.0
             elif has_answered and isinstance(error, ConnectionRefusedError):
-                self.problem = "has died: its port is closed"
+                self.problem = loss(error)
             elif has_answered and silence >= timeout:
                 self.problem = (
                     f"is hung or unreachable: no answer for {timeout:g} seconds ({reason(error)})"

@@ -121,7 +121,7 @@ class _Supervisor:
                 return status if status >= 0 else 128 - status
             if status == FAULT:
                 errors = map(health.probe, cluster.workers)
-                problems = [f"is lost ({health.reason(e)})" if e else None for e in errors]
+                problems = [health.loss(error) if error else None for error in errors]
                 _check(cluster, workers, problems)
                 other = "" if workers else ", or another run has taken over a worker"
                 raise _Fault(f"Each worker answers, but a connection has broken{other}")
