@@ -12,7 +12,6 @@ from meshipu.compat.mesh_tensorflow import mtf
 
 # The functions as shipped, noted before any is replaced, for corrections that only wrap one.
 stock = SimpleNamespace(**vars(mtf.ops))
-stock_layers = SimpleNamespace(**vars(mtf.layers))
 
 
 def is_narrow(dtype: tf.DType) -> bool:
