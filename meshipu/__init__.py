@@ -4,6 +4,7 @@ Importing this package changes nothing and loads no TensorFlow. Each name loads 
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from meshipu.errors import LayoutError, LayoutWarning, UserError
@@ -101,10 +102,15 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name in ("checkpoint", "data", "ipu"):
-        return importlib.import_module(f"meshipu.{name}")
-    if name not in _HOMES:
+        value = importlib.import_module(f"meshipu.{name}")
+    elif name in _HOMES:
+        value = getattr(importlib.import_module(_HOMES[name]), name)
+    else:
         raise AttributeError(f"module 'meshipu' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    # Whichever name has brought `tf.estimator` back, it is corrected before a program can use it.
+    if "tensorflow.compat.v1.estimator" in sys.modules:
+        importlib.import_module("meshipu.estimator")
+    return value
 
 
 def __dir__() -> list[str]:

@@ -123,7 +123,7 @@ REROUTES = (
     Reroute(
         "cross_replica_sum",
         "CrossShardOptimizer calls it, and only a TPU has its kernel.",
-        tpu.sum_over_one_replica,
+        tpu.sum_off_the_tpu,
     ),
     Reroute(
         "tf.summary.scalar",

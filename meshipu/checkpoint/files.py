@@ -61,6 +61,11 @@ class Checkpoint:
         return str(self.prefix)
 
 
+def is_local(path: PathLike) -> bool:
+    """Whether `local_path` accepts it."""
+    return not re.search(r"^\w+://|[*?\[]", os.fsdecode(path))
+
+
 def local_path(path: PathLike) -> Path:
     """Refuses a path on which locks, renames or TensorFlow's own reader would not work."""
     text = os.fsdecode(path)

@@ -1,12 +1,15 @@
-"""One trainer to a folder."""
+"""One trainer to a folder, and no deleting of a checkpoint that is being read."""
 
+import contextlib
 import fcntl
 import os
 import socket
+import weakref
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 from meshipu.checkpoint.errors import CheckpointError, writing
+from meshipu.checkpoint.files import Checkpoint
 
 LOCK_FILE = "trainer.lock"
 
@@ -36,3 +39,37 @@ def lock_folder(folder: Path) -> IO[bytes]:
             file.close()
             raise
     return file
+
+
+class Hold:
+    """A shared lock on a checkpoint's index, until it is closed or no longer referred to.
+
+    It needs no right to write. Where there is nothing to lock, it holds nothing.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.path, files = str(checkpoint), contextlib.ExitStack()
+        self.close = weakref.finalize(self, files.close)
+        with contextlib.suppress(OSError):
+            fcntl.flock(files.enter_context(checkpoint.index.open("rb")), fcntl.LOCK_SH)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def mark_unless_held(checkpoint: Checkpoint) -> bool:
+    """Marks a checkpoint for deleting. A reader that comes later sees the marker."""
+    with contextlib.ExitStack() as files:
+        try:
+            # NFS grants an exclusive lock only on a file that is open for writing.
+            index = files.enter_context(checkpoint.index.open("r+b"))
+            fcntl.flock(index, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        except FileNotFoundError:
+            pass
+        checkpoint.marker.touch()
+    return True

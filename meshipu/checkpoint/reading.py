@@ -1,11 +1,12 @@
 """Finds, lists and checks checkpoints. Nothing here changes a file."""
 
+import contextlib
 import functools
 import logging
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.errors import CheckpointError, summarize
 from meshipu.checkpoint.files import Checkpoint, PathLike, list_checkpoints, list_run, local_path
+from meshipu.checkpoint.lock import Hold
 from meshipu.checkpoint.record import Record, from_json
 from meshipu.compat.savers import slice_keys
 
@@ -67,16 +69,8 @@ def find(path: PathLike) -> str:
         path: A model folder, for its newest intact checkpoint; one checkpoint's prefix or any
             of its files; or a SavedModel.
     """
-    checkpoints = _checkpoints_at(path)
-    if local_path(path).is_dir():
-        return str(_newest_intact(list_run(local_path(path)) or checkpoints))
-    [checkpoint] = checkpoints
-    if problem := check(checkpoint).problem:
-        others = reversed(list_checkpoints(checkpoint.prefix.parent))
-        intact = next((other for other in others if not check(other).problem), None)
-        offer = f"The newest intact one is '{intact}'." if intact else "No other is intact."
-        raise CheckpointError(f"Checkpoint '{checkpoint}' is damaged: {problem}. {offer}")
-    return str(checkpoint)
+    with hold(path) as held:
+        return held.path
 
 
 def latest(folder: PathLike) -> str | None:
@@ -85,18 +79,32 @@ def latest(folder: PathLike) -> str | None:
     Raises:
         CheckpointError: There are checkpoints, and all are damaged.
     """
-    checkpoints = list_run(local_path(folder))
-    return str(_newest_intact(checkpoints)) if checkpoints else None
+    return find(folder) if list_run(local_path(folder)) else None
+
+
+def hold(path: PathLike) -> Hold:
+    """Finds a checkpoint as `find` does, and keeps a trainer from deleting it for now."""
+    while True:
+        checkpoints = _checkpoints_at(path)
+        with contextlib.suppress(_Dropped):
+            if local_path(path).is_dir():
+                return _newest_intact(list_run(local_path(path)) or checkpoints)
+            return _if_intact(*checkpoints)
 
 
 def read_record(path: PathLike) -> Record | None:
     """Returns the record of `find(path)`, or None if meshipu has had no part in that run."""
-    return _record_or_heir(Checkpoint(Path(find(path))))
+    with hold(path) as held:
+        return _record_or_heir(Checkpoint(Path(held.path)))
 
 
 def inspect(path: PathLike) -> Contents:
     """Describes the checkpoint `find(path)`."""
-    checkpoint = Checkpoint(Path(find(path)))
+    with hold(path) as held:
+        return _contents(Checkpoint(Path(held.path)))
+
+
+def _contents(checkpoint: Checkpoint) -> Contents:
     record = _record_or_heir(checkpoint)
     dimensions = record.dimensions if record else {}
     reader = tf.train.NewCheckpointReader(str(checkpoint))
@@ -112,7 +120,11 @@ def inspect(path: PathLike) -> Contents:
 
 def verify(path: PathLike) -> list[Verdict]:
     """Reads every byte of every checkpoint at `path`, oldest first."""
-    return [_read_through(checkpoint) for checkpoint in _checkpoints_at(path)]
+    verdicts = []
+    for checkpoint in _checkpoints_at(path):
+        with contextlib.suppress(_Dropped), _hold(checkpoint):
+            verdicts.append(_read_through(checkpoint))
+    return verdicts or verify(path)
 
 
 def check(checkpoint: Checkpoint) -> Verdict:
@@ -158,15 +170,38 @@ def _checkpoints_at(path: PathLike) -> list[Checkpoint]:
     raise CheckpointError(f"There is no folder or checkpoint '{place}'.{nearby}")
 
 
-def _newest_intact(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+class _Dropped(Exception):
+    """A trainer has deleted a checkpoint since its folder was listed."""
+
+
+def _hold(checkpoint: Checkpoint) -> Hold:
+    held = Hold(checkpoint)
+    # The marker is the first file to come and the last to go.
+    if checkpoint.marker.exists() or not checkpoint.files():
+        raise _Dropped
+    return held
+
+
+def _if_intact(checkpoint: Checkpoint) -> Hold:
+    held = _hold(checkpoint)
+    if problem := check(checkpoint).problem:
+        others = reversed(list_checkpoints(checkpoint.prefix.parent))
+        intact = next((other for other in others if not check(other).problem), None)
+        offer = f"The newest intact one is '{intact}'." if intact else "No other is intact."
+        raise CheckpointError(f"Checkpoint '{checkpoint}' is damaged: {problem}. {offer}")
+    return held
+
+
+def _newest_intact(checkpoints: Sequence[Checkpoint]) -> Hold:
     problems: dict[Checkpoint, str] = {}
     for checkpoint in reversed(checkpoints):
+        held = _hold(checkpoint)
         if problem := check(checkpoint).problem:
             problems[checkpoint] = problem
             continue
         for damaged, problem in problems.items():
             _warn_once(damaged, _stamp(damaged), problem, checkpoint)
-        return checkpoint
+        return held
     listed = "".join(f"\n  - {problem}" for problem in problems.values())
     raise CheckpointError(
         f"Every checkpoint in '{checkpoints[0].prefix.parent}' is damaged. Restore the files from "
@@ -188,9 +223,7 @@ def _record_or_heir(checkpoint: Checkpoint) -> Record | None:
     for older in reversed(list_run(checkpoint.prefix.parent)):
         if (older.step or 0) < step and not check(older).problem and (record := _record_of(older)):
             _warn_of_heir(checkpoint, older)
-            return replace(
-                record, step=step, data_position=record.data_position + step - record.step
-            )
+            return record.moved_to(step)
     return None
 
 

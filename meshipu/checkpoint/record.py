@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from meshipu.checkpoint.errors import CheckpointError
+from meshipu.checkpoint.retention import Retention
 
 FORMAT = "meshipu.checkpoint"
 VERSION = 1
@@ -20,7 +21,27 @@ _TYPES: dict[str, Any] = {
     "batch_size": int | None,
     "features": dict | None,
     "dimensions": dict,
+    "data_seed": int | None,
+    "bookmark": dict | None,
+    "pipelines": list | None,
+    "draws": int | None,
+    "retention": dict | None,
 }
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """Digests by which to know again the input that training has left unfinished.
+
+    Attributes:
+        first: Of the first batch.
+        last: Of the last batch taken, if that is known.
+        pipeline: Of the ops that make the batches. None if they come from a Python generator.
+    """
+
+    first: int
+    last: int | None
+    pipeline: str | None
 
 
 @dataclass(frozen=True)
@@ -30,7 +51,7 @@ class Record:
     Attributes:
         step: The global step.
         seed: The seed of the run.
-        data_position: The steps taken since the input last ran out.
+        data_position: The batches taken in this pass over the input.
         model: The name of the model function, for people to read.
         settings: Whatever the trainer was given to keep.
         mesh_shape: The mesh that wrote the checkpoint. Any other can read it.
@@ -39,6 +60,11 @@ class Record:
         features: The `dtype` and `shape` of one example, as a dict of those two, or a dict of
             such dicts under `named` when the features are a dict.
         dimensions: Each variable's dimension names.
+        data_seed: The seed of this pass over the input.
+        bookmark: Identifies the input, if `data_position` is not 0.
+        pipelines: Digests of the inputs that have been read with `data_seed`.
+        draws: The runs so far that have drawn from `tf.random`.
+        retention: Which checkpoints the run has been asked to keep.
     """
 
     step: int = 0
@@ -51,6 +77,23 @@ class Record:
     batch_size: int | None = None
     features: dict[str, Any] | None = None
     dimensions: dict[str, list[str]] = field(default_factory=dict)
+    # The trainer's own bookkeeping, which does not describe the model.
+    data_seed: int | None = field(default=None, compare=False)
+    bookmark: Bookmark | None = field(default=None, compare=False)
+    pipelines: list[str] = field(default_factory=list, compare=False)
+    draws: int | None = field(default=None, compare=False)
+    retention: Retention | None = field(default=None, compare=False)
+
+    def moved_to(self, step: int) -> "Record":
+        """The record that a later step would have had, at one batch a step."""
+        steps = step - self.step
+        return dataclasses.replace(
+            self,
+            step=step,
+            data_position=self.data_position + steps,
+            bookmark=self.bookmark and dataclasses.replace(self.bookmark, last=None),
+            draws=None if self.draws is None else self.draws + steps,
+        )
 
 
 def to_json(record: Record) -> str:
@@ -77,5 +120,13 @@ def from_json(text: str | bytes, source: str) -> Record:
     for name, kind in _TYPES.items():
         if not isinstance(content.get(name), kind):
             raise ValueError(f"its {name} is {content.get(name)!r}")
-    known = {each.name for each in dataclasses.fields(Record)}
-    return Record(**{name: value for name, value in content.items() if name in known})
+    for name, part in (("bookmark", Bookmark), ("retention", Retention)):
+        try:
+            content[name] = content.get(name) and _from_keys(part, content[name])
+        except TypeError:
+            raise ValueError(f"its {name} is {content[name]!r}") from None
+    return _from_keys(Record, content)
+
+
+def _from_keys(kind: Any, content: Any) -> Any:
+    return kind(**{x.name: content[x.name] for x in dataclasses.fields(kind) if x.name in content})

@@ -1,5 +1,6 @@
 """Loads a checkpoint into a graph: to resume, or to warm-start from its weights."""
 
+import functools
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -10,8 +11,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint import reading
 from meshipu.checkpoint.errors import CheckpointError
+from meshipu.checkpoint.files import is_local
+from meshipu.compat import savers
 from meshipu.compat.graphs import redirect
-from meshipu.compat.savers import SpreadingBuilder
 from meshipu.errors import suggest
 from meshipu.runtime.saveables import SLICEABLE, slice_spec
 from meshipu.runtime.variables import SlicedVariable
@@ -22,81 +24,100 @@ _RESUME_ADVICE = (
     "Use the model and optimizer that wrote it. To keep only its weights, as for another "
     "optimizer, train in a new folder and warm-start from this one."
 )
+_VARIABLE = tf.compat.v2.Variable | SlicedVariable
+_REMAP = "LoadAndRemapMatrix"  # Reads a table whose rows follow another vocabulary.
+_STATISTICS = r"(.*/)?moving_(mean|variance):"
 _WARM_START_ADVICE = (
     "To rename variables or load only some, pass tf.estimator.WarmStartSettings as warm_start_from."
 )
 
 
 class CheckedSaver(tf.train.Saver):
-    """A stock saver whose `restore` names damage, lists every mismatch and casts dtypes.
-
-    Each process writes and reads the slices that it holds.
+    """A saver of all variables, through which each process writes and reads its own slices.
 
     Args:
-        training: Whether to warn of stored variables that later checkpoints will lack.
+        training: As for `check_restores`.
         **options: A stock saver's.
     """
 
     def __init__(self, training: bool = False, **options: Any) -> None:
-        options["builder"] = SpreadingBuilder()
+        options["builder"] = savers.SpreadingBuilder()
         super().__init__(sharded=True, defer_build=True, save_relative_paths=True, **options)
-        self._training = training
+        self.restore = functools.partial(_restore, self, training)
 
-    def restore(self, sess: tf.Session, save_path: str) -> None:
-        self.build()  # An export restores without a scaffold to do this.
-        path = reading.find(save_path)
-        reader = tf.train.NewCheckpointReader(path)
-        variables = sess.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-        named = {v.op.name: v for v in variables if not _is_partition(v)}
+
+def check_restores(saver: Any, training: bool = False) -> None:
+    """Makes a stock saver's `restore` name damage, list every mismatch and cast types.
+
+    Args:
+        saver: One that restores in a way of its own is left as it is.
+        training: Whether to warn of stored variables that later checkpoints will lack.
+    """
+    if savers.is_plain(saver):
+        saver.restore = functools.partial(_restore, saver, training)
+
+
+def _restore(saver: tf.train.Saver, training: bool, sess: tf.Session, save_path: str) -> None:
+    saver.build()  # An export restores without a scaffold to do this.
+    if not is_local(save_path):
+        tf.train.Saver.restore(saver, sess, save_path)
+        return
+    path = reading.find(save_path)
+    reader = tf.train.NewCheckpointReader(path)
+    dtypes, saved = reader.get_variable_to_dtype_map(), savers.saved_by(saver)
+    # The rest are TensorFlow's own partitioned variables, tables and iterators.
+    named = {name: x for name, x in saved.items() if isinstance(x, _VARIABLE)}
+    casts = {}
+    if savers.OBJECT_GRAPH not in dtypes:  # There, variables are not stored under their names.
         extra = _refuse_mismatch(path, named, {}, _RESUME_ADVICE)
-        extra = sorted(set(extra).difference(map(_name, variables)))
-        if extra and self._training:
+        extra = [name for name in extra if not name.startswith(tuple(saved.keys() - named.keys()))]
+        if extra and training:
             logger.warning(
                 "The model has no use for these in '%s', so later checkpoints will lack them: %s.",
                 *(path, ", ".join(extra)),
             )
-        dtypes = reader.get_variable_to_dtype_map()
         casts = {
             name: (dtypes[name], variable.dtype.base_dtype)
             for name, variable in named.items()
             if dtypes[name] != variable.dtype.base_dtype
         }
-        if not casts:
-            super().restore(sess, path)
-            return
-        _report_casts(path, casts)
-        for name, variable in named.items():
-            is_split = isinstance(variable, SlicedVariable) and len(variable.storage.copies) > 1
-            if is_split and dtypes[name].name in SLICEABLE:
-                _load_in_parts(variable, path, dtypes[name], sess)
-            else:
-                value = np.asarray(reader.get_tensor(name), variable.dtype.as_numpy_dtype)
-                variable.load(value, sess)
+    if not casts or len(named) < len(saved):
+        tf.train.Saver.restore(saver, sess, path)
+        return
+    _report_casts(path, casts)
+    for name, variable in named.items():
+        is_split = isinstance(variable, SlicedVariable) and len(variable.storage.copies) > 1
+        if is_split and dtypes[name].name in SLICEABLE:
+            _load_in_parts(variable, path, name, dtypes[name], sess)
+        else:
+            variable.load(np.asarray(reader.get_tensor(name), variable.dtype.as_numpy_dtype), sess)
 
 
-def _load_in_parts(variable: SlicedVariable, path: str, dtype: tf.DType, sess: tf.Session) -> None:
+def _load_in_parts(
+    variable: SlicedVariable, path: str, name: str, dtype: tf.DType, sess: tf.Session
+) -> None:
     """The session's graph is final and reads another type, so a new graph does the reading."""
     with tf.Graph().as_default(), tf.Session() as reader:
         spec, shape = tf.placeholder(tf.string), variable.shape.as_list()
         [part] = tf.raw_ops.RestoreV2(
-            prefix=path, tensor_names=[variable.op.name], shape_and_slices=spec, dtypes=[dtype]
+            prefix=path, tensor_names=[name], shape_and_slices=spec, dtypes=[dtype]
         )
         variable.load_parts(lambda *box: reader.run(part, {spec: [slice_spec(shape, *box)]}), sess)
 
 
-def warm_start(settings: Any) -> None:
+def warm_start(settings: Any, path: str) -> None:
     """Makes the variables of the current graph start from another checkpoint's values.
 
     Args:
         settings: A `WarmStartSettings`. Its default choice of variables, the trainable ones, is
             widened to the model's others, such as batch norm's, if the checkpoint has them.
+        path: The checkpoint that the settings lead to.
     """
-    path = reading.find(settings.ckpt_to_initialize_from)
     renames = settings.var_name_to_prev_var_name
     chosen = _chosen(settings.vars_to_warm_start, settings.var_name_to_vocab_info)
     if settings.vars_to_warm_start == ".*":
         stored = tf.train.NewCheckpointReader(path)
-        for variable in tf.model_variables():
+        for variable in [*tf.model_variables(), *tf.global_variables(_STATISTICS)]:
             if stored.has_tensor(renames.get(variable.op.name, variable.op.name)):
                 chosen[variable.op.name] = variable
     known = [variable.op.name for variable in tf.global_variables()]
@@ -105,7 +126,7 @@ def warm_start(settings: Any) -> None:
             f"vars_to_warm_start={settings.vars_to_warm_start!r} matches no variable. "
             f"The model has: {', '.join(known)}."
         )
-    for name in renames.keys() - chosen.keys():
+    for name in renames.keys() - map(_name, chosen.values()):
         raise CheckpointError(
             f"var_name_to_prev_var_name renames {name!r}, which is not among the variables to "
             f"warm-start.{suggest(name, chosen)} Its keys are the model's names."
@@ -119,7 +140,7 @@ def warm_start(settings: Any) -> None:
     tf.train.warm_start(path, list(chosen.values()), settings.var_name_to_vocab_info, renames)
     logger.info("Warm-starting %d variables from '%s'.", len(chosen), path)
     # An optimizer names each slot after its variable. Anything else left over is a surprise.
-    loaded = tuple(renames.get(name, name) for name in chosen)
+    loaded = tuple(renames.get(name, name) for name in map(_name, chosen.values()))
     unused = [name for name in unused if not name.startswith(loaded)]
     if unused and settings.vars_to_warm_start == ".*":
         logger.warning("The model has no use for these in '%s': %s.", path, ", ".join(unused))
@@ -127,15 +148,19 @@ def warm_start(settings: Any) -> None:
 
 def checkpoint_initializers(graph: tf.Graph) -> list[tf.Operation]:
     """Returns the reads that `init_from_checkpoint` and `warm_start` have added to `graph`."""
-    reads = [op for op in graph.get_operations() if op.type == "RestoreV2"]
-    return [op for op in reads if "checkpoint_initializer" in op.name and op.outputs[0].consumers()]
+    reads = [
+        op
+        for op in graph.get_operations()
+        if op.type == _REMAP or (op.type == "RestoreV2" and "checkpoint_initializer" in op.name)
+    ]
+    return [op for op in reads if op.outputs[0].consumers()]
 
 
 def cast_initializers(graph: tf.Graph) -> None:
     """Lets `init_from_checkpoint` and `warm_start` read a tensor that is stored in another type."""
     stored: dict[str, Mapping[str, tf.DType]] = {}
     casts: dict[str, dict[str, tuple[tf.DType, tf.DType]]] = {}
-    for read in checkpoint_initializers(graph):
+    for read in (op for op in checkpoint_initializers(graph) if op.type != _REMAP):
         path, name = (
             tf.compat.as_str(np.ravel(tf.get_static_value(x))[0]) for x in read.inputs[:2]
         )

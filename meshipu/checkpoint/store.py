@@ -13,6 +13,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from meshipu import durable
@@ -29,8 +30,9 @@ from meshipu.checkpoint.files import (
     local_path,
     read_state,
 )
-from meshipu.checkpoint.lock import lock_folder
+from meshipu.checkpoint.lock import lock_folder, mark_unless_held
 from meshipu.checkpoint.record import Record, to_json
+from meshipu.checkpoint.retention import DEFAULT_NEWEST, Retention
 
 logger = logging.getLogger("meshipu")
 
@@ -48,19 +50,18 @@ class Store:
 
     Args:
         folder: Created if need be.
-        keep: How many recent checkpoints to keep. None or 0 keeps all.
-        keep_every_hours: Also keep one checkpoint for each such span of training.
+        keep, keep_every_hours: The fields of a first `Retention`.
 
     Attributes:
         newest: The prefix of the newest checkpoint, which is intact; None in a fresh folder.
         resumed: What the newest checkpoint held when the folder was opened.
+        basename: New checkpoints are named this, and their step.
     """
 
     def __init__(
-        self, folder: PathLike, keep: int | None = 5, keep_every_hours: float = 10_000
+        self, folder: PathLike, keep: int | None = None, keep_every_hours: float | None = None
     ) -> None:
-        self.folder = local_path(folder)
-        self.retain(keep, keep_every_hours)
+        self.folder, self.basename = local_path(folder), BASENAME
         self._lock = lock_folder(self.folder)
         try:
             with writing("checkpoints", self.folder):
@@ -71,43 +72,96 @@ class Store:
         except BaseException:
             self.close()
             raise
+        self._found = list(self._recent)
+        self.retain(Retention(keep, keep_every_hours))
 
-    def retain(self, keep: int | None, keep_every_hours: float) -> None:
-        """Sets which checkpoints later saves keep."""
-        self._keep = keep
-        self._keep_every = keep_every_hours * 3600
-        self._next_kept_for_good = time.time() + self._keep_every
+    def retain(self, asked: Retention) -> None:
+        """Sets which checkpoints later saves keep. Where it is silent, the record holds."""
+        recorded = self.resumed and self.resumed.record and self.resumed.record.retention
+        self._retention = asked.over(recorded or Retention())
+        if self._retention.every_hours and not self._retention.since:
+            self._retention = replace(self._retention, since=time.time())
+        # Whoever wrote a folder that has no such record may have asked to keep everything.
+        self._spared = [] if recorded or asked.newest is not None else self._found
 
     def close(self) -> None:
         """Unlocks the folder."""
         self._lock.close()
 
-    def save(self, record: Record, write: Callable[[str], object]) -> None:
+    def save(self, record: Record, write: Callable[[str], object], changed: bool = False) -> None:
         """Adds the checkpoint for `record.step` wholly or not at all, then drops old ones.
-
-        A step that is already saved keeps its tensors, and gets the new record.
 
         Args:
             record: Goes beside the tensors.
             write: Writes the tensors under the prefix that it is given.
+            changed: Whether to replace the tensors of a step that is already saved. Otherwise
+                they only get the new record.
 
         Raises:
             NonFiniteError: A variable that was finite in the last checkpoint no longer is.
             CheckpointError: The files cannot be written.
         """
-        checkpoint = Checkpoint(self.folder / f"{BASENAME}-{record.step}")
+        checkpoint = Checkpoint(self.folder / f"{self.basename}-{record.step}")
         with writing(f"the checkpoint for step {record.step}", self.folder):
-            if checkpoint.index.exists() and not reading.check(checkpoint).problem:
-                durable.replace(checkpoint.record, to_json(record).encode())
-            else:
+            recent = [*(each for each in self._recent if each != checkpoint), checkpoint]
+            recent, surplus, retention = self._choose(recent)
+            record = replace(record, retention=retention)
+            if not checkpoint.index.exists() or reading.check(checkpoint).problem:
                 self._set_aside(checkpoint)
                 self._write(checkpoint, record, write)
-            self.newest = str(checkpoint)
-            self._recent = [*(each for each in self._recent if each != checkpoint), checkpoint]
-            self._drop_old()
+            elif changed:
+                self._rewrite(checkpoint, record, write)
+            else:
+                durable.replace(checkpoint.record, to_json(record).encode())
+            self.newest, self._retention = str(checkpoint), retention
+            # One that is being read stays listed, and goes at a later save.
+            self._recent = [each for each in surplus if not mark_unless_held(each)] + recent
+            self._write_state(self._recent)
+            self._sweep()
+
+    def _choose(
+        self, listed: Sequence[Checkpoint]
+    ) -> tuple[list[Checkpoint], list[Checkpoint], Retention]:
+        """Returns those that stay listed and those to delete. The others are kept for good."""
+        retention = self._retention
+        listed = [*(each for each in listed[:-1] if each not in self._spared), listed[-1]]
+        keep = DEFAULT_NEWEST if retention.newest is None else retention.newest
+        # A smaller number thins a folder by one checkpoint a save at most, in case it is a slip.
+        count = keep and max(keep, len(self._found) - len(self._spared))
+        surplus = []
+        for old in listed[:-count] if count else ():
+            written = old.index.stat().st_mtime if old.index.exists() else 0.0
+            hours, since = retention.every_hours, retention.since
+            if hours and since and written > since + hours * 3600:
+                retention = replace(retention, since=written)
+            elif old.prefix.name == f"{self.basename}-{old.step}":
+                surplus.append(old)
+        return listed[-count:], surplus, retention
+
+    def _rewrite(
+        self, checkpoint: Checkpoint, record: Record, write: Callable[[str], object]
+    ) -> None:
+        """The old files wait among those set aside, so that a kill loses neither version."""
+        before = reading.check(checkpoint)
+        place = self._move_aside(checkpoint.prefix.name, checkpoint.files())
+        try:
+            self._write(checkpoint, record, write, before)
+        except BaseException:
+            for file in place.iterdir():
+                file.rename(self.folder / file.name)
+            raise
+        finally:
+            if checkpoint.index.exists():
+                shutil.rmtree(place)
+                with contextlib.suppress(OSError):
+                    place.parent.rmdir()
 
     def _write(
-        self, checkpoint: Checkpoint, record: Record, write: Callable[[str], object]
+        self,
+        checkpoint: Checkpoint,
+        record: Record,
+        write: Callable[[str], object],
+        replaced: reading.Verdict | None = None,
     ) -> None:
         try:
             checkpoint.marker.touch()
@@ -116,7 +170,7 @@ class Store:
             checkpoint.record.write_text(to_json(record), encoding="utf-8")
             for path in (*checkpoint.files(), self.folder):
                 durable.sync(path)
-            self._accept(checkpoint)
+            self._accept(checkpoint, replaced)
             checkpoint.marker.unlink()
         except BaseException:
             with contextlib.suppress(OSError):
@@ -124,7 +178,7 @@ class Store:
             raise
         durable.sync(self.folder)
 
-    def _accept(self, checkpoint: Checkpoint) -> None:
+    def _accept(self, checkpoint: Checkpoint, replaced: reading.Verdict | None) -> None:
         """Reads a new checkpoint back, before it can displace an older one."""
         verdict = reading.check(checkpoint)
         if verdict.problem:
@@ -134,21 +188,9 @@ class Store:
             )
         if verdict.non_finite and self.newest:
             # A model may hold infinities on purpose, such as a mask. Those were there before.
-            before = reading.check(Checkpoint(Path(self.newest))).non_finite
+            before = (replaced or reading.check(Checkpoint(Path(self.newest)))).non_finite
             if turned := [name for name in verdict.non_finite if name not in before]:
                 raise diverged(f"{_some(turned)} became NaN or infinite", checkpoint.step, self)
-
-    def _drop_old(self) -> None:
-        # One at a time, so that resuming with a smaller `keep`, perhaps a default, loses nothing.
-        surplus = self._recent[: -self._keep][:1] if self._keep else []
-        self._recent = self._recent[len(surplus) :]
-        for old in surplus:
-            if old.index.exists() and old.index.stat().st_mtime > self._next_kept_for_good:
-                self._next_kept_for_good = old.index.stat().st_mtime + self._keep_every
-            elif old.has_our_name:
-                old.marker.touch()
-        self._write_state(self._recent)
-        self._sweep()
 
     def _sweep(self) -> None:
         for checkpoint in list_unfinished(self.folder):
@@ -169,7 +211,7 @@ class Store:
         """Makes the state file name the newest intact checkpoint. Returns those that it lists."""
         listed, state = read_state(self.folder), self.folder / STATE_FILE
         if not listed and state.is_file() and state.stat().st_size:
-            self._move_aside(STATE_FILE, [state])
+            _warn_of_damage(state, self._move_aside(STATE_FILE, [state]))
         if self.newest is None:
             if listed:
                 raise CheckpointError(
@@ -198,16 +240,16 @@ class Store:
 
     def _set_aside(self, checkpoint: Checkpoint) -> None:
         if files := checkpoint.files():
-            self._move_aside(checkpoint.prefix.name, files)
+            _warn_of_damage(checkpoint.prefix, self._move_aside(checkpoint.prefix.name, files))
 
-    def _move_aside(self, name: str, files: Sequence[Path]) -> None:
+    def _move_aside(self, name: str, files: Sequence[Path]) -> Path:
         base = self.folder / DAMAGED_FOLDER / name
         places = itertools.chain([base], (Path(f"{base}.{n}") for n in itertools.count(2)))
         place = next(place for place in places if not place.exists())
         place.mkdir(parents=True)
         for file in files:
             file.rename(place / file.name)
-        logger.warning("Moved the damaged '%s' into '%s'.", self.folder / name, place)
+        return place
 
     def _write_state(self, recent: Sequence[Checkpoint]) -> None:
         names = [json.dumps(each.prefix.name, ensure_ascii=False) for each in recent]
@@ -223,6 +265,10 @@ def diverged(what: str, step: int | None, store: Store | None = None) -> NonFini
         f"Training stopped at step {step}: {what}. That step was not saved.{kept} "
         "Lower the learning rate, or look for NaN in the input."
     )
+
+
+def _warn_of_damage(path: Path, place: Path) -> None:
+    logger.warning("Moved the damaged '%s' into '%s'.", path, place)
 
 
 def _some(names: Collection[str]) -> str:

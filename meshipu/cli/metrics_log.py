@@ -1,11 +1,18 @@
 """metrics.jsonl: one JSON object for each logged step, in order, however often a run resumes."""
 
+import contextlib
+import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
+from meshipu import durable
+from meshipu.cli.console import log
 from meshipu.errors import UserError
 
 FILE_NAME = "metrics.jsonl"
+
+_ROW_START = b'{"step": '
 
 
 class MetricsLog:
@@ -14,34 +21,41 @@ class MetricsLog:
     def __init__(self, model_dir: Path) -> None:
         self._path = model_dir / FILE_NAME
 
+    def make_way(self) -> None:
+        """For a new run: renames the file that something else has left here, if there is one."""
+        with self._writing():
+            if self._path.is_file() and self._path.stat().st_size:
+                names = (self._path.with_suffix(f".{n}.jsonl") for n in itertools.count(1))
+                kept = self._path.rename(next(name for name in names if not name.exists()))
+                log.warning("This run did not write %s, which is now %s.", self._path, kept.name)
+
     def rewind(self, step: int) -> None:
         """Drops the rows after `step`, which are about to be redone, and a half-written row."""
-        try:
-            with self._path.open("a+b") as file:
-                file.seek(0)
-                kept = 0
-                for line in file:
-                    if not line.endswith(b"\n") or _step_of(line) > step:
-                        break
-                    kept += len(line)
-                file.truncate(kept)
-        except OSError as error:
-            raise self._unwritable(error) from error
+        with self._writing():
+            self._path.touch()
+            lines = self._path.read_bytes().splitlines(keepends=True)
+            kept = [line.rstrip(b"\n") + b"\n" for line in lines if not _is_undone(line, step)]
+            if kept != lines:
+                durable.replace(self._path, b"".join(kept))
 
     def append(self, step: int, loss: float) -> None:
+        with self._writing(), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "loss": loss}) + "\n")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": step, "loss": loss}) + "\n")
+            yield
         except OSError as error:
-            raise self._unwritable(error) from error
-
-    def _unwritable(self, error: OSError) -> UserError:
-        return UserError(f"Cannot write {self._path}: {error.strerror}.")
+            raise UserError(f"Cannot write {self._path}: {error.strerror}.") from error
 
 
-def _step_of(line: bytes) -> int:
-    """A line that is not one of our rows counts as step 0, so that it stays."""
+def _is_undone(line: bytes, step: int) -> bool:
+    """A line that is not one of our rows stays, whatever step it names."""
     try:
-        return int(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):
-        return 0
+        row = json.loads(line)
+    except ValueError:
+        is_like_a_row = line[: len(_ROW_START)] == _ROW_START[: len(line)]
+        return is_like_a_row and not line.endswith(b"\n")
+    is_ours = isinstance(row, dict) and list(row) == ["step", "loss"]
+    return is_ours and isinstance(row["step"], int) and row["step"] > step

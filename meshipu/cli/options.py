@@ -79,7 +79,7 @@ def define_training(values: flags.FlagValues) -> None:
         ("train_steps", None, "The step to reach, counting those of earlier runs."),
         ("log_every", 20, "Steps between entries in metrics.jsonl and TensorBoard."),
         ("save_every", 500, "Steps between checkpoints. The last step is always saved."),
-        ("keep_checkpoints", 5, "How many of the newest checkpoints to keep."),
+        ("keep_checkpoints", None, "How many of the newest to keep. Default: the run's, or 5."),
     ):
         flags.DEFINE_integer(name, default, text, lower_bound=1, flag_values=values)
     text = "Write a trace of two early steps to the model directory, for Perfetto."

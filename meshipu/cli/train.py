@@ -37,7 +37,7 @@ def run(values: flags.FlagValues) -> int:
     folder = options.path(values, "model_dir") or _default_folder(wanted.model)
     options.check_model_dir(folder)
     warm_start = _warm_start(values)
-    job, settings, step = _plan(values, wanted, folder)
+    job, settings, step, is_new = _plan(values, wanted, folder)
     if wrong_rules:
         if not recipes.is_named(job.function):
             raise UserError(f"Model {job.name} has no named dimensions, so drop --layout.")
@@ -56,7 +56,7 @@ def run(values: flags.FlagValues) -> int:
         warm_start_from=warm_start,
         run_options={
             "save_checkpoints_steps": values.save_every,
-            "keep_checkpoint_max": values.keep_checkpoints,
+            **_retention(values),
             "log_step_count_steps": None,  # The progress bar says it.
             # Each host call ends on a multiple of this, which metrics.jsonl relies on.
             "save_summary_steps": values.log_every,
@@ -83,6 +83,8 @@ def run(values: flags.FlagValues) -> int:
             job.seed,
         )
         _keep_files(settings, folder)
+        if is_new:
+            MetricsLog(folder).make_way()
         _train(estimator, job, folder, step or 0, settings.train_steps, values)
     results = evaluate(job, estimator, [held_out])
     what = "Evaluated" if job.recipe.evaluate else f"On {len(held_out):,} held-out examples"
@@ -99,8 +101,8 @@ def _default_folder(model: str | None) -> Path:
 
 def _plan(
     values: flags.FlagValues, wanted: options.JobOptions, folder: Path
-) -> tuple[jobs.Job, Settings, int | None]:
-    """Returns the job, its settings, and the step that it resumes from, if it does."""
+) -> tuple[jobs.Job, Settings, int | None, bool]:
+    """Returns the job, its settings, any step that it resumes from, and whether it is a new run."""
     load_tensorflow()
     from meshipu import checkpoint
 
@@ -139,7 +141,7 @@ def _plan(
             )
         log.warning("The run goes on with other settings:%s", listed)
     step = (record.step if record else checkpoint.inspect(prefix).step) if prefix else None
-    return job, settings, step
+    return job, settings, step, stored is None
 
 
 def _inherited(source: Path | None, wanted: options.JobOptions) -> Settings | None:
@@ -148,9 +150,8 @@ def _inherited(source: Path | None, wanted: options.JobOptions) -> Settings | No
 
     if source is None:
         return None
-    prefix = checkpoint.find(source)
-    record = checkpoint.read_record(prefix)
-    theirs = Settings.from_json(record.settings, Path(prefix).parent) if record else None
+    found = checkpoint.inspect(source)
+    theirs = found.record and Settings.from_json(found.record.settings, Path(found.path).parent)
     if not (theirs and wanted.model and model_name(theirs.model) == model_name(wanted.model)):
         return None
     own: dict[str, Any] = dict.fromkeys(("data", "seed", "loss_scale", *options.PIPELINING))
@@ -194,6 +195,13 @@ def _warm_start(values: flags.FlagValues) -> Any:
 
     mend_imports()
     return tf.estimator.WarmStartSettings(str(source), pattern, var_name_to_prev_var_name=renames)
+
+
+def _retention(values: flags.FlagValues) -> dict[str, int]:
+    from meshipu.checkpoint.retention import Asked
+
+    count = values.keep_checkpoints
+    return {"keep_checkpoint_max": Asked(count)} if count else {}
 
 
 def _keep_files(settings: Settings, folder: Path) -> None:

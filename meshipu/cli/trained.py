@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -14,6 +14,9 @@ from meshipu.data import Examples
 from meshipu.errors import UserError
 from meshipu.plan.layout import Layout, Mesh
 
+if TYPE_CHECKING:
+    from meshipu.checkpoint.lock import Hold
+
 _SPLITS = ("held_out", "train", "all")
 
 
@@ -22,9 +25,13 @@ class Trained:
     """A checkpoint, and the job that can read it."""
 
     folder: Path
-    checkpoint: str
+    held: "Hold"  # A trainer in that folder cannot delete the checkpoint meanwhile.
     stored: Settings | None
     job: jobs.Job
+
+    @property
+    def checkpoint(self) -> str:
+        return self.held.path
 
 
 def define_examples(values: flags.FlagValues) -> None:
@@ -46,8 +53,10 @@ def load(values: flags.FlagValues) -> Trained:
 
     load_tensorflow()
     from meshipu import checkpoint
+    from meshipu.checkpoint.reading import hold
 
-    prefix = checkpoint.find(str(folder))
+    held = hold(folder)
+    prefix = held.path
     record = checkpoint.read_record(prefix)
     stored = Settings.from_json(record.settings, Path(prefix).parent) if record else None
     if stored is None and wanted.model is None:
@@ -66,7 +75,7 @@ def load(values: flags.FlagValues) -> Trained:
             micro_batches=wanted.micro_batches or stored.micro_batches,
         )
     log.info("Loaded model %s for %s.", job.source, prefix)
-    return Trained(Path(prefix).parent, prefix, stored, job)
+    return Trained(Path(prefix).parent, held, stored, job)
 
 
 def examples(trained: Trained, values: flags.FlagValues) -> list[Examples]:

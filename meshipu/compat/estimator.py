@@ -2,14 +2,23 @@
 
 import functools
 import logging
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 from tensorflow.python.training import training_util
 
 from meshipu.compat.imports import mend_imports
 
 mend_imports()
+
+# The base of the Estimators of both TensorFlow 1 and 2.
+Estimator = v1.estimator.Estimator
+# Its private methods that are corrected.
+EXPORT, CALL_MODEL_FN = "_export_all_saved_models", "_call_model_fn"
+WARM_START = "_maybe_warm_start"
 
 
 class OpenEstimator(tf.estimator.Estimator):
@@ -18,23 +27,67 @@ class OpenEstimator(tf.estimator.Estimator):
     def _assert_members_are_not_overridden(self) -> None:
         pass
 
+    def _create_global_step(self, graph: tf.Graph) -> Any:
+        """TensorFlow 1's default is a reference variable."""
+        with v1.variable_scope(v1.get_variable_scope(), use_resource=True):
+            return v1.train.create_global_step(graph)
 
-def listeners_of(hook: tf.compat.v1.train.CheckpointSaverHook) -> list[Any]:
-    """The hook's own list, to which `Estimator.train` appends its `saving_listeners`."""
-    return hook._listeners
+    def _call_input_fn(self, input_fn: Any, mode: str, input_context: Any = None) -> Any:
+        with tf.device("/cpu:0"):
+            return self._input(input_fn, mode)
+
+    def _input(self, input_fn: Any, mode: str) -> Any:
+        raise NotImplementedError
 
 
-def saver_hook_settings(hook: tf.compat.v1.train.CheckpointSaverHook) -> dict[str, Any]:
-    """Returns what a stock saver hook was told, as arguments of a RunConfig."""
-    settings = {"model_dir": hook._checkpoint_dir}
-    if hook._timer._every_steps:
-        settings["save_checkpoints_steps"] = hook._timer._every_steps
-    else:
-        settings["save_checkpoints_secs"] = hook._timer._every_secs
-    if hook._saver is not None:
-        settings["keep_checkpoint_max"] = hook._saver._max_to_keep or 0
-        settings["keep_checkpoint_every_n_hours"] = hook._saver._keep_checkpoint_every_n_hours
-    return settings
+def runs_elsewhere(estimator: Any) -> bool:
+    """Whether it trains on a TPU, under a distribution strategy or with parameter servers."""
+    on_tpu = getattr(getattr(estimator, "_ctx", None), "_use_tpu", False)
+    config = estimator._config
+    is_shared = config.num_ps_replicas or config.num_worker_replicas > 1
+    return bool(on_tpu or is_shared or config.train_distribute or config.eval_distribute)
+
+
+def create_global_step(estimator: Any) -> None:
+    """Also makes the read of it that stock hooks fetch beside a step."""
+    estimator._create_and_assert_global_step(v1.get_default_graph())
+    training_util._get_or_create_global_step_read()
+
+
+def open_input(estimator: Any, input_fn: Any, mode: str) -> tuple[tuple[Any, Any], list[Any]]:
+    """Returns an input function's features and labels, and the hooks that start its pipeline."""
+    features, labels, hooks = estimator._get_features_and_labels_from_input_fn(input_fn, mode)
+    return (features, labels), hooks
+
+
+def warm_start_of(estimator: Any) -> Any:
+    return estimator._warm_start_settings
+
+
+def with_signature_of(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
+    """Estimator reads a function's parameters to choose what to pass, and looks through this."""
+    return tf.__internal__.decorator.make_decorator(function, wrapper)
+
+
+class SaverHook(NamedTuple):
+    """What a stock CheckpointSaverHook was told."""
+
+    folder: str
+    basename: str
+    steps: int | None
+    seconds: float | None
+    saver: Any
+    listeners: list[Any]
+    saves_graph: bool
+
+    @classmethod
+    def of(cls, hook: Any) -> "SaverHook":
+        saver = hook._saver or (hook._scaffold and hook._scaffold.saver)
+        timer, basename = hook._timer, os.path.basename(hook._save_path)
+        when = timer._every_steps, timer._every_secs
+        return cls(
+            hook._checkpoint_dir, basename, *when, saver, hook._listeners, hook._save_graph_def
+        )
 
 
 def is_training_graph(graph: tf.Graph) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -78,6 +78,36 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str) -> Any:
             add_function(find_function(op.graph, name))
     name = op.name.rpartition("/")[2] or op.type
     return create_op(op.type, inputs, [x.dtype for x in op.outputs], attrs, name, device)
+
+
+def copy_ops(
+    ops: Sequence[Any], swaps: Mapping[str, Any], wanted: Sequence[Any], scope: str
+) -> list[Any]:
+    """Copies ops, with any loops among them, and returns the copies of some tensors.
+
+    A copy reads from outside `ops` what the original does, unless `swaps` has another tensor under
+    that name. It waits for nothing outside. Its random ops draw other numbers.
+    """
+    graph, names = tf.get_default_graph(), {op.name for op in ops}
+    outside = {x.name: x for op in ops for x in op.inputs if x.op.name not in names}
+    outside = {name: swaps.get(name, x) for name, x in outside.items()}
+    definition = tf.GraphDef(versions=graph.graph_def_versions, node=[op.node_def for op in ops])
+    for op, node in zip(ops, definition.node):
+        node.attr.pop("_class", None)
+        if "frame_name" in node.attr:
+            node.attr["frame_name"].s = f"{scope}/".encode() + node.attr["frame_name"].s
+        waits = [f"^{other.name}" for other in op.control_inputs if other.name in names]
+        node.input[:] = [*(x.name for x in op.inputs), *waits]
+    found = tf.import_graph_def(definition, outside, [op.name for op in ops], scope)
+    copies = dict(zip(ops, found or ()))
+    for op, copy in copies.items():
+        copy._set_control_flow_context(op._get_control_flow_context())
+        if has_seeds(copy) and is_in_control_flow(copy):
+            reseed(copy, serial_number(copy) << 16)
+    return [
+        copies[x.op].outputs[x.value_index] if x.op in copies else swaps.get(x.name, x)
+        for x in wanted
+    ]
 
 
 def set_device(op: Any, device: str) -> None:
@@ -170,6 +200,27 @@ def seed_if_unseeded(op: Any, first: int, second: int) -> None:
     if "seed2" in attrs and attrs["seed"].i == attrs["seed2"].i == 0:
         op._set_attr("seed", tf.AttrValue(i=first))
         op._set_attr("seed2", tf.AttrValue(i=second))
+
+
+def has_seeds(op: Any) -> bool:
+    """Whether `op` draws from a stream that starts anew in each session."""
+    return is_stateful(op) and any(attr.name == "seed2" for attr in op.op_def.attr)
+
+
+def initial_values(variable: Any) -> list[Any]:
+    """What was built to initialize a variable, whether or not it still does."""
+    names = "_initializer_op", "_initial_value", "_first_initial_value"
+    return [x for name in names if (x := getattr(variable, name, None)) is not None]
+
+
+def reseed(op: Any, offset: int) -> None:
+    """Moves a seeded random op to another stream."""
+    op._set_attr("seed2", tf.AttrValue(i=op.get_attr("seed2") + offset))
+
+
+def is_in_control_flow(op: Any) -> bool:
+    """Whether `op` is inside a loop or branch that is made of small ops."""
+    return op._get_control_flow_context() is not None
 
 
 def redirect(old: Any, new: Any) -> None:

@@ -11,15 +11,22 @@ from tensorflow.python.data.ops import iterator_ops
 _PREFIX, _STATE_FILE = "input.ckpt", "checkpoint_input"
 
 
-class CheckpointInputPipelineHook(tf.train.SessionRunHook):
-    """Saves the input's iterators as often as `estimator` saves its model, and restores them."""
+class CheckpointInputPipelineHook(tf.train.SessionRunHook, tf.train.CheckpointSaverListener):
+    """Saves the input's iterators whenever `estimator` saves its model, and restores them.
+
+    Where TensorFlow saves the model it is not told when, and keeps the same intervals itself.
+    """
 
     def __init__(self, estimator: Any, external_state_policy: str | None = None) -> None:
         self._config, self._folder = estimator.config, estimator.model_dir
+        self._graph = None
         policy = (external_state_policy or "fail").upper()
         self._policy = tf.data.experimental.ExternalStatePolicy[policy]
 
     def begin(self) -> None:
+        if self._graph is tf.get_default_graph():  # As a hook, and again as a listener.
+            return
+        self._graph = tf.get_default_graph()
         states = [
             iterator_ops._IteratorSaveable(handle, handle.name, self._policy)
             for handle in tf.get_collection(iterator_ops.GLOBAL_ITERATORS)
@@ -52,7 +59,12 @@ class CheckpointInputPipelineHook(tf.train.SessionRunHook):
             self._timer.update_last_triggered_step(step)
             self._save(run_context.session)
 
-    def end(self, session: Any) -> None:
+    def after_save(self, session: Any, global_step_value: int) -> None:
+        self._timer = None
+        if self._restored:
+            self._save(session)
+
+    def end(self, session: Any, global_step_value: int | None = None) -> None:
         if self._restored:
             self._save(session)
 

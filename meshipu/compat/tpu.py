@@ -1,8 +1,10 @@
 """The TPU classes that programs use, and how to tell whether a program means a real TPU."""
 
+import contextlib
+import contextvars
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -15,6 +17,7 @@ from meshipu.compat.patching import Undo, replace, together
 mend_imports()
 
 _LOG = logging.getLogger("meshipu")
+_summing = contextvars.ContextVar[Callable[..., Any] | None]("summing", default=None)
 
 Resolver = tf.distribute.cluster_resolver.TPUClusterResolver
 
@@ -66,14 +69,35 @@ def is_in_use(device_assignment: Any = None) -> bool:
     return real or tpu_function.get_tpu_context().number_of_shards is not None
 
 
-def sum_over_one_replica() -> Undo:
-    stock = tpu_ops.cross_replica_sum
+@contextlib.contextmanager
+def summing_by(function: Callable[..., Any], shards: int | None = None) -> Iterator[None]:
+    """Has `cross_replica_sum` call `function`, and a CrossShardOptimizer count `shards`."""
+    before = _summing.set(function)
+    try:
+        with tpu_function.tpu_shard_context(shards) if shards else contextlib.nullcontext():
+            yield
+    finally:
+        _summing.reset(before)
+
+
+def sum_off_the_tpu() -> Undo:
+    """Outside `summing_by` there is one replica."""
+    stock, stock_gradients = tpu_ops.cross_replica_sum, tf.tpu.CrossShardOptimizer.compute_gradients
 
     def cross_replica_sum(x: Any, group_assignment: Any = None, name: str | None = None) -> Any:
+        if function := _summing.get():
+            return function(x, group_assignment, name)
         return stock(x, group_assignment, name) if is_in_use() else tf.identity(x, name)
 
+    def compute_gradients(*args: Any, **kwargs: Any) -> Any:
+        # It would take the number of shards for 1, and sum only afterwards.
+        if (function := _summing.get()) and not is_in_use():
+            function()
+        return stock_gradients(*args, **kwargs)
+
     return together(
-        *(replace(x, "cross_replica_sum", cross_replica_sum) for x in (tpu_ops, tf.tpu))
+        *(replace(x, "cross_replica_sum", cross_replica_sum) for x in (tpu_ops, tf.tpu)),
+        replace(tf.tpu.CrossShardOptimizer, "compute_gradients", compute_gradients),
     )
 
 
@@ -84,14 +108,16 @@ class OpenTPUEstimator(tf.estimator.tpu.TPUEstimator):
         pass
 
 
-def with_signature_of(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
-    """Estimator reads a function's parameters to choose what to pass, and looks through this."""
-    return tf.compat.v2.__internal__.decorator.make_decorator(function, wrapper)
-
-
 def host_call_ops(hooks: Iterable[Any]) -> list[Any]:
     """What the hook that `TPUEstimatorSpec` makes of its `host_call` would fetch."""
     return [hook._tensors for hook in hooks if type(hook).__name__ == "_OutfeedHostCallHook"]
+
+
+def summary_writers_hook() -> Any:
+    """Opens the graph's `tf.summary` writers, and flushes them at the end."""
+    from tensorflow_estimator.python.estimator.tpu import tpu_estimator
+
+    return tpu_estimator._OutfeedHostCallHook([])
 
 
 def last_steps(hooks: Iterable[Any]) -> list[int]:

@@ -47,6 +47,9 @@ class VariableProtocol(trackable.Trackable):
 
     _save_slice_info = None
 
+    def _get_save_slice_info(self) -> None:
+        """A warm start with a vocabulary asks which partition of a larger variable this is."""
+
     @property
     def op(self) -> Any:
         return self.handle.op
@@ -107,9 +110,9 @@ def new_handles(names: Sequence[str], devices: Sequence[str], shape: Any, dtype:
     return handles
 
 
-def named_handle(name: str, dtype: Any) -> Any:
-    """A handle to the scalar variable of this name, which no collection or checkpoint knows."""
-    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=[], shared_name=name)
+def named_handle(name: str, dtype: Any, shape: Sequence[int] = ()) -> Any:
+    """A handle to the variable of this name, which no collection or checkpoint knows."""
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name)
 
 
 def read_missing(message: str) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu import checkpoint
 from meshipu.checkpoint.files import PathLike
+from meshipu.checkpoint.retention import Asked
 from meshipu.estimator.model import Model
 from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.safe import SafeEstimator
@@ -29,6 +29,8 @@ def run_config(mesh_shape: Pairs = None, **arguments: Any) -> Any:
         session.MergeFrom(given)
     if arguments.get("model_dir") is not None:
         arguments["model_dir"] = os.fsdecode(arguments["model_dir"])
+    if arguments.get("keep_checkpoint_max"):
+        arguments["keep_checkpoint_max"] = Asked(arguments["keep_checkpoint_max"])
     # A mesh's graph is large, and nothing reads it back.
     arguments.setdefault("checkpoint_save_graph_def", False)
     kind = tf.estimator.tpu.RunConfig if "tpu_config" in arguments else tf.estimator.RunConfig
@@ -104,4 +106,4 @@ class Estimator(SafeEstimator):
 
     def predictor(self, checkpoint_path: PathLike | None = None) -> Predictor:
         """Returns a function from features to predictions that keeps the model loaded."""
-        return Predictor(self, checkpoint.find(checkpoint_path or self.model_dir))
+        return Predictor(self, checkpoint_path or self.model_dir)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.checkpoint.files import PathLike
 from meshipu.checkpoint.store import Store
 from meshipu.cluster.processes import ECHO_SECONDS
 from meshipu.runtime import servers
@@ -28,19 +29,17 @@ _starting = _Starting()
 
 
 class Guard:
-    """Locks and repairs `config.model_dir`, and notes signals once `watch_signals` is called.
+    """Locks and repairs a model folder, and notes signals once `watch_signals` is called.
 
     Attributes:
-        store: The folder, or None if there is no config.
+        store: The folder, if one was given.
         signal: The signal that has asked the run to stop.
     """
 
-    def __init__(self, config: Any = None) -> None:
+    def __init__(self, folder: PathLike | None = None) -> None:
         if _starting.guard:
             _starting.guard.close()
-        self.store = config and Store(
-            config.model_dir, config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours
-        )
+        self.store: Any = folder and Store(folder)
         self.signal: signal.Signals | None = None
         self._handlers: dict[signal.Signals, Any] = {}
         if self.store:
@@ -51,9 +50,9 @@ class Guard:
                 raise
 
     @classmethod
-    def for_hook(cls, config: Any = None) -> Self:
+    def for_hook(cls, folder: PathLike | None = None) -> Self:
         """Makes a guard that `close_with` or the next run closes, since no caller can."""
-        guard = _starting.guard = cls(config)
+        guard = _starting.guard = cls(folder)
         return guard
 
     def close_with(self, session: tf.Session) -> None:

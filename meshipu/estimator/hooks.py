@@ -5,12 +5,12 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.files import PathLike, local_path
-from meshipu.checkpoint.restoring import cast_initializers
+from meshipu.checkpoint.restoring import cast_initializers, checkpoint_initializers
 from meshipu.checkpoint.store import diverged
 from meshipu.compat.estimator import is_training_graph
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.run import Run
-from meshipu.estimator.untrained import refuse_untrained
+from meshipu.estimator.untrained import untrained
 
 
 class LoweringHook(tf.train.SessionRunHook):
@@ -29,38 +29,39 @@ class LoweringHook(tf.train.SessionRunHook):
 
 
 class RestoreHook(LoweringHook):
-    """Stands where `mtf.MtfRestoreHook` would. There is nothing to copy, so it makes runs safe.
+    """Stands where `mtf.MtfRestoreHook` would. There is nothing to copy.
 
-    It orders a hand-made step increment after the updates, checks the session's devices, lets
-    warm starts cast, refuses to evaluate untrained weights, and has SIGINT and SIGTERM end
-    training in the usual way, with a save.
+    It orders a hand-made step increment after the updates, checks the session's devices, and lets
+    warm starts cast. In a session that no Estimator watches over, it also refuses to evaluate
+    untrained weights, and has SIGINT and SIGTERM end training in the usual way, with a save.
 
     Args:
         lowering: A `meshipu.Lowering`.
-        model_dir: If given, training locks and repairs this folder before it restores.
+        model_dir: Training in such a session locks and repairs this folder before it restores.
     """
 
     def __init__(self, lowering: Any, model_dir: PathLike | None = None) -> None:
         super().__init__(lowering)
-        self._config = model_dir and tf.estimator.RunConfig(str(local_path(model_dir)))
+        self._folder = model_dir and local_path(model_dir)
         self._guard: Guard | None = None
         self._fresh: tf.Tensor | None = None
 
     def begin(self) -> None:
         super().begin()
         graph, run = tf.get_default_graph(), Run.current()
-        if run.managed:
+        if run.estimator:
             return
         if is_training_graph(graph):
-            if run.guard is None or (self._config and not run.guard.store):
-                self._guard = run.guard = Guard.for_hook(self._config)
+            if run.guard is None or (self._folder and not run.guard.store):
+                self._guard = run.guard = Guard.for_hook(self._folder or None)
         elif graph.get_collection(tf.GraphKeys.EVAL_STEP):
             self._fresh = _flag_initialization()
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         super().after_create_session(session, coord)
-        if self._fresh is not None and session.run(self._fresh):
-            refuse_untrained(session.graph, "in the Estimator's model_dir")
+        is_fresh = self._fresh is not None and session.run(self._fresh)
+        if is_fresh and not checkpoint_initializers(session.graph):
+            raise untrained("in the Estimator's model_dir")
         if self._guard:
             self._guard.close_with(session)
 
@@ -84,7 +85,7 @@ class SaverListener(tf.train.CheckpointSaverListener):
 
     def begin(self) -> None:
         self._lowering.copy_masters_to_slices()
-        if not Run.current().managed:
+        if not Run.current().estimator:
             self._finite = {
                 variable.op.name: tf.reduce_all(tf.is_finite(variable))
                 for variable in tf.trainable_variables()

@@ -3,15 +3,13 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.estimator.events import EventFile
 from meshipu.estimator.run import Run
-
-logger = logging.getLogger("meshipu")
 
 # Long enough to hide the cost of a call, and short enough to answer Ctrl-C.
 _CALL_SECONDS = 0.5
@@ -34,20 +32,31 @@ class Progress(NamedTuple):
     seconds: float
 
 
+class Request(NamedTuple):
+    """The arguments of one call of `train`."""
+
+    input_fn: Callable[..., Any]
+    hooks: Sequence[tf.train.SessionRunHook]
+    steps: int | None
+    max_steps: int | None
+    listeners: Sequence[tf.train.CheckpointSaverListener]
+    on_progress: Callable[[Progress], object] | None
+
+
 class Pacer(tf.train.SessionRunHook):
-    """Stops training at `last_step`, writes summaries, logs, and calls `on_progress`."""
+    """Stops training at its last step, writes summaries, logs, and calls `on_progress`."""
 
     def __init__(
         self,
         config: Any,
         spec: tf.estimator.EstimatorSpec,
-        last_step: int | None,
+        run: Run,
+        request: Request,
         events: EventFile,
-        on_progress: Callable[[Progress], object] | None,
+        logger: logging.Logger,
     ) -> None:
-        self._config, self._spec, self._last_step = config, spec, last_step
-        self._events, self._on_progress = events, on_progress
-        self._run = Run.current()
+        self._config, self._spec, self._run, self._request = config, spec, run, request
+        self._events, self._logger = events, logger
         self._limit = self._run.steps_per_run or 1
 
     def begin(self) -> None:
@@ -56,16 +65,24 @@ class Pacer(tf.train.SessionRunHook):
             tf.summary.scalar("loss", self._spec.loss)
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
-        self._step = int(session.run(self._global_step))
+        self._step = self._summarized = int(session.run(self._global_step))
+        # A warm start may have set the step, so only now is the last one known.
+        steps = self._request.steps
+        self._last_step = self._step + steps if steps else self._request.max_steps
         # Tells TensorBoard to drop what a killed run wrote beyond its last checkpoint.
         self._events.add(session_log={"status": "START"}, step=self._step + 1)
+
+    @property
+    def is_done(self) -> bool:
+        return self._last_step is not None and self._step >= self._last_step
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         if self._run.steps is not None:
             self._run.next_steps = self._steps_to_take()
         steps = self._run.next_steps
         fetches = {"loss": self._spec.loss}
-        if self._is_due(self._config.save_summary_steps, self._step, self._step + steps):
+        # Since the last summary, because another hook may take steps of its own.
+        if self._is_due(self._config.save_summary_steps, self._summarized, self._step + steps):
             fetches["summary"] = self._spec.scaffold.summary_op
         self._started = time.perf_counter()
         feeds = None if self._run.steps is None else {self._run.steps: steps}
@@ -80,7 +97,7 @@ class Pacer(tf.train.SessionRunHook):
         rate = progress.steps / seconds
         if self._run.steps_per_run is None:
             self._limit = min(max(1, int(rate * _CALL_SECONDS)), _MOST_STEPS)
-        if self._last_step is not None and self._step >= self._last_step:
+        if self.is_done:
             run_context.request_stop()
         if not math.isfinite(progress.loss):  # The checkpoint hook is about to stop the run.
             return
@@ -88,17 +105,19 @@ class Pacer(tf.train.SessionRunHook):
             summary = tf.Summary.FromString(run_values.results["summary"])
             summary.value.add(tag="global_step/sec", simple_value=rate)
             self._events.add(summary=summary, step=self._step)
+            self._summarized = self._step
         if self._is_due(self._config.log_step_count_steps, before, self._step):
-            logger.info("Step %d: loss %.6g, %.3g steps a second.", self._step, progress.loss, rate)
-        if self._on_progress:
-            self._on_progress(progress)
+            text = "Step %d: loss %.6g, %.3g steps a second."
+            self._logger.info(text, self._step, progress.loss, rate)
+        if self._request.on_progress:
+            self._request.on_progress(progress)
 
     def _steps_to_take(self) -> int:
         config = self._config
         periods = (
             config.log_step_count_steps,
             config.save_summary_steps,
-            config.save_checkpoints_steps,
+            self._run.save_every,
             self._run.period,
         )
         gaps = [period - self._step % period for period in periods if period]

@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
+from meshipu.checkpoint.files import PathLike
+from meshipu.checkpoint.reading import hold
 from meshipu.errors import UserError, suggest
 from meshipu.estimator import features as feature_records
 from meshipu.estimator.run import Run
@@ -22,9 +24,10 @@ class Predictor:
     calls may have any number of examples, and only run it.
     """
 
-    def __init__(self, estimator: tf.estimator.Estimator, checkpoint_path: str) -> None:
-        self._estimator, self._path = estimator, checkpoint_path
-        record = checkpoint.read_record(checkpoint_path)
+    def __init__(self, estimator: tf.estimator.Estimator, source: PathLike) -> None:
+        self._estimator, self._held = estimator, hold(source)
+        self._path = self._held.path
+        record = checkpoint.read_record(self._path)
         trained = (record and record.features) or {}
         self._trained = trained.get("named", {_BARE: trained} if trained else {})
         self._session: tf.train.SingularMonitoredSession | None = None
@@ -63,6 +66,7 @@ class Predictor:
             if self._session is not None:
                 self._session.close()
             self._session, self._closed = None, True
+            self._held.close()
 
     def __enter__(self) -> Self:
         return self
@@ -92,7 +96,7 @@ class Predictor:
         config = self._estimator.config
         with tf.Graph().as_default():
             run = Run.current()
-            run.keep_mesh, run.checkpoint_path = True, self._path
+            run.estimator, run.keep_mesh, run.checkpoint_path = self._estimator, True, self._path
             tf.train.create_global_step()
             named = {
                 name: {"dtype": tf.as_dtype(x.dtype).name, "shape": x.shape[1:]}
@@ -116,6 +120,7 @@ class Predictor:
                         f"each in training was {_shapes(self._trained)}."
                     )
                 raise
+        self._held.close()
         self._raw_session = self._session.raw_session()
         self._predictions, self._size = spec.predictions, run.details["batch_size"]
 

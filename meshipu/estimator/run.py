@@ -6,8 +6,12 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
+from meshipu.checkpoint.files import is_local
+from meshipu.checkpoint.lock import Hold
 from meshipu.errors import UserError
 from meshipu.estimator.guard import Guard
+from meshipu.estimator.noise import drawing_ops
+from meshipu.estimator.position import Position
 
 # A collection whose key is not a string stays out of exported graphs.
 _KEY = ("meshipu_run",)
@@ -18,31 +22,33 @@ class Run:
     """The one such object of a graph.
 
     Attributes:
-        managed: A SafeEstimator runs the graph, and sees to the checkpoints itself.
+        estimator: The Estimator that runs the graph, if its checkpoints are in our care.
         steps_per_run: The most steps that one host call may take; None for no fixed limit.
         steps: Once the model function has asked for it, the length of its on-device loop.
         next_steps: How many steps the coming host call is to take.
         period: If set, a host call also ends on each multiple of this step.
-        position: If known, the steps' worth of input that training is to skip.
-        loop_reads_input: The on-device loop skips and reads the input for itself.
-        input_ended: That loop has found too little input for another step.
+        save_every: The steps between checkpoints, if they go by steps.
+        position: Training's place in its input.
+        is_export: The graph is going into a SavedModel.
         keep_mesh: The inputs are placeholders, but this is not an export.
         checkpoint_path: The checkpoint that will be restored, if it is known.
         guard: The training run's hold on its folder and on signals.
+        holds: Keep a trainer from deleting the checkpoints that a warm start is going to read.
         details: Fields of the checkpoint's record that only the model function knows.
     """
 
-    managed: bool = False
+    estimator: Any = None
     steps_per_run: int | None = 1
     steps: tf.Tensor | None = None
     next_steps: int = 1
     period: int | None = None
-    position: int | None = None
-    loop_reads_input: bool = False
-    input_ended: bool = False
+    save_every: int | None = None
+    position: Position | None = None
+    is_export: bool = False
     keep_mesh: bool = False
     checkpoint_path: str | None = None
     guard: Guard | None = None
+    holds: list[Hold] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -59,6 +65,8 @@ class Run:
         """
         if self.steps_per_run == 1:
             return None
+        if self.position and not self.position.in_loop and drawing_ops():
+            return None  # In a loop they would draw other numbers after a resume.
         if summaries := tf.get_collection(tf.GraphKeys.SUMMARIES):
             # Fetched beside the loop, a summary of the input would take a batch away from it.
             if self.steps_per_run is None:
@@ -74,5 +82,7 @@ class Run:
 
 def recorded(model_dir: str, checkpoint_path: str | None = None) -> checkpoint.Record:
     """Returns the record of a checkpoint, the folder's newest by default, or else a blank one."""
-    path = checkpoint_path or checkpoint.latest(model_dir)
-    return (checkpoint.read_record(path) if path else None) or checkpoint.Record()
+    if not is_local(checkpoint_path or model_dir):
+        return checkpoint.Record()
+    source = checkpoint_path or (checkpoint.latest(model_dir) and model_dir)
+    return (checkpoint.read_record(source) if source else None) or checkpoint.Record()

@@ -1,161 +1,210 @@
-"""The hook that saves a training run, and resumes its input."""
+"""The hook that saves a training run, as its config and its own saver hooks ask."""
 
 import dataclasses
 import logging
 import os
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
 from meshipu.checkpoint.errors import writing
+from meshipu.checkpoint.files import BASENAME
+from meshipu.checkpoint.restoring import CheckedSaver, check_restores
+from meshipu.checkpoint.retention import Retention
 from meshipu.checkpoint.store import diverged
-from meshipu.compat.estimator import listeners_of, saver_hook_settings
+from meshipu.compat import savers
+from meshipu.compat.estimator import SaverHook
 from meshipu.errors import UserError
 from meshipu.estimator.guard import Guard
-from meshipu.estimator.inputs import Skip
-from meshipu.estimator.run import Run
+from meshipu.estimator.noise import Noise
+from meshipu.estimator.position import Position
 
 logger = logging.getLogger("meshipu")
 
 
-class CheckpointHook(tf.train.CheckpointSaverHook):
-    """Saves through the folder's store, at the start, when `config` says, and at the end.
+class Saving(NamedTuple):
+    """All that a program has said about checkpoints, in its config, its spec and its hooks.
 
-    It is a CheckpointSaverHook so that Estimator adds no other, and hands it `saving_listeners`.
+    Attributes:
+        how: In the terms of a stock saver hook. With no saver, the scaffold's writes.
+        scaffold: Its saver restores.
+        other_hooks: The hooks that are still to be run.
+    """
+
+    how: SaverHook
+    retention: Retention
+    scaffold: tf.train.Scaffold
+    other_hooks: list[Any]
+
+    @classmethod
+    def gather(
+        cls, config: Any, given: tf.train.Scaffold, hooks: Sequence[Any], listeners: Sequence[Any]
+    ) -> "Saving":
+        for hook in hooks:
+            if not isinstance(hook, tf.train.SessionRunHook):
+                raise UserError(f"{hook!r} is among the hooks, but is not a SessionRunHook.")
+        taken = {x: SaverHook.of(x) for x in hooks if _saves_in(config.model_dir, x)}
+        others = [hook for hook in dict.fromkeys(hooks) if hook not in taken]
+        listed = tf.get_collection(tf.GraphKeys.SAVERS)
+        every_saver = [given.saver, *listed, *(hook.saver for hook in taken.values())]
+        asked = [(config.keep_checkpoint_max, config.keep_checkpoint_every_n_hours)]
+        asked += [pair for saver in every_saver for pair in savers.retention_of(saver)]
+        # With several in the collection and none in the scaffold, TensorFlow says what is wrong.
+        restorer = given.saver or (listed[0] if len(listed) == 1 else None)
+        if given.saver or listed:
+            check_restores(restorer, training=True)
+        else:  # A saver hook for another folder looks for this one.
+            keep = dict(zip(("max_to_keep", "keep_checkpoint_every_n_hours"), asked[0]))
+            restorer = CheckedSaver(training=True, **keep)
+            tf.add_to_collection(tf.GraphKeys.SAVERS, restorer)
+        when = config.save_checkpoints_steps, config.save_checkpoints_secs
+        how = SaverHook(
+            config.model_dir, BASENAME, *when, None, [], config.checkpoint_save_graph_def
+        )
+        told = [x for hook in taken.values() for x in hook.listeners] + list(listeners)
+        told += [x for x in others if isinstance(x, tf.train.CheckpointSaverListener)]
+        how = next(iter(taken.values()), how)._replace(listeners=list(dict.fromkeys(told)))
+        if steps := [hook.steps for hook in taken.values() if hook.steps]:
+            how = how._replace(steps=min(steps))
+        scaffold = tf.train.Scaffold(saver=restorer, copy_from_scaffold=given)
+        return cls(how, Retention.most_generous(asked), scaffold, others)
+
+
+def _saves_in(folder: str, hook: Any) -> bool:
+    """Whether this is one of TensorFlow's saver hooks for `folder`. A subclass may do more."""
+    is_stock = type(hook).__module__.startswith("tensorflow")
+    if not (is_stock and isinstance(hook, tf.train.CheckpointSaverHook)):
+        return False
+    return os.path.realpath(SaverHook.of(hook).folder) == os.path.realpath(folder)
+
+
+class CheckpointHook(tf.train.SessionRunHook):
+    """Saves through the folder's store: at the start, whenever a save is due, and at the end.
 
     Args:
-        config: A RunConfig.
-        saver: Writes the tensors.
         loss: Training stops, unsaved, when this is not finite.
-        record: What to record, besides the step and the data position.
-        inputs: The tensors whose pipelines to skip forward; None to leave them be.
-        listeners: Told before and after each save.
+        record: What to record, besides what changes from step to step.
+        writes_meta: Whether a `.meta` graph goes beside each checkpoint, if graphs are saved.
     """
 
     def __init__(
         self,
-        config: Any,
-        saver: tf.train.Saver,
+        guard: Guard,
+        saving: Saving,
         loss: tf.Tensor,
         record: checkpoint.Record,
-        inputs: Any,
-        listeners: Iterable[tf.train.CheckpointSaverListener] = (),
+        position: Position,
+        noise: Noise,
+        writes_meta: bool,
     ) -> None:
-        super().__init__(config.model_dir, save_steps=1, listeners=list(listeners))
-        self._config, self._writer, self._loss = config, saver, loss
-        self._record, self._inputs = record, inputs
-        self.skipped_everything = False
+        self._guard, self._store, self._loss, self._record = guard, guard.store, loss, record
+        self._how, self._scaffold = saving.how, saving.scaffold
+        self._position, self._noise = position, noise
+        self._writes_meta = writes_meta and saving.how.saves_graph
+        self._store.basename = saving.how.basename
+        self._store.retain(saving.retention)
+        self.calls = self._saved_calls = 0
+        self.input_ended = False
 
     def begin(self) -> None:
-        run = self._run = Run.current()
-        self._own_guard = run.guard is None
-        self._guard = run.guard = run.guard or Guard.for_hook(self._config)
-        self._store = self._guard.store
-        self._resumed = self._store.resumed
-        self._position = data_position(self._resumed) if run.position is None else run.position
-        self._skipped = 0 if self._inputs is None else self._position
-        self._skip = None if run.loop_reads_input else Skip(self._inputs, self._skipped)
-        self._record = dataclasses.replace(self._record, **run.details)
         self._global_step = tf.train.get_global_step()
         self._note_changes()
-        for listener in listeners_of(self):
+        for listener in self._how.listeners:
             listener.begin()
+        if self._how.saver:
+            self._how.saver.build()
 
-    def after_create_session(self, session: tf.Session, coord: Any) -> None:
-        if self._own_guard:
-            self._guard.close_with(session)
+    def start(self, session: tf.Session) -> None:
+        """Call this once the input is in its place."""
         self._step = self._first_step = int(session.run(self._global_step))
-        self._step_unfinished = False
-        self._saved: tuple[int, int] | None = None
-        if self._resumed:
-            logger.info("Resuming from '%s'.", self._resumed.path)
-            if self._resumed.record:
-                self._saved = self._step, self._position
-        if self._config.checkpoint_save_graph_def:
+        self._taken = self._position.start
+        self._saver = self._how.saver or self._scaffold.saver
+        if savers.is_plain(self._saver):  # It may leave some variables out.
+            saved, dimensions = savers.saved_by(self._saver), self._record.dimensions
+            kept = {name: dimensions[name] for name in dimensions if name in saved}
+            self._record = dataclasses.replace(self._record, dimensions=kept)
+        self._saved: tuple[int, bool] | None = None
+        if resumed := self._store.resumed:
+            logger.info("Resuming from '%s'.", resumed.path)
+            self._saved = (self._step, False) if resumed.step == self._step else None
+        if self._how.saves_graph:
             with writing("graph.pbtxt", self._store.folder):
                 tf.io.write_graph(session.graph, str(self._store.folder), "graph.pbtxt")
         self._checkpoint(session)
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
-        self._step_unfinished = True
-        if self._skip:
-            self._skip.run(run_context.session)
-            self._skip = None
-        self._guard.watch_signals()
         return tf.train.SessionRunArgs(self._loss)
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
-        self._step_unfinished = False
-        before = self._step
-        self._advance(run_context.session)
+        before, self._step = self._step, int(run_context.session.run(self._global_step))
+        self.calls += 1
+        self._taken += max(1, self._step - before)
         if not np.isfinite(run_values.results):
             raise diverged(f"the loss is {run_values.results}", self._step, self._store)
         if self._guard.signal or (self._is_due(before) and self._checkpoint(run_context.session)):
             run_context.request_stop()
 
     def end(self, session: tf.Session) -> None:
-        self._advance(session)
-        # If the input ran out, the next run starts it afresh.
-        if self._step_unfinished or self._run.input_ended:
-            self._position = 0
-            if self._step == self._first_step:
-                self.skipped_everything = bool(self._skipped)
-                reason = " after those already taken" if self.skipped_everything else ""
-                logger.warning("The input gave no batch%s.", reason)
-        if self._saved != (self._step, self._position):
+        self._step = int(session.run(self._global_step))
+        if self._is_unsaved():
             self._checkpoint(session)
         if self._guard.signal:
             name, path = self._guard.signal.name, self._store.newest
             logger.warning("Stopped by %s at step %d, saved as '%s'.", name, self._step, path)
             return
-        for listener in listeners_of(self):
+        for listener in self._how.listeners:
             listener.end(session, self._step)
 
     def rescue(self, session: tf.Session) -> None:
         """Saves the steps that were finished before a batch could not be had."""
-        if self._run.loop_reads_input and self._step_unfinished:
+        if self._position.in_loop:
             return  # The weights may be some way into a loop that the step does not count.
-        self._advance(session)
+        before, self._step = self._step, int(session.run(self._global_step))
+        self._position.rewind(session, self._taken + self._step - before)
         self._checkpoint(session)
 
-    def _advance(self, session: tf.Session) -> None:
-        step = int(session.run(self._global_step))
-        self._position += step - self._step
-        self._step = step
+    def _is_unsaved(self) -> bool:
+        return self._saved != (self._step, self.input_ended) or self.calls != self._saved_calls
 
     def _is_due(self, before: int) -> bool:
-        if every := self._config.save_checkpoints_steps:
-            return self._step // every > before // every
-        seconds = self._config.save_checkpoints_secs
-        return bool(seconds) and time.monotonic() - self._saved_at >= seconds
+        every, seconds = self._how.steps, self._how.seconds
+        if every and self._step // every > before // every:
+            return True
+        return seconds is not None and time.monotonic() - self._saved_at >= seconds
 
     def _checkpoint(self, session: tf.Session) -> bool:
         """Saves what is new. Returns whether a listener has asked to stop."""
 
         def write(prefix: str) -> None:
-            self._writer.save(session, prefix, write_meta_graph=False, write_state=False)
+            self._saver.save(session, prefix, write_meta_graph=self._writes_meta, write_state=False)
 
-        for listener in listeners_of(self):
+        for listener in self._how.listeners:
             listener.before_save(session, self._step)
-        if self._saved != (self._step, self._position):
+        if self._is_unsaved():
+            steps = self._step - self._first_step
             record = dataclasses.replace(
-                self._record, step=self._step, data_position=self._position
+                self._record,
+                step=self._step,
+                draws=self._noise.draws(session),
+                **self._position.fields(session, self._step, steps, self.input_ended),
             )
-            self._store.save(record, write)
-            self._saved = self._step, self._position
+            # A program may train without moving the step.
+            self._store.save(record, write, changed=self.calls != self._saved_calls)
+            self._saved, self._saved_calls = (self._step, self.input_ended), self.calls
             logger.debug("Saved '%s'.", self._store.newest)
         stops = []
         if not self._guard.signal:  # A listener may run a whole evaluation.
-            stops = [listener.after_save(session, self._step) for listener in listeners_of(self)]
+            stops = [listener.after_save(session, self._step) for listener in self._how.listeners]
         self._saved_at = time.monotonic()
         return any(stops)
 
     def _note_changes(self) -> None:
-        if not self._resumed or not (old := self._resumed.record):
+        resumed = self._store.resumed
+        if not resumed or not (old := resumed.record):
             return
         for name in ("seed", "batch_size"):
             was, now = getattr(old, name), getattr(self._record, name)
@@ -163,35 +212,7 @@ class CheckpointHook(tf.train.CheckpointSaverHook):
                 logger.warning(
                     "'%s' was trained with %s %d, and goes on with %d, so the run will differ "
                     "from an uninterrupted one.",
-                    *(self._resumed.path, name, was, now),
+                    *(resumed.path, name, was, now),
                 )
         if self._record.settings is None:
             self._record = dataclasses.replace(self._record, settings=old.settings)
-
-
-def data_position(resumed: checkpoint.Contents | None) -> int:
-    """Returns the steps' worth of input to skip. A stock checkpoint has taken all of its own."""
-    if not resumed:
-        return 0
-    return resumed.record.data_position if resumed.record else resumed.step or 0
-
-
-def take_over_saving(config: Any, hooks: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
-    """Folds stock saver hooks into the config. Returns it, their listeners and the other hooks."""
-    listeners, others = [], []
-    for hook in dict.fromkeys(hooks):
-        if not isinstance(hook, tf.train.SessionRunHook):
-            raise UserError(f"{hook!r} is among the hooks, but is not a SessionRunHook.")
-        if not isinstance(hook, tf.train.CheckpointSaverHook):
-            others.append(hook)
-            continue
-        settings = saver_hook_settings(hook)
-        folder = settings.pop("model_dir")
-        if os.path.realpath(folder) != os.path.realpath(config.model_dir):
-            raise checkpoint.CheckpointError(
-                f"A saver hook writes to '{folder}', but resuming and evaluating read model_dir, "
-                f"'{config.model_dir}'. Use one folder, or drop the hook: it is not needed."
-            )
-        config = config.replace(**settings)
-        listeners += listeners_of(hook)
-    return config, listeners, others

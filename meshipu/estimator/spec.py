@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.checkpoint import Record
-from meshipu.checkpoint.restoring import CheckedSaver
 from meshipu.compat.estimator import hide_missing_params_warning
 from meshipu.errors import LayoutWarning, UserError, check_count
 from meshipu.estimator import batches, inputs
@@ -30,8 +28,6 @@ from meshipu.estimator.model import (
     widen,
 )
 from meshipu.estimator.run import Run, recorded
-from meshipu.estimator.saving import CheckpointHook
-from meshipu.estimator.untrained import trained_scaffold
 from meshipu.named import mtf
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
@@ -69,7 +65,7 @@ def model_fn(
         seed: By default the config's `tf_random_seed`, else the folder's, else a new one.
         batch_size: Needed only if neither the input's shape nor its `.batch(n)` gives it.
         strict: Whether a rule for a dimension that the model lacks is an error, or a warning.
-        skip_input: Whether resumed training skips the batches that it has already taken.
+        skip_input: False leaves the input where it starts, even if it is the one last read.
 
     `micro_batches`, `schedule`, `recompute` and `shard_state` are as for `Lowering`.
     """
@@ -132,6 +128,8 @@ class _SpecBuilder:
         self._hooks: list[tf.train.SessionRunHook] = []
 
     def train(self) -> tf.estimator.EstimatorSpec:
+        if self._run.position and not self._options.skip_input:
+            self._run.position.leave_to_input()
         varying = batches.static_size(self._batch) is None
         batch = batches.pad(self._batch, self._size) if varying else self._batch
         built = self._call(batch)
@@ -150,22 +148,8 @@ class _SpecBuilder:
             layout=self._options.layout.rules_text,
             features=feature_records.describe(self._batch[0]),
         )
-        # A saver hook of the user's own would save, and drop old checkpoints, through this.
-        saver = CheckedSaver(
-            training=True,
-            max_to_keep=self._config.keep_checkpoint_max,
-            keep_checkpoint_every_n_hours=self._config.keep_checkpoint_every_n_hours,
-        )
-        tf.add_to_collection(tf.GraphKeys.SAVERS, saver)
-        if not self._run.managed:
-            to_skip = self._batch if self._options.skip_input else None
-            self._hooks.append(CheckpointHook(self._config, saver, values[0], Record(), to_skip))
         return tf.estimator.EstimatorSpec(
-            TRAIN,
-            loss=values[0],
-            train_op=train_op,
-            training_hooks=self._hooks,
-            scaffold=tf.train.Scaffold(saver=saver),
+            TRAIN, loss=values[0], train_op=train_op, training_hooks=self._hooks
         )
 
     def evaluate(self) -> tf.estimator.EstimatorSpec:
@@ -175,7 +159,6 @@ class _SpecBuilder:
             loss=means.loss,
             eval_metric_ops=means.metric_ops,
             evaluation_hooks=[*self._hooks, means],
-            scaffold=self._trained_scaffold(),
         )
 
     def predict(self) -> tf.estimator.EstimatorSpec:
@@ -183,14 +166,8 @@ class _SpecBuilder:
             self._predictions, self._batch, self._size, any_size=self._exporting
         )
         return tf.estimator.EstimatorSpec(
-            PREDICT,
-            predictions=dict(predictions),
-            prediction_hooks=self._hooks,
-            scaffold=self._trained_scaffold(),
+            PREDICT, predictions=dict(predictions), prediction_hooks=self._hooks
         )
-
-    def _trained_scaffold(self) -> tf.train.Scaffold | None:
-        return None if self._run.managed else trained_scaffold(self._config.model_dir)
 
     def _batch_size(self) -> int:
         given = self._options.batch_size

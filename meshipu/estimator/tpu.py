@@ -1,5 +1,9 @@
-"""TPUEstimator without a TPU: one replica gets each whole batch, and the mesh splits the work."""
+"""TPUEstimator without a TPU: one replica gets each whole batch, and the mesh splits the work.
 
+A program that trains by summing over shards, instead of with a mesh, gets its shards.
+"""
+
+import contextlib
 import contextvars
 import copy
 import functools
@@ -14,14 +18,16 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import exporting, graphs, tpu
-from meshipu.compat.estimator import saver_hook_settings
+from meshipu.compat.estimator import with_signature_of
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.run import Run
+from meshipu.estimator.shards import Shards
 from meshipu.runtime.host_ops import ancestors
 
 TPUEstimator = tf.estimator.tpu.TPUEstimator
 
 _Modes = tf.estimator.ModeKeys
+_Feeding = tf.estimator.tpu.InputPipelineConfig
 _BATCH_SIZES = {
     _Modes.TRAIN: "train_batch_size",
     _Modes.EVAL: "eval_batch_size",
@@ -59,6 +65,10 @@ class Context:
         return _HOST
 
 
+class _NeedsShards(BaseException):
+    """A model function sums over shards. Neither it nor stock is to take this for an error."""
+
+
 class LogicalTPUEstimator(tpu.OpenTPUEstimator):
     """Takes stock's CPU path, and adds what a model function finds on a TPU.
 
@@ -73,6 +83,7 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
         self._context: Context | None = None
         self._loop: _Loop | None = None
         self._mode: str | None = None
+        self._has_shards = False
         # Stock explains what is wrong with any other config.
         if isinstance(config, tf.estimator.tpu.RunConfig) and not (
             given["use_tpu"] and tpu.is_named_by(config)
@@ -82,7 +93,7 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
             for name in _BATCH_SIZES.values() if given["use_tpu"] else ():
                 check_count(name, given[name])
             whole_batches = config.tpu_config._replace(
-                eval_training_input_configuration=tf.estimator.tpu.InputPipelineConfig.PER_HOST_V1
+                eval_training_input_configuration=_Feeding.PER_HOST_V1
             )
             given |= dict.fromkeys(("use_tpu", "eval_on_tpu", "export_to_tpu"), False)
             given |= {
@@ -108,6 +119,9 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
                 self._loop = _Loop(iterations, self.config, hooks, steps, max_steps)
         try:
             input_fn = self._fed(input_fn, _Modes.TRAIN)
+            with contextlib.suppress(_NeedsShards):
+                return super().train(input_fn, hooks, steps, max_steps, saving_listeners)
+            self._has_shards = True
             return super().train(input_fn, hooks, steps, max_steps, saving_listeners)
         finally:
             self._loop = None
@@ -126,9 +140,17 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
 
         def with_context(params: Any, **arguments: Any) -> Any:
             self._mode = mode
-            return input_fn(params=_extended(params, context=self._context), **arguments)
+            params = _extended(params, context=self._context)
+            if not (
+                mode == _Modes.TRAIN and self._has_shards and self._feeds(_Feeding.PER_HOST_V2)
+            ):
+                return input_fn(params=params, **arguments)
+            dataset = input_fn(params=self._for_a_shard(params), **arguments)
+            if not isinstance(dataset, tf.compat.v2.data.Dataset):
+                raise UserError("With PER_HOST_V2, the input function must return a Dataset.")
+            return dataset.batch(self._shard_count, drop_remainder=True)
 
-        return tpu.with_signature_of(input_fn, with_context)
+        return with_signature_of(input_fn, with_context)
 
     def _means_a_tpu(self, mode: str | None) -> bool:
         """Whether the program expects a TPU to run this mode."""
@@ -143,7 +165,10 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
                 arguments["features"], rows = _padded(arguments["features"], size)
             outside = _in_model_fn.set(True)
             try:
-                spec = model_fn(params=params, **arguments)
+                if use_tpu and self._mode == _Modes.TRAIN and self._shard_count > 1:
+                    spec = self._on_shards(model_fn, params, arguments)
+                else:
+                    spec = model_fn(params=params, **arguments)
             finally:
                 _in_model_fn.reset(outside)
             if isinstance(spec, tf.estimator.tpu.TPUEstimatorSpec):
@@ -155,7 +180,55 @@ class LogicalTPUEstimator(tpu.OpenTPUEstimator):
                 return self._loop.joined(spec)
             return spec
 
-        return tpu.with_signature_of(model_fn, with_context) if callable(model_fn) else model_fn
+        return with_signature_of(model_fn, with_context) if callable(model_fn) else model_fn
+
+    @property
+    def _shard_count(self) -> int:
+        return self._context.num_replicas if self._context else 1
+
+    def _feeds(self, how: int) -> bool:
+        return self._asked["config"].tpu_config.per_host_input_for_training == how
+
+    def _for_a_shard(self, params: Any) -> Any:
+        size, count = self._asked["train_batch_size"], self._shard_count
+        if self._feeds(_Feeding.BROADCAST):
+            return params
+        if size % count:
+            raise UserError(
+                f"train_batch_size is {size}, which {count} shards cannot share. Make it a "
+                f"multiple of num_shards, such as {size + -size % count}."
+            )
+        return _extended(params, batch_size=size // count)
+
+    def _on_shards(self, model_fn: Callable[..., Any], params: Any, arguments: Any) -> Any:
+        """Builds a training spec. Only building it shows whether it is for a mesh or for shards."""
+
+        def start_again(*_: Any) -> None:
+            raise _NeedsShards
+
+        if not self._has_shards:
+            with tpu.summing_by(start_again):
+                return model_fn(params=params, **arguments)
+        params = self._for_a_shard(params)
+        given = dict(zip(("features", "labels"), self._asked["batch_axis"] or (0, 0)))
+        batch = {name: arguments[name] for name in given if name in arguments}
+        axes = {
+            name: given[name]
+            if tf.nest.is_nested(given[name])
+            else tf.nest.map_structure(lambda _, name=name: given[name], x)
+            for name, x in batch.items()
+        }
+        if self._feeds(_Feeding.BROADCAST):
+            axes = tf.nest.map_structure(lambda _: None, axes)
+        shards = Shards(self._shard_count, batch, axes, self._feeds(_Feeding.PER_HOST_V2))
+        with tpu.summing_by(shards.sum, self._shard_count):
+            spec = model_fn(params=params, **arguments | shards.first)
+        call, tensors = getattr(spec, "host_call", None) or (None, [])
+        losses, *each = shards.join([spec.loss, *tf.nest.flatten(tensors)])
+        spec = spec._replace(loss=tf.reduce_mean(losses))
+        joined = [tf.concat(x, 0) if x[0].shape.rank else x[0] for x in each]
+        host_call = call, tf.nest.pack_sequence_as(tensors, joined)
+        return spec._replace(host_call=host_call) if call else spec
 
 
 def logical_estimator(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -181,7 +254,19 @@ def with_any_topology(arrange: Callable[..., Any]) -> Callable[..., Any]:
 def _off_the_tpu(spec: Any) -> Any:
     """Converts a `TPUEstimatorSpec`. Its host call reads the step before the step advances."""
     # Stock keeps the host calls of the last spec that was constructed, even after `_replace`.
+    has_call = spec.host_call is not None
     spec = tf.estimator.tpu.TPUEstimatorSpec(*spec).as_estimator_spec()
+    if not has_call:  # Stock opens summary writers only for that. On a TPU, metrics may write too.
+        fields = "training_hooks", "evaluation_hooks", "prediction_hooks"
+        hook = tpu.summary_writers_hook()
+        spec = spec._replace(**{name: (hook, *getattr(spec, name)) for name in fields})
+    if spec.mode == _Modes.EVAL:
+        # A metric that is made under a control dependency would repeat it for its final value.
+        pairs = [x for x in spec.eval_metric_ops.values() if isinstance(x, tuple)]
+        values, updates = ([pair[part] for pair in pairs] for part in (0, 1))
+        each_step = set(ancestors(tf.nest.flatten(updates)))
+        for op in set(ancestors(tf.nest.flatten(values))) - each_step:
+            graphs.remove_control_inputs(op, each_step)
     if spec.mode == _Modes.TRAIN:
         uses = set(tf.train.get_global_step().op.outputs[0].consumers())
         called = tf.nest.flatten(tpu.host_call_ops(spec.training_hooks))
@@ -253,9 +338,6 @@ class _Loop(tf.train.SessionRunHook):
 
     def begin(self) -> None:
         self._step, self._run = tf.train.get_global_step(), Run.current()
-        savers = [x for x in self._hooks if isinstance(x, tf.train.CheckpointSaverHook)]
-        periods = [saver_hook_settings(x).get("save_checkpoints_steps") for x in savers]
-        self._periods = [x for x in periods or [self._config.save_checkpoints_steps] if x]
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         self._start = session.run(self._step)
@@ -265,7 +347,10 @@ class _Loop(tf.train.SessionRunHook):
         step = session.run(self._step)
         ends = [step + self._count, *tpu.last_steps(self._hooks), self._max_steps or math.inf]
         ends += [self._start + self._steps] if self._steps else []
-        ends += [step + period - (step - self._start) % period for period in self._periods]
+        if period := self._run.save_every or self._config.save_checkpoints_steps:
+            ends.append(step + period - step % period)
+        if self._run.position and self._run.position.held:
+            return  # The next batch is fed to the step that the hooks see.
         for taken in itertools.count(1):
             stopping = run_context.stop_requested or (self._run.guard and self._run.guard.signal)
             if stopping or step + taken >= min(ends) or time.monotonic() >= deadline:

@@ -1,6 +1,6 @@
 """Looks at, and repeats, the ordinary TensorFlow ops that feed a program."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -47,8 +47,9 @@ class Replay:
     A loop of training steps then draws a new batch and reads a new learning rate in each step.
     """
 
-    def __init__(self) -> None:
-        self._copies: dict[Any, Any] = {}
+    def __init__(self, swaps: Mapping[Any, Any] | None = None) -> None:
+        """`swaps` gives the ops that are to stand for some of those outside."""
+        self._copies: dict[Any, Any] = dict(swaps or {})
         self._start = graphs.fence()
 
     def __call__(self, tensor: Tensor) -> Tensor:

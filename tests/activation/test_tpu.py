@@ -312,3 +312,21 @@ def test_a_mesh_on_a_real_tpu_is_left_to_stock(graph):
         assert tf.tpu.cross_replica_sum(tf.ones([])).op.type == "CrossReplicaSum"
     model = mtf.Graph()
     assert not isinstance(mtf.Lowering(model, {mtf.Mesh(model, "mesh"): impl}), meshipu.Lowering)
+
+
+def test_a_summary_in_the_metrics_is_written_once_for_each_batch(tmp_path):
+    def metrics(x):
+        with tf.compat.v2.summary.create_file_writer(str(tmp_path / "logs")).as_default():
+            written = tf.compat.v2.summary.write("first", x[0], step=0)
+        with tf.control_dependencies([written]):
+            return {"mean": tf.metrics.mean(x)}
+
+    def model_fn(features, labels, mode, params):
+        spec = adder(features, labels, mode, params)
+        return spec._replace(host_call=None, eval_metrics=mode == "eval" and (metrics, [features]))
+
+    estimator(tmp_path / "run").train(numbers, steps=1)
+    scores = estimator(tmp_path / "run", model_fn).evaluate(functools.partial(numbers, count=3))
+    (path,) = (tmp_path / "logs").iterdir()
+    values = [x for event in tf.train.summary_iterator(str(path)) for x in event.summary.value]
+    assert (scores["mean"], [tf.make_ndarray(x.tensor) for x in values]) == (2, [1, 2, 3])

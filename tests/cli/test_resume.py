@@ -5,13 +5,18 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from meshipu.checkpoint import Record
+from meshipu.checkpoint.store import Store
+from meshipu.cli import jobs
 from meshipu.cli.main import main
 from meshipu.cli.settings import Settings
+from tests.checkpoint.test_store import writer
 from tests.cli.runs import MESHIPU, SMALL_GPT, losses, weights
 
 TOY = ["--model=toy", "--seed=1", "--log_every=1"]
@@ -49,6 +54,50 @@ def test_other_settings_are_listed_and_refused_until_allowed(cli, refusal, run):
     assert cli(*changed, "--allow_changes").json["step"] == 32
     stored = cli("checkpoint", "inspect", "run", "--json").json["record"]["settings"]
     assert (stored["batch_size"], stored["params"]["hidden"]) == (8, 8)
+
+
+def test_a_resumed_run_keeps_as_many_checkpoints_as_it_was_told(cli, tmp_path):
+    def train(steps, *flags):
+        cli("train", "--model_dir=run", f"--train_steps={steps}", "--save_every=1", *flags)
+        return sorted(int(file.stem.split("-")[1]) for file in tmp_path.glob("run/*.index"))
+
+    train(6, *TOY, "--keep_checkpoints=100")
+    assert train(13) == list(range(14))
+    assert train(15, "--keep_checkpoints=5") == list(range(2, 16))
+
+
+def test_metrics_that_the_run_did_not_write_are_kept(cli, tmp_path):
+    theirs, file = (
+        '{"step": 7, "loss": 1.5}\n{"step": 9, "bleu": 30}',
+        tmp_path / "run/metrics.jsonl",
+    )
+    file.parent.mkdir()
+    file.write_text(theirs)
+    assert "metrics.1.jsonl" in cli("train", *TOY, "--model_dir=run", "--train_steps=2").err
+    assert (tmp_path / "run/metrics.1.jsonl").read_text() == theirs
+
+    file.write_text(file.read_text() + theirs)
+    cli("train", "--model_dir=run", "--train_steps=3")
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [(row["step"], "bleu" in row) for row in rows] == [(1, 0), (2, 0), (9, 1), (3, 0)]
+
+
+@pytest.mark.parametrize("command", ["eval", "predict", "export"])
+def test_a_command_outlives_the_training_that_would_drop_its_checkpoint(
+    command, cli, run, monkeypatch
+):
+    create = jobs.create
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(jobs, "create", create)
+        with closing(Store(run, keep=1)) as store:
+            for step in (31, 32, 33):
+                store.save(Record(step), writer(step))
+        return create(*arguments)
+
+    monkeypatch.setattr(jobs, "create", overtaken)
+    assert cli(command, "--model_dir=run").out
+    assert not list(run.glob("model.ckpt-31.*"))
 
 
 def test_settings_of_version_1_are_read():

@@ -51,13 +51,12 @@ def test_the_step_that_finds_no_input_is_not_counted(tmp_path):
     toy.assert_trained(tmp_path, 5)
 
 
-def test_saving_to_another_folder_is_an_error_not_a_fresh_loss(tmp_path):
+@pytest.mark.parametrize("kind", [tf.estimator.Estimator, meshipu.SafeEstimator])
+def test_a_saver_hook_for_another_folder_leaves_checkpoints_in_both(kind, tmp_path):
     model_fn = hand_wired.model_fn(save_to=str(tmp_path / "other"))
-    estimator = default_estimator(model_fn, tmp_path / "run").train(full_batches, steps=1)
-    with pytest.raises(meshipu.CheckpointError, match="untrained"):
-        estimator.evaluate(full_batches)
-    with pytest.raises(meshipu.CheckpointError, match=r"saver hook writes to .*other"):
-        meshipu.SafeEstimator(model_fn, tmp_path / "run").train(full_batches, steps=1)
+    kind(model_fn, str(tmp_path / "run"), params={}).train(full_batches, steps=3)
+    toy.assert_trained(tmp_path / "run", 3)
+    toy.assert_trained(tmp_path / "other", 3)
 
 
 def test_the_listener_keeps_diverged_weights_out(tmp_path):

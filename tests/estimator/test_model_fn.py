@@ -84,8 +84,9 @@ def test_a_lost_state_file_restarts_nothing(trained):
 def test_damage_is_named_in_evaluation_and_set_aside_in_training(trained):
     (trained / "model.ckpt-8.index").write_bytes(b"")
     estimator = default_estimator(trained, None, None)
+    assert estimator.evaluate(toy.every_example)["global_step"] == 4
     with pytest.raises(meshipu.CheckpointError, match=r"ckpt-8\.index.*intact one is .*ckpt-4"):
-        estimator.evaluate(toy.every_example)
+        estimator.evaluate(toy.every_example, checkpoint_path=str(trained / "model.ckpt-8"))
     estimator.train(toy.train_input, max_steps=6)
     toy.assert_trained(trained, 6)
     assert (trained / "damaged/model.ckpt-8/model.ckpt-8.index").exists()

@@ -11,7 +11,6 @@ from typing import Any, Self
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.files import PathLike
-from meshipu.compat.global_step import ResourceStep
 from meshipu.compat.graphs import set_device
 from meshipu.errors import UserError, check_count
 from meshipu.estimator import features as feature_records
@@ -20,7 +19,6 @@ from meshipu.estimator.metrics import Means
 from meshipu.estimator.pacing import Progress
 from meshipu.estimator.run import Run
 from meshipu.estimator.safe import Hooks, InputFn, SafeEstimator
-from meshipu.estimator.untrained import trained_scaffold
 from meshipu.ipu._core import binding, markers, system, tags, tracing
 from meshipu.ipu._estimation import accumulation
 from meshipu.ipu._estimation.call import Call, Loop, Results
@@ -35,7 +33,7 @@ EVAL = tf.estimator.ModeKeys.EVAL
 PREDICT = tf.estimator.ModeKeys.PREDICT
 
 
-class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
+class LoopEstimator(SafeEstimator, abc.ABC):
     """Sees to devices, input, the global step and results. A subclass traces the loop."""
 
     def __init__(
@@ -67,6 +65,7 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
         super().__init__(
             self._spec, model_dir, config, params, warm_start_from, seed=seed, settings=settings
         )
+        self._care.steps_restart_input = True
 
     def train(
         self,
@@ -153,22 +152,14 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
         batches = pieces_of(rows)
         return itertools.chain(*map(pieces_of, batches)) if single and replicas == 1 else batches
 
-    def _restarts_input(self, steps: int | None) -> bool:
-        return steps is not None
-
-    def _inference_scaffold(self, given: tf.train.Scaffold) -> tf.train.Scaffold:
-        return trained_scaffold(self.model_dir, given, only_warn=True)
-
-    def _input(self, input_fn: InputFn, mode: str, step: int) -> Any:
-        dataset = super()._input(input_fn, mode, step)
+    def _input(self, input_fn: InputFn, mode: str) -> Any:
+        dataset = super()._input(input_fn, mode)
         if not isinstance(dataset, tf.compat.v2.data.Dataset):
             raise UserError(
                 f"input_fn must return Dataset, not {type(dataset).__name__}, because the loop "
                 "reads its batches for itself. Return the dataset without making an iterator."
             )
-        skipped = 0 if "step" in parameters_of(input_fn) else Run.current().position or 0
-        with tf.device("/cpu:0"):
-            supply = Supply(dataset, self._options, mode == TRAIN, skipped)
+        supply = Supply(dataset, self._options, mode == TRAIN)
         # Estimator wants a tensor that comes from an iterator. The model never sees this one.
         return supply.positions
 
@@ -240,11 +231,11 @@ class LoopEstimator(ResourceStep, SafeEstimator, abc.ABC):
     @contextlib.contextmanager
     def _seeded_keras(self) -> Iterator[None]:
         """Keras's initializers ignore the graph's seed, and take theirs from Python's generator."""
-        if self._given_seed is None:
+        if self._care.seed is None:
             yield
             return
         state = random.getstate()
-        random.seed(self._given_seed)
+        random.seed(self._care.seed)
         try:
             yield
         finally:

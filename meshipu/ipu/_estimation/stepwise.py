@@ -9,7 +9,6 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu import checkpoint
 from meshipu.errors import UserError
 from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.run import Run
@@ -27,7 +26,7 @@ class _Stepwise(LoopEstimator):
     """Its `params` hold `replicas`, `shards`, `micro_batches` and a micro-batch's `batch_size`."""
 
     def predictor(self, checkpoint_path: str | None = None) -> Predictor:
-        return Predictor(self, checkpoint.find(checkpoint_path or self.model_dir))
+        return Predictor(self, checkpoint_path or self.model_dir)
 
     def _params_in(self, mode: str) -> Any:
         params = self.params

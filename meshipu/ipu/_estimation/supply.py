@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.variables import named_handle
 from meshipu.errors import UserError
-from meshipu.estimator.inputs import announce_skip, rest_of_pass
+from meshipu.estimator.position import announce_skip, rest_of_pass
 from meshipu.estimator.run import Run
 from meshipu.ipu.ipu_infeed_queue import IPUInfeedQueue
 from meshipu.ipu.ipu_run_config import IPURunConfig
@@ -37,7 +37,6 @@ class Supply(tf.train.SessionRunHook):
         options: The estimator's.
         training: Batches that cannot fill the last iterations are left out of training. Otherwise
             the last iterations are filled with repeats, which `batches` does not count.
-        skipped_steps: The steps' worth of input to pass over.
 
     Attributes:
         queue: The infeed.
@@ -49,15 +48,15 @@ class Supply(tf.train.SessionRunHook):
         positions: Where in the input the batches that are read ahead come from.
     """
 
-    def __init__(
-        self, dataset: tf.data.Dataset, options: IPURunConfig, training: bool, skipped_steps: int
-    ) -> None:
+    def __init__(self, dataset: tf.data.Dataset, options: IPURunConfig, training: bool) -> None:
         self._replicas, self._training = options.num_replicas, training
-        self._skipped_steps = skipped_steps
         self.step_iterations = self.multiple = 1
         self.element_spec = dataset.element_spec
         self._run = Run.current()
-        self._run.loop_reads_input, self._run.next_steps = True, options.iterations_per_loop
+        self._run.next_steps = options.iterations_per_loop
+        position = self._run.position
+        if position:
+            dataset = position.follow_in_loop(dataset)
         tf.add_to_collection(_KEY, self)
 
         self.iterations = tf.placeholder(tf.int32, [], "iterations")
@@ -84,7 +83,7 @@ class Supply(tf.train.SessionRunHook):
         # A repeat of something that comes back empty does end, and must not pass for finished.
         checked = dataset.apply(tf.data.experimental.assert_cardinality(_ENDLESS))
         self._stream = hold(checked.skip(self._skip))
-        rest = rest_of_pass(dataset, self._skip) if skipped_steps else dataset
+        rest = rest_of_pass(dataset, self._skip) if position and position.may_skip else dataset
         calls = tf.data.make_initializable_iterator(rest.enumerate().batch(self._call_size))
         self._start_reading = calls.initializer
         self.positions, ahead = calls.get_next()
@@ -104,16 +103,11 @@ class Supply(tf.train.SessionRunHook):
         return self._taken // self._batches_in(1)
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
-        self._taken = 0
-        self._endless = session.run(self.is_endless)
-        if skip := self._batches_in(self._skipped_steps):
-            announce_skip(skip)
-        feeds = {self._skip: skip, self._call_size: self._batches_in(self._run.next_steps)}
-        session.run(self._stream if self._endless else self._start_reading, feeds)
-        if self._endless:
-            session.run(self._start_queue)
+        self._taken, self._started = 0, False
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
+        if not self._started:  # Only now is it known whether this is the input last read.
+            self._start(run_context.session)
         if self._endless:
             batches = self._batches_in(self._run.next_steps)
         else:
@@ -133,23 +127,28 @@ class Supply(tf.train.SessionRunHook):
     def _batches_in(self, steps: int) -> int:
         return steps * self.step_iterations * self._replicas
 
+    def _start(self, session: tf.Session) -> None:
+        self._started, self._endless = True, session.run(self.is_endless)
+        if skip := self._batches_in(self._run.position.start if self._run.position else 0):
+            announce_skip(skip)
+        feeds = {self._skip: skip, self._call_size: self._batches_in(self._run.next_steps)}
+        session.run(self._stream if self._endless else self._start_reading, feeds)
+        if self._endless:
+            session.run(self._start_queue)
+
     def _read(self, session: tf.Session) -> int:
         """Loads the infeed for one host call. Raises OutOfRangeError if none can be made."""
-        try:
-            batches = len(session.run([self.positions, self._read_ahead])[0])
-            group = self.multiple * self._replicas
-            if self._training and (spare := batches % group):
-                logger.warning(
-                    "Training leaves out the input's last batches (%d), since a weight update "
-                    "takes %d.",
-                    *(spare, group),
-                )
-                batches -= spare
-            if not batches:
-                raise tf.errors.OutOfRangeError(None, None, "The input has run out.")
-        except tf.errors.OutOfRangeError:
-            self._run.input_ended = True
-            raise
+        batches = len(session.run([self.positions, self._read_ahead])[0])
+        group = self.multiple * self._replicas
+        if self._training and (spare := batches % group):
+            logger.warning(
+                "Training leaves out the input's last batches (%d), since a weight update "
+                "takes %d.",
+                *(spare, group),
+            )
+            batches -= spare
+        if not batches:
+            raise tf.errors.OutOfRangeError(None, None, "The input has run out.")
         session.run(self._start_queue)
         return batches
 

@@ -39,7 +39,7 @@ def experts(stock: Function) -> Function:
 
     # Gin checks bindings against the function that it was given, so it has to be given this one.
     layer = sys.modules[stock.__module__].MoE1D
-    layer.__init__ = _like(stock, __init__, _EXPERT_OPTIONS)
+    layer.__init__ = like(stock, __init__, _EXPERT_OPTIONS)
     with gin.config.interactive_mode():
         configured = gin.configurable(layer).__init__
     layer.__init__ = stock
@@ -66,10 +66,10 @@ def infer_model(stock: Function) -> Function:
         return current(*args, **kwargs)
 
     with gin.config.interactive_mode():
-        return gin.configurable(_like(stock, infer, (*_FILES, "decode_from_file_fn")))
+        return gin.configurable(like(stock, infer, (*_FILES, "decode_from_file_fn")))
 
 
-def _like(stock: Function, function: Any, keywords: Iterable[str]) -> Function:
+def like(stock: Function, function: Any, keywords: Iterable[str]) -> Function:
     """Gives `function` the name and parameters of `stock`, and some more."""
     signature, kind = inspect.signature(stock), inspect.Parameter.KEYWORD_ONLY
     more = [inspect.Parameter(name, kind, default=_ABSENT) for name in keywords]

@@ -65,6 +65,12 @@ CORRECTIONS = (
         "Only raises, yet is called off a TPU, so the library's own vocabularies cannot predict.",
     ),
     LazyCorrection(
+        "transformer.utils",
+        "tpu_estimator_model_fn",
+        vocabulary.scoring_ids,
+        "Off a TPU, decodes the targets that it scores, which the library then takes for ids.",
+    ),
+    LazyCorrection(
         "auto_mtf.api",
         "_mesh_shape_iterator",
         auto.mesh_shapes,

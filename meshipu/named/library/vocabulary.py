@@ -1,6 +1,10 @@
 """Vocabularies."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, NoReturn
+
+from meshipu.named.library.renamed import like
 
 
 def absent(stock: Any) -> property:
@@ -10,3 +14,19 @@ def absent(stock: Any) -> property:
         raise AttributeError(f"{type(vocabulary).__name__} does not define {stock.__name__}.")
 
     return property(refuse)
+
+
+def scoring_ids(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The model function uses its vocabulary only to decode, and whatever scores expects ids."""
+    import gin
+
+    current = inspect.unwrap(stock)
+
+    def model_fn(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(current).bind(*args, **kwargs)
+        if bound.arguments.get("score_in_predict_mode"):
+            bound.arguments["vocabulary"] = None
+        return current(*bound.args, **bound.kwargs)
+
+    with gin.config.interactive_mode():
+        return gin.configurable(denylist=["predict_fn"])(like(stock, model_fn, ()))

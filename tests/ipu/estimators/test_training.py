@@ -51,6 +51,23 @@ def test_steps_reads_the_input_from_its_start_and_max_steps_goes_on(tmp_path):
     assert_allclose(estimator.get_variable_value("w"), descend(x[order], y[order])[0], **CLOSE)
 
 
+@pytest.mark.parametrize("generated", [False, True])
+def test_max_steps_reads_another_input_from_its_start(tmp_path, generated):
+    def reading(x, y):
+        spec = tf.TensorSpec(x.shape[1:]), tf.TensorSpec(y.shape[1:])
+        generator = lambda: tf.data.Dataset.from_generator(
+            lambda: zip(x, y), None, None, None, spec
+        )
+        return generator if generated else input_of(x, y)
+
+    first, second = batches(5), batches(4)
+    estimator = IPUEstimator(regression, config=config(tmp_path, 2))
+    estimator.train(reading(*first), max_steps=2).train(reading(*second), max_steps=4)
+    estimator.train(reading(*second), max_steps=6)
+    x, y = (np.concatenate([a[:2], b]) for a, b in zip(first, second))
+    assert_allclose(estimator.get_variable_value("w"), descend(x, y)[0], **CLOSE)
+
+
 @pytest.mark.parametrize("endless", [True, False])
 def test_a_resumed_run_equals_an_undisturbed_one_with_dropout(tmp_path, endless):
     x, y = batches(13)

@@ -1,0 +1,188 @@
+"""The one training loop, which every Estimator runs."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from meshipu import checkpoint
+from meshipu.checkpoint import restoring
+from meshipu.checkpoint.files import is_local
+from meshipu.checkpoint.reading import hold
+from meshipu.compat import estimator as stock
+from meshipu.compat.input_state import CheckpointInputPipelineHook
+from meshipu.compat.seeds import Seeds
+from meshipu.errors import UserError, check_count
+from meshipu.estimator.batches import is_bad_batch, refusals
+from meshipu.estimator.care import Care, care_of
+from meshipu.estimator.events import EventFile
+from meshipu.estimator.guard import Guard
+from meshipu.estimator.noise import Noise
+from meshipu.estimator.pacing import Pacer, Request
+from meshipu.estimator.position import Position, StartOver
+from meshipu.estimator.run import Run
+from meshipu.estimator.saving import CheckpointHook, Saving
+
+logger = logging.getLogger("meshipu")
+
+TRAIN = tf.estimator.ModeKeys.TRAIN
+
+
+def train(estimator: Any, request: Request) -> None:
+    """Locks and repairs the model folder, resumes from it, and trains as `request` says."""
+    steps = check_count("steps", request.steps)
+    max_steps = check_count("max_steps", request.max_steps)
+    if steps and max_steps:
+        raise UserError("Give steps (how many more) or max_steps (where to stop), not both.")
+    afresh = bool(steps) and care_of(estimator).steps_restart_input
+    with contextlib.closing(Guard(estimator.model_dir)) as guard, refusals():
+        if max_steps and _resumed_step(guard) >= max_steps:
+            return
+        try:
+            _train(estimator, request, guard, afresh)
+            return
+        except StartOver:
+            logger.info("The input starts again at its start.")
+        _train(estimator, request, guard, afresh=True)
+
+
+def warm_start(estimator: Any, run: Run) -> None:
+    """Applies the Estimator's `warm_start_from`, if it has one, to the current graph."""
+    if not (settings := stock.warm_start_of(estimator)):
+        return
+    if is_local(settings.ckpt_to_initialize_from):
+        run.holds.append(hold(settings.ckpt_to_initialize_from))
+        restoring.warm_start(settings, run.holds[-1].path)
+    else:
+        tf.train.warm_start(*settings)
+    restoring.cast_initializers(tf.get_default_graph())
+
+
+def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> None:
+    config, care, store = estimator.config, care_of(estimator), guard.store
+    start, seed = _resumed_step(guard), care.seed_in(estimator)
+    record = store.resumed and store.resumed.record
+    with tf.Graph().as_default() as graph, graph.device(config.device_fn):
+        run, position = Run.current(), Position(record, start, seed, afresh)
+        run.estimator, run.guard, run.position = estimator, guard, position
+        seeds = Seeds(seed, explicit=seed if care.is_ours else care.seed)
+        stock.create_global_step(estimator)
+        batch, input_hooks = _open_input(estimator, request, position, seeds, start)
+        # A hook expects to see every step, and one that fetched the input would eat it.
+        run.steps_per_run = care.steps_per_run or (1 if request.hooks else None)
+        if position.may_hold:
+            run.steps_per_run = 1
+
+        # The step keeps what cannot be resumed from repeating what an earlier call drew.
+        with seeds.moved_by(0 if position.in_loop else start, explicit_in_functions=True):
+            spec = estimator.model_fn(*batch, TRAIN, config)
+        if tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS, ".*Iterator"):
+            position.leave_to_input()
+        if not store.newest:
+            warm_start(estimator, run)
+        restoring.cast_initializers(graph)
+        noise = Noise(seeds.given, start)
+
+        hooks = [*spec.training_chief_hooks, *request.hooks, *spec.training_hooks]
+        saving = Saving.gather(config, spec.scaffold, hooks, request.listeners)
+        spec, run.save_every = spec._replace(scaffold=saving.scaffold), saving.how.steps
+        described = checkpoint.Record(seed=seed, settings=care.settings)
+        saver = CheckpointHook(
+            guard,
+            saving,
+            spec.loss,
+            dataclasses.replace(described, **run.details),
+            position,
+            noise,
+            # Stock programs import these graphs. A mesh's is large, and cannot be run by itself.
+            writes_meta=not care.is_ours and "mesh_shape" not in run.details,
+        )
+        log = logger if care.is_ours else tf.get_logger()
+        pacer = Pacer(config, spec, run, request, _events(care, guard, saving), log)
+        draws = start if not record or record.draws is None else record.draws
+        counters = _Counters(position, noise, draws)
+        with tf.train.SingularMonitoredSession(
+            [counters, *input_hooks, pacer, *saving.other_hooks, saver],
+            spec.scaffold,
+            config.master,
+            config.session_config,
+            checkpoint_filename_with_path=store.newest,
+        ) as session:
+            run.holds.clear()
+            _take_steps(session, spec.train_op, guard, counters, pacer, saver)
+
+
+def _open_input(
+    estimator: Any, request: Request, position: Position, seeds: Seeds, start: int
+) -> tuple[Any, list[Any]]:
+    care = care_of(estimator)
+    seeking = care.seeking(request.input_fn, start)
+    if seeking or any(isinstance(x, CheckpointInputPipelineHook) for x in request.hooks):
+        position.leave_to_input()
+    with seeds.moved_by(0 if seeking else position.seed - tf.get_default_graph().seed):
+        batch, hooks = stock.open_input(estimator, seeking or request.input_fn, TRAIN)
+    return position.follow(batch, is_shuffled=bool(seeds.given)), hooks
+
+
+class _Counters(tf.train.SessionRunHook):
+    """Starts the counts of batches and of random draws, before another hook can run the model."""
+
+    def __init__(self, position: Position, noise: Noise, draws: int) -> None:
+        self.position, self._noise, self._draws = position, noise, draws
+
+    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        self.position.begin(session)
+        self._noise.start(session, self._draws)
+
+    def resume(self, session: tf.Session) -> None:
+        self.position.resume(session)
+        self._noise.start(session, self._draws)  # The batches that were passed over may have drawn.
+
+
+def _take_steps(
+    session: Any,
+    train_op: Any,
+    guard: Guard,
+    counters: _Counters,
+    pacer: Pacer,
+    saver: CheckpointHook,
+) -> None:
+    raw, position, is_empty = session.raw_session(), counters.position, False
+    try:
+        counters.resume(raw)
+    except tf.errors.OutOfRangeError:
+        if position.is_skipping:
+            raise StartOver from None
+        is_empty = True
+    saver.start(raw)
+    guard.watch_signals()
+    try:
+        while not (is_empty or pacer.is_done or session.should_stop()):
+            session.run(train_op, position.held)
+            position.held = {}
+    except tf.errors.OutOfRangeError:
+        is_empty = not (saver.calls or position.has_read(raw))
+        if is_empty and position.is_skipping:  # The last call ended on the input's last batch.
+            raise StartOver from None
+        saver.input_ended = True
+    except tf.errors.OpError as error:
+        # A step whose batch fails has written nothing. Any other error may have cut one short.
+        if is_bad_batch(error):
+            saver.rescue(raw)
+        raise
+    if is_empty:
+        logger.warning("The input gave no batch.")
+
+
+def _resumed_step(guard: Guard) -> int:
+    return (guard.store.resumed and guard.store.resumed.step) or 0
+
+
+def _events(care: Care, guard: Guard, saving: Saving) -> EventFile:
+    if not (care.events and care.events.is_newest()):
+        care.events = EventFile(guard.store.folder)
+        if saving.how.saves_graph and not care.is_ours:
+            care.events.add(graph_def=tf.get_default_graph().as_graph_def().SerializeToString())
+    return care.events
