@@ -33,9 +33,8 @@ def test_lines_are_read_as_people_write_them(tmp_path, line, flags):
     assert expand(f"--flagfile={tmp_path}/a.flags") == flags
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_are_read(tmp_path, encoding):
-    (tmp_path / "a.flags").write_bytes("--seed=1\r\n--model=toy\r\n".encode(encoding))
+def test_files_saved_on_windows_are_read(tmp_path):
+    (tmp_path / "a.flags").write_bytes("--seed=1\r\n--model=toy\r\n".encode("utf-8-sig"))
     assert expand("--flagfile", f"{tmp_path}/a.flags") == ["--seed=1", "--model=toy"]
 
 

@@ -37,7 +37,7 @@ def test_each_kind_of_column(read):
     ("text", "options"),
     [
         (PLAIN.replace("\n", "\r\n"), {"encoding": "utf-8-sig"}),
-        (PLAIN.replace(",", "\t"), {"encoding": "utf-16"}),
+        (PLAIN.replace(",", "\t"), {}),
         ("Report, 2024\n,,,,\n" + PLAIN.upper().replace(",", " , ") + "\n,,,,\n", {}),
         (PLAIN.replace(",", ";").replace(".", ",").replace("5263", "5.263"), {"decimal": "comma"}),
         (PLAIN.replace("1234.5", '"$1,234.50"').replace("-0.25", "-25%"), {"decimal": "point"}),

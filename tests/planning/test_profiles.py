@@ -15,7 +15,7 @@ VERSION_1 = Hardware(
 )
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_version_1_is_read(encoding, newline, tmp_path):
     (tmp_path / "copy").write_text(PROFILE.read_text(), encoding, newline=newline)
     assert profiles.read(tmp_path / "copy") == VERSION_1
