@@ -6,11 +6,13 @@
 names workers that `meshipu worker` runs on other hosts. COMMAND is `run`, or one that takes a mesh.
 """
 
+import os
 from collections.abc import Sequence
 
 from absl import flags
 
 from meshipu.cli import options
+from meshipu.cluster import addresses
 from meshipu.cluster.addresses import EXPOSURE, Address, TfConfig, parse_workers
 from meshipu.cluster.supervisor import Launch
 from meshipu.errors import UserError
@@ -43,6 +45,10 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def plan(values: flags.FlagValues, command: Sequence[str], required: bool) -> Launch | None:
     """Returns the launch that the flags or TF_CONFIG ask for, if they ask for one."""
+    if command[0] in _RESUMING:
+        addresses.require_controller()
+    elif addresses.is_evaluator():
+        del os.environ["TF_CONFIG"]  # It works alone: using the workers would end their training.
     workers: Sequence[Address] = ()
     controller = None
     if values.processes:
@@ -80,11 +86,7 @@ def _remote(values: flags.FlagValues) -> tuple[Sequence[Address], Address | None
         config = TfConfig(parse_workers(values.workers, "--workers"))
     else:
         config = TfConfig.read()
-    if config.own and config.chief:
-        raise UserError(
-            "TF_CONFIG makes this host a worker, so run `meshipu worker --open_port` here, and "
-            "this command on the chief."
-        )
+        addresses.require_controller()
     controller = config.chief
     if values.controller is not None:
         controller = Address.parse(values.controller, "--controller")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from meshipu.errors import UserError
+from meshipu.errors import UserError, suggest
 
 EXPOSURE = (
     "TensorFlow's server listens on every interface, has no authentication and runs any graph "
@@ -16,6 +16,8 @@ EXPOSURE = (
 )
 LOOPBACK = "127.0.0.1"
 
+_CHIEFS = ("chief", "master")
+_TASKS = (*_CHIEFS, "worker", "evaluator")
 _NAME = r"[\w-]{1,63}(\.[\w-]{1,63})*\.?"
 _ADDRESS = re.compile(rf"(?P<host>\[[0-9A-Fa-f:.]+\]|{_NAME}):(?P<port>\d{{1,5}})", re.ASCII)
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -56,7 +58,10 @@ class Cluster:
 
 
 class TfConfig(NamedTuple):
-    """What `TF_CONFIG` says. `own` is the worker that its `task` names."""
+    """What `TF_CONFIG` says. `own` is the worker that its `task` names.
+
+    An evaluator stands outside the cluster, so it is told of no workers and no chief.
+    """
 
     workers: tuple[Address, ...] = ()
     chief: Address | None = None
@@ -64,30 +69,71 @@ class TfConfig(NamedTuple):
 
     @classmethod
     def read(cls) -> Self:
-        try:
-            config = json.loads(os.environ.get("TF_CONFIG") or "{}")
-            jobs = {job: tasks for job, tasks in config.get("cluster", {}).items() if tasks}
-            task = dict(config.get("task", {}))
-            if not all(isinstance(tasks, list) for tasks in jobs.values()):
-                raise TypeError("each job needs a list of addresses")
-        except (ValueError, TypeError, AttributeError) as error:
-            raise UserError(f"Cannot read TF_CONFIG: {error}. Write it as {_EXAMPLE}") from None
+        jobs, kind, index = _tf_config()
+        if kind == "evaluator":
+            return cls()
         chiefs, workers = [*jobs.pop("chief", ()), *jobs.pop("master", ())], jobs.pop("worker", ())
+        if workers:  # Without them, Estimator would wait for a server on the chief.
+            jobs.pop("evaluator", None)
         if jobs or len(chiefs) > 1:
             extra = f"the job {next(iter(jobs))!r}" if jobs else f"{len(chiefs)} chiefs"
             raise UserError(
-                f"TF_CONFIG has {extra}. A mesh has only workers and at most one chief."
+                f"TF_CONFIG's cluster has {extra}. A mesh has only workers and at most one chief."
             )
         addresses, own = parse_workers(workers, "TF_CONFIG"), None
-        if task.get("type") == "worker":
-            index = task.get("index", 0)
-            if not isinstance(index, int) or not 0 <= index < len(addresses):
+        if kind == "worker":
+            if not 0 <= index < len(addresses):
                 raise UserError(
-                    f"TF_CONFIG's task is worker {index!r}, but its cluster lists "
+                    f"TF_CONFIG's task is worker {index}, but its cluster lists "
                     f"{len(addresses)} workers, which count from 0."
                 )
             own = addresses[index]
         return cls(addresses, Address.parse(chiefs[0], "TF_CONFIG") if chiefs else None, own)
+
+
+def is_evaluator() -> bool:
+    return _tf_config()[1] == "evaluator"
+
+
+def require_controller() -> None:
+    """Raises UserError unless `TF_CONFIG` has no task, or the one task that is to train.
+
+    That is the chief, or worker 0 if there is none. A scheduler starts one command on every task.
+    """
+    jobs, kind, index = _tf_config()
+    has_chief = bool(jobs.keys() & _CHIEFS)
+    if kind is None or (index == 0 and (kind in _CHIEFS or (kind == "worker" and not has_chief))):
+        return
+    advice = {
+        "worker": "run `meshipu worker --open_port` here",
+        "evaluator": "run `meshipu eval` here, or `meshipu run` a program that only evaluates",
+    }.get(kind, "run nothing here")
+    raise UserError(
+        f"TF_CONFIG makes this host {kind} {index}, and only "
+        f"{'the chief' if has_chief else 'worker 0'} trains and controls the workers. Run this "
+        f"command there, and {advice}."
+    )
+
+
+def _tf_config() -> tuple[dict[str, list[Any]], str | None, int]:
+    """The jobs that have tasks, and this process's type and index."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        jobs = {job: tasks for job, tasks in config.get("cluster", {}).items() if tasks}
+        task = dict(config.get("task", {}))
+        kind, index = task.get("type"), int(task.get("index", 0))
+        if not all(isinstance(tasks, list) for tasks in jobs.values()):
+            raise TypeError("each job needs a list of addresses")
+        if kind is None and index:
+            raise TypeError("its task has an index and no type")
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"Cannot read TF_CONFIG: {error}. Write it as {_EXAMPLE}") from None
+    if kind is not None and kind not in _TASKS:
+        raise UserError(
+            f"TF_CONFIG's task has the type {kind!r}, for which a mesh has no use."
+            f"{suggest(str(kind), _TASKS)} The types are: {', '.join(_TASKS)}."
+        )
+    return jobs, kind, index
 
 
 def parse_workers(texts: Iterable[Any], origin: str) -> tuple[Address, ...]:

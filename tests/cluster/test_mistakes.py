@@ -1,5 +1,6 @@
 """What is refused before any process starts, and the small parts that need no server."""
 
+import json
 import os
 import socket
 import threading
@@ -13,6 +14,7 @@ from meshipu.cli.main import main
 from meshipu.cluster import health
 from meshipu.cluster.addresses import Address, TfConfig
 from meshipu.cluster.processes import share_cores
+from meshipu.models import toy
 from meshipu.plan.layout import Mesh
 from meshipu.runtime import servers
 from meshipu.runtime.devices import spread
@@ -20,6 +22,8 @@ from tests.cluster.running import tf_config
 
 TRAIN = "train --model=toy"
 PAIR = ["a:1", "b:1"]
+FULL = {"chief": ["c:1"], "worker": PAIR, "evaluator": ["d:1"]}
+EVALUATOR = ("evaluator", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +57,21 @@ def nothing_starts(monkeypatch):
         (TRAIN, tf_config(worker=PAIR), "needs --open_port"),
         (TRAIN, tf_config(worker=PAIR, ps=["c:1"]), "has the job 'ps'"),
         (TRAIN, tf_config(("worker", 1), worker=PAIR, chief=["c:1"]), "run `meshipu worker"),
+        (TRAIN, tf_config(("worker", 1), worker=PAIR), "only worker 0 trains"),
+        (TRAIN, tf_config(("worker", 0), worker=PAIR), "needs --open_port"),
+        (TRAIN, tf_config(("chief", 0), **FULL), "needs --open_port"),
+        (TRAIN, tf_config(("chief", 1), **FULL), "chief 1, and only the chief trains"),
+        (TRAIN, tf_config(("chief", 0), chief=["c:1"], evaluator=["d:1"]), "job 'evaluator'"),
+        (TRAIN, tf_config(("ps", 0), worker=PAIR), "has the type 'ps'"),
+        (TRAIN, tf_config(("Worker", 0), worker=PAIR), "Did you mean 'worker'?"),
+        (TRAIN, {"TF_CONFIG": '{"task": {"index": 1}}'}, "an index and no type"),
+        ("eval --open_port", tf_config(("worker", 0), **FULL), "run `meshipu worker"),
+        (f"{TRAIN} --processes=2", tf_config(("worker", 0), **FULL), "run `meshipu worker"),
+        (f"{TRAIN} --open_port", tf_config(EVALUATOR, worker=PAIR), "run `meshipu eval` here"),
+        (f"{TRAIN} --processes=2", tf_config(EVALUATOR, **FULL), "run `meshipu eval` here"),
+        (TRAIN, tf_config(EVALUATOR, chief=["c:1"]), "run `meshipu eval` here"),
+        ("launch --open_port -- run -m this", tf_config(EVALUATOR, **FULL), "only the chief"),
+        ("worker", tf_config(EVALUATOR, **FULL), "Give --port"),
         (TRAIN, tf_config(worker="a:1"), "each job needs a list"),
         (TRAIN, {"TF_CONFIG": "{cluster"}, "Cannot read TF_CONFIG"),
         (TRAIN, {"TF_CONFIG": "[]"}, "Cannot read TF_CONFIG"),
@@ -73,6 +92,21 @@ def test_a_plain_program_does_not_ignore_tf_config(monkeypatch):
     monkeypatch.setenv("TF_CONFIG", tf_config(worker=PAIR)["TF_CONFIG"])
     with pytest.raises(meshipu.UserError, match="meshipu launch"):
         meshipu.run_config("replica:2")
+
+
+def test_an_evaluator_evaluates_alone_and_never_trains(monkeypatch, capsys, tmp_path):
+    folder = f"--model_dir={tmp_path}"
+    assert main([*TRAIN.split(), folder, "--train_steps=2"]) == 0
+    expected = capsys.readouterr().out
+    monkeypatch.setenv("TF_CONFIG", tf_config(EVALUATOR, **FULL)["TF_CONFIG"])
+    estimator = meshipu.Estimator(toy.model, model_dir=tmp_path)
+    held_out = toy.load(None, toy.PARAMS).split()[1]
+    loss = estimator.evaluate(lambda: held_out.ordered_dataset(64).rebatch(40, True))["loss"]
+    assert loss == pytest.approx(json.loads(expected)["loss"])
+    with pytest.raises(meshipu.UserError, match="evaluator 0, and only the chief trains"):
+        estimator.train(lambda: held_out.training_dataset(0, 8), steps=1)
+    assert main(["eval", folder]) == 0
+    assert capsys.readouterr().out == expected
 
 
 def test_tf_config_may_have_ipv6_addresses_and_a_master(monkeypatch):
