@@ -15,6 +15,8 @@ from meshipu.data import Examples
 
 from ._table import Column, normal_form, read_table
 
+_BLANK = 2**31 - 1  # Without `buckets`, every other code is below it.
+
 
 def generate(buckets: int, rows: int = 20_000, shops: int = 50) -> Examples:
     """Generated data, not real sales. Each shop has its own level and response to promotions."""
@@ -29,8 +31,8 @@ def generate(buckets: int, rows: int = 20_000, shops: int = 50) -> Examples:
         + rng.normal(0, 0.05, rows)
     )
     features = {
-        "shop": (shop % buckets).astype(np.int32),
-        "weekday": (weekday % buckets).astype(np.int32),
+        "shop": (shop % (buckets or _BLANK)).astype(np.int32),
+        "weekday": (weekday % (buckets or _BLANK)).astype(np.int32),
         "promotion": promotion.astype(np.float32),
         "temperature": temperature.astype(np.float32),
     }
@@ -91,11 +93,13 @@ def _labels(column: Column, params: Mapping[str, Any]) -> np.ndarray | None:
 
 
 def _codes(cells: list[str], buckets: int) -> np.ndarray:
-    """Whole numbers are their own codes, so that ids below `buckets` never share an embedding."""
+    """Whole numbers are their own codes, and text has its CRC-32. Both wrap at `buckets`."""
 
     def code(cell: str) -> int:
+        if not (cell or buckets):
+            return _BLANK
         whole = re.fullmatch(r"(\d{1,18})([.,]0{1,2})?", cell)
-        return (int(whole[1]) if whole else zlib.crc32(cell.encode())) % buckets
+        return (int(whole[1]) if whole else zlib.crc32(cell.encode())) % (buckets or _BLANK)
 
     codes = {cell: code(cell) for cell in set(cells)}
     return np.array([codes[cell] for cell in cells], np.int32)

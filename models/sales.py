@@ -14,12 +14,13 @@ from meshipu.data import Examples
 from . import _sales_data
 from ._common import enforce
 from ._ipu import spread
+from ._seen import Seen, seen_in
 
 PARAMS: dict[str, Any] = {
     "hidden": 64,
     "layers": 2,
     "embedding": 8,
-    "buckets": 2048,
+    "buckets": 0,  # The rows of a category's table; 0 keeps all categories apart.
     "learning_rate": 0.02,
     "decay_steps": 1000,
     "weight_decay": 1e-4,
@@ -33,6 +34,9 @@ PARAMS: dict[str, Any] = {
     "date_format": "",
 }
 
+# Their product is above 2**31, so no two codes have the same remainders by all three.
+_PRIMES = (2039, 2029, 2027)
+
 
 def load(path: Path | None, params: Mapping[str, Any]) -> Examples:
     """A CSV file, or else a generated table."""
@@ -41,9 +45,10 @@ def load(path: Path | None, params: Mapping[str, Any]) -> Examples:
 
 
 def _check(params: Mapping[str, Any]) -> None:
-    positive = "hidden layers embedding buckets learning_rate decay_steps clip loss_scaling"
+    positive = "hidden layers embedding learning_rate decay_steps clip loss_scaling"
     rules = [(name, params[name] > 0, "above 0") for name in positive.split()]
     rules += [
+        ("buckets", params["buckets"] >= 0, "at least 0"),
         ("weight_decay", params["weight_decay"] >= 0, "at least 0"),
         ("precision", params["precision"] in ("float32", "float16"), "float32 or float16"),
         ("decimal", params["decimal"] in ("", "point", "comma"), "point or comma"),
@@ -51,32 +56,40 @@ def _check(params: Mapping[str, Any]) -> None:
     enforce(params, rules)
 
 
-def network(features: Mapping[str, tf.Tensor], params: Mapping[str, Any], training: bool) -> Any:
+def network(
+    features: Mapping[str, tf.Tensor], params: Mapping[str, Any], training: bool, seen: Seen
+) -> Any:
     """Returns the logarithm of one more than the sales, `[batch]`."""
-
-    def normalize(x: tf.Tensor, name: str) -> tf.Tensor:
-        return tf.layers.BatchNormalization(momentum=0.9, name=name)(x, training=training)
-
+    sizes = [params["buckets"]] if params["buckets"] else _PRIMES
     parts, numbers = [], []
     for name, column in sorted(features.items()):
         if column.dtype.is_integer:
-            shape = [params["buckets"], params["embedding"]]
+            shape = [sum(sizes), params["embedding"]]
             start = tf.random_normal_initializer(stddev=0.05)
             table = tf.get_variable(f"embeddings/{name}", shape, initializer=start)
-            parts.append(ipu.embedding_ops.embedding_lookup(table, column))
+            rows = [sum(sizes[:index]) + column % size for index, size in enumerate(sizes)]
+            known = seen.rows(name, tf.stack(rows, axis=1), sum(sizes))
+            parts.append(tf.reduce_mean(ipu.embedding_ops.embedding_lookup(table, known), axis=1))
         else:
             numbers.append(column)
     if numbers:
-        x = tf.stack(numbers, axis=1)
-        missing = tf.math.is_nan(x)
-        parts += [normalize(tf.where_v2(missing, 0.0, x), "numbers"), tf.cast(missing, x.dtype)]
+        x, norm = tf.stack(numbers, axis=1), _batch_norm("numbers", len(numbers))
+        x, missing = seen.numbers(x, norm, len(parts) * params["embedding"] + len(numbers))
+        parts += [norm(x, training=training), tf.cast(missing, x.dtype)]
     x = tf.concat(parts, axis=1)
     for layer in range(params["layers"]):
         x = _product(x, params["hidden"], f"hidden_{layer}", params["precision"])
-        x = tf.nn.relu(normalize(x, f"norm_{layer}"))
+        x = tf.nn.relu(_batch_norm(f"norm_{layer}", params["hidden"])(x, training=training))
     # A large unit lets the bias reach the data's level, far from zero, in few steps.
     level = 10 * tf.get_variable("output/bias", [], initializer=tf.zeros_initializer())
-    return _product(x, 1, "output", params["precision"])[:, 0] + level
+    x = _product(x, 1, "output", params["precision"])[:, 0] + level
+    return x if training else seen.answers(x)
+
+
+def _batch_norm(name: str, width: int) -> Any:
+    layer = tf.layers.BatchNormalization(momentum=0.9, name=name)
+    layer.build([None, width])
+    return layer
 
 
 def _product(x: tf.Tensor, width: int, name: str, precision: str) -> tf.Tensor:
@@ -111,12 +124,17 @@ def _metrics(labels: tf.Tensor, sales: tf.Tensor) -> dict[str, Any]:
 
 @meshipu.recipe(data=load, params=PARAMS, batch_size=128, train_steps=1000)
 def model(
-    features: Mapping[str, tf.Tensor], labels: tf.Tensor, mode: str, params: Mapping[str, Any]
+    features: Mapping[str, tf.Tensor],
+    labels: tf.Tensor,
+    mode: str,
+    params: Mapping[str, Any],
+    config: Any = None,
 ) -> Any:
     """Features are columns by name: integer codes of categories, or floats. Labels are sales."""
     params = {**PARAMS, **params}
     training = mode == tf.estimator.ModeKeys.TRAIN
-    log_sales = network(features, params, training)
+    seen = seen_in(config and config.model_dir, params, training)
+    log_sales = network(features, params, training, seen)
     if training and log_sales.shape[0] == 1:
         raise meshipu.UserError(
             "Batch norm needs 2 or more examples in each replica's micro-batch. Raise --batch_size."
@@ -127,5 +145,6 @@ def model(
         return spec(mode, predictions={"sales": sales})
     loss = tf.reduce_mean(tf.abs(log_sales - tf.math.log1p(labels)))
     if training:
+        seen.add_targets(tf.math.log1p(labels))
         return spec(mode, loss=loss, train_op=_train(loss, params))
     return spec(mode, loss=loss, eval_metrics=(_metrics, [labels, sales]))

@@ -62,7 +62,7 @@ def test_the_environment_follows_its_rules(cli):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--model=sales", "--params=buckets=0,decimal=dot"], "buckets is 0"),
+        (["--model=sales", "--params=buckets=-1,decimal=dot"], "buckets is -1"),
         (["--model=sales", "--batch_size=1"], "2 or more examples"),
         (["--model=policy", "--params=units=0"], "units is 0"),
         (["--model=policy", "--data=."], "makes its own episodes"),
