@@ -9,6 +9,7 @@ share a mesh axis. A pipeline stage may end after each attention or feed-forward
 import itertools
 import logging
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -33,6 +34,8 @@ PARAMS: dict[str, Any] = {
     "context": 0,  # How many positions have an embedding; 0 stands for `length`.
     "vocab": 256,
     "tokenizer": "",  # A Hugging Face tokenizer.json.
+    "start_token": -1,  # What an empty prompt stands for; -1 leaves it to the tokenizer.
+    "end_tokens": "",  # Those that end a sample, as "2+7"; "" leaves it to the tokenizer.
     "dropout": 0.1,
     "precision": "float32",
     "learning_rate": 0.005,
@@ -153,6 +156,10 @@ def _check(params: Mapping[str, Any]) -> None:
             f"Parameter width ({width}) must be a multiple of heads ({heads}), such as "
             f"{width + -width % heads}."
         )
+    if not re.fullmatch(r"|-1|\d+(\+\d+)*", params["end_tokens"]):
+        raise meshipu.UserError("Parameter end_tokens takes token ids, as 2+7, or -1 for none.")
+    if params["start_token"] >= params["vocab"]:
+        raise meshipu.UserError(f"Parameter start_token must be below vocab ({params['vocab']}).")
     if params["length"] > _context(params):
         raise meshipu.UserError(
             f"Parameter length ({params['length']}) must be at most context ({params['context']}), "
@@ -197,7 +204,10 @@ def generate(
     _check(params)
     tokenizer, context = Tokenizer(params["tokenizer"]), _context(params)
     start = _encode(prompt, "the prompt", tokenizer, params).tolist()
-    if not start:
+    ends = [int(token) for token in params["end_tokens"].split("+") if token] or [tokenizer.end]
+    if not start and params["start_token"] >= 0:
+        start = [params["start_token"]]
+    elif not start:
         start = tokenizer.encode("\n").tolist() if tokenizer.end is None else [tokenizer.end]
     if len(start) > context:
         _LOG.warning("The model reads only the prompt's last %d %ss.", context, tokenizer.unit)
@@ -207,7 +217,7 @@ def generate(
         return draw(logits[: tokenizer.size], temperature, top_k, rng)
 
     sampled = sample(predict, start, tokens, context, choose)
-    return tokenizer.stream(itertools.takewhile(lambda x: x != tokenizer.end, sampled), start)
+    return tokenizer.stream(itertools.takewhile(lambda x: x not in ends, sampled), start)
 
 
 @meshipu.recipe(

@@ -16,9 +16,8 @@ from absl import flags
 from meshipu.cli import options, recipes
 from meshipu.cli.console import log
 from meshipu.cli.settings import Settings
-from meshipu.data import Tokenizer
 from meshipu.errors import UserError
-from meshipu.pretrained import gpt2, hub
+from meshipu.pretrained import gpt2, hub, vocabulary
 
 OPERANDS = ("SOURCE",)
 
@@ -47,17 +46,23 @@ def run(values: flags.FlagValues, source: str) -> int:
     from meshipu import checkpoint
 
     _refuse_to_replace(checkpoint.latest(folder))
-    sizes = gpt2.sizes(repository.config(), source)
+    config = repository.config()
+    sizes = gpt2.sizes(config, source)
+    tokenizer, named = vocabulary.read(repository)
+    # An added token may lack an embedding, as padding often does. `gpt` refuses a text with one.
+    if (size := max(tokenizer.get_vocab(False).values(), default=-1) + 1) > sizes["vocab"]:
+        raise UserError(
+            f"The tokenizer of {source} has {size} tokens, but its vocab_size is "
+            f"{sizes['vocab']}. Use the tokenizer that the model was trained with."
+        )
+    generation = {k: x for k, x in repository.optional(gpt2.GENERATION).items() if x is not None}
+    own = gpt2.sampling(config | generation, named, sizes["vocab"], source)
+    own |= {"length": min(_LENGTH, sizes["context"]), "dropout": gpt2.dropout(config, source)}
+    weights = repository.weights()
+    variables = gpt2.variables(sizes, weights, source)
     with tempfile.TemporaryDirectory() as scratch:
-        tokenizer = repository.tokenizer(Path(scratch))
-        if (size := Tokenizer(tokenizer).size) > sizes["vocab"]:
-            raise UserError(
-                f"The tokenizer of {source} has {size} tokens, but its vocab_size is "
-                f"{sizes['vocab']}. Use the tokenizer that the model was trained with."
-            )
-        weights = repository.weights()
-        variables = gpt2.variables(sizes, weights, source)
-        own = {"length": min(_LENGTH, sizes["context"]), "tokenizer": str(tokenizer)}
+        own["tokenizer"] = str(Path(scratch, "tokenizer.json"))
+        tokenizer.save(own["tokenizer"], pretty=False)
         _write(folder, {**recipe.params, **_FINE_TUNING, **sizes, **own}, variables, weights)
     count = sum(math.prod(variable.shape) for variable in variables.values())
     log.info("Imported the %s parameters of %s, and its tokenizer.", f"{count:,}", source)

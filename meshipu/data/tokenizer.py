@@ -10,7 +10,7 @@ from meshipu.data.files import PathLike, read_bytes
 from meshipu.errors import UserError, import_extra
 
 _BYTES = 256
-_END_OF_TEXT = "<|endoftext|>"
+END_OF_TEXT = "<|endoftext|>"
 # The library keeps much more than the token for each one, so a long text goes through in parts.
 # They end with a line's last word, which no token of GPT-2's reaches beyond.
 _PART = re.compile(r".{1,250000}+.*?(?:(?<=\S)(?=\n)|\Z)", re.DOTALL)
@@ -41,7 +41,7 @@ class Tokenizer:
         self._model.no_truncation()
         self._model.no_padding()
         self.size, self.unit = max(self._model.get_vocab().values(), default=-1) + 1, "token"
-        self.end = self._model.token_to_id(_END_OF_TEXT)
+        self.end = self._model.token_to_id(END_OF_TEXT)
 
     def encode(self, text: str) -> np.ndarray:
         """Returns a vector of tokens, and adds none of its own."""
@@ -49,9 +49,15 @@ class Tokenizer:
         raw = text.encode(errors="surrogateescape")
         if self._model is None:
             return np.frombuffer(raw, np.uint8)
-        parts = (match[0] for match in _PART.finditer(raw.decode(errors="replace")))
-        rows = (self._model.encode(part, add_special_tokens=False).ids for part in parts)
-        return np.fromiter((token for row in rows for token in row), np.int32)
+        text = raw.decode(errors="replace")
+        # One that marks the start of a text, as with a space, would mark that of each part.
+        is_seamless = self._ids("a") + self._ids("\nb") == self._ids("a\nb")
+        parts = (match[0] for match in _PART.finditer(text)) if is_seamless else [text]
+        return np.fromiter((token for part in parts for token in self._ids(part)), np.int32)
+
+    def _ids(self, text: str) -> list[int]:
+        assert self._model is not None, "Bytes need no library."
+        return self._model.encode(text, add_special_tokens=False).ids
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text that each token completes, and then whatever is left unfinished.

@@ -1,24 +1,58 @@
 """Says where each setting and weight of `gpt` is in Hugging Face's GPT-2. Loads no TensorFlow."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from meshipu.errors import UserError
-from meshipu.pretrained.hub import CONFIG, Weights
+from meshipu.pretrained.hub import CONFIG, Weights, refuse
+
+GENERATION = "generation_config.json"
 
 # The options on which `gpt` has no choice. A config that lacks one means the first value.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "activation_function": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
     "add_cross_attention": (False,),
+    "auto_map": (None, {}),
+    "is_causal": (True,),
     "layer_norm_epsilon": (1e-5,),
+    "pruned_heads": ({}, None),
+    "quantization_config": (None,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "scale_attn_weights": (True,),
     "tie_word_embeddings": (True,),
+    "transformers_weights": (None, "model.safetensors", "model.safetensors.index.json"),
 }
+# The rules that make a sample depart from the logits, and the value that turns each off.
+_SAMPLING_RULES: dict[str, Any] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "repetition_penalty": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "token_healing": False,
+    "watermarking_config": None,
+}
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+_HEAD = "lm_head.weight"
 # Each size's name in the config, and what a config that lacks it means.
 _SIZES = {
     "layers": ("n_layer", 12),
@@ -73,6 +107,13 @@ def sizes(config: Mapping[str, Any], name: str) -> dict[str, int]:
         for key, allowed in _FIXED.items()
         if config.get(key, allowed[0]) not in allowed
     ]
+    aliased = {key: config[alias] for alias, key in _ALIASES.items() if alias in config}
+    problems += [
+        f"{alias} is {config[alias]!r}, and {key}, its other name, is {config[key]!r}."
+        for alias, key in _ALIASES.items()
+        if alias in config and config.get(key, config[alias]) != config[alias]
+    ]
+    config = {**config, **aliased}
     found: dict[str, Any] = {ours: config.get(*theirs) for ours, theirs in _SIZES.items()}
     if found["d_ff"] is None and isinstance(found["width"], int):
         found["d_ff"] = 4 * found["width"]
@@ -83,15 +124,62 @@ def sizes(config: Mapping[str, Any], name: str) -> dict[str, int]:
     ]
     if not problems and found["width"] % found["heads"]:
         problems = [f"n_embd ({found['width']}) is no multiple of n_head ({found['heads']})."]
-    _refuse(f"The {CONFIG} of {name} does not fit `gpt`", problems)
+    refuse(f"The {CONFIG} of {name} does not fit `gpt`", problems)
     return found
+
+
+def dropout(config: Mapping[str, Any], name: str) -> float:
+    """`gpt` has one rate. Where GPT-2's three differ, it takes that of the residual branches."""
+    rate = config.get("resid_pdrop", 0.1)
+    if type(rate) not in (int, float) or not 0 <= rate < 1:
+        raise UserError(f"resid_pdrop is {rate!r} in the {CONFIG} of {name}. Give 0 to below 1.")
+    return float(rate)
+
+
+def sampling(
+    config: Mapping[str, Any], named: Mapping[str, int], vocab: int, name: str
+) -> dict[str, Any]:
+    """Returns the parameters of `gpt` that start and end a sample.
+
+    Args:
+        config: The model's config, with its generation config on top.
+        named: The tokenizer's "bos_token" and "eos_token".
+        vocab: The number of tokens that the model has embeddings for.
+        name: What to call the model.
+    """
+    problems = [
+        f"{key} is {config[key]!r}, which `meshipu predict` cannot apply. Remove it."
+        for key, off in _SAMPLING_RULES.items()
+        if config.get(key) not in (None, off)
+    ]
+
+    def tokens(role: str) -> list[int]:
+        given = config.get(f"{role}_id", [])
+        ids = given if isinstance(given, list) else [given]
+        if given is None:
+            return []
+        if not all(type(id_) is int for id_ in ids):
+            problems.append(f"{role}_id is {given!r}; it must be a whole number, or a list.")
+            return []
+        # A config often keeps GPT-2's own 50256 beside a smaller vocabulary.
+        known = [id_ for id_ in ids if 0 <= id_ < vocab]
+        return known or [id_ for id_ in [named.get(role, vocab)] if id_ < vocab]
+
+    starts, ends = tokens("bos_token") or [-1], tokens("eos_token") or [-1]
+    refuse(f"The {CONFIG} or {GENERATION} of {name} does not fit `gpt`", problems)
+    return {"start_token": starts[0], "end_tokens": "+".join(map(str, ends))}
 
 
 def variables(sizes: Mapping[str, int], weights: Weights, name: str) -> dict[str, Weight]:
     """Returns each variable of `gpt` by name, or lists how `weights` differ from the sizes."""
     # A model that was saved without its output layer has no prefix.
-    prefix = "transformer." if "transformer.wte.weight" in weights.shapes else ""
+    prefix = "transformer." if "transformer.wpe.weight" in weights.shapes else ""
     found = dict(_variables(sizes, prefix))
+    # The tied table may be stored under either of its names, or both.
+    table = found["embedding"]
+    head = replace(table, source=_HEAD)
+    if _HEAD in weights.shapes:
+        found["head" if table.source in weights.shapes else "embedding"] = head
     expected = {weight.source: weight.source_shape for weight in found.values()}
     problems = [
         f"missing: {source} {list(shape)}."
@@ -100,15 +188,28 @@ def variables(sizes: Mapping[str, int], weights: Weights, name: str) -> dict[str
         for source, shape in expected.items()
         if weights.shapes.get(source) != shape
     ]
-    # Older files hold the causal mask, and some a copy of the embedding as the output layer.
-    spare = (".attn.bias", ".attn.masked_bias", "lm_head.weight")
+    spare = (".attn.bias", ".attn.masked_bias")  # Older files hold the causal mask.
     problems += [
         f"extra: {source} {list(shape)}."
         for source, shape in weights.shapes.items()
         if source not in expected and not source.endswith(spare)
     ]
-    _refuse(f"The weights of {name} are not those of the GPT-2 in its {CONFIG}", problems)
+    refuse(f"The weights of {name} are not those of the GPT-2 in its {CONFIG}", problems)
+    if found.pop("head", None) and not _are_equal(table, head, weights):
+        raise UserError(
+            f"{_HEAD} of {name} differs from {table.source}, so its output layer is not tied to "
+            "its embedding. `gpt` computes only a tied one."
+        )
     return found
+
+
+def _are_equal(first: Weight, second: Weight, weights: Weights) -> bool:
+    size = first.shape[0]
+    edges = sorted({size * part // 32 for part in range(33)})
+    return all(
+        np.array_equal(first.rows(weights, *run), second.rows(weights, *run))
+        for run in itertools.pairwise(edges)
+    )
 
 
 def _variables(sizes: Mapping[str, int], prefix: str) -> Iterator[tuple[str, Weight]]:
@@ -149,10 +250,3 @@ def _variables(sizes: Mapping[str, int], prefix: str) -> Iterator[tuple[str, Wei
         yield from linear(f"{theirs}.mlp.c_fc", embed, d_ff, f"{ours}/expand")
         yield from linear(f"{theirs}.mlp.c_proj", d_ff, embed, f"{ours}/contract")
     yield from norm("final_norm", "ln_f")
-
-
-def _refuse(heading: str, problems: list[str], most: int = 10) -> None:
-    if len(problems) > most:
-        problems = [*problems[:most], f"and {len(problems) - most} more."]
-    if problems:
-        raise UserError(f"{heading}:" + "".join(f"\n  - {problem}" for problem in problems))

@@ -15,15 +15,22 @@ import numpy as np
 from meshipu.data.files import read_bytes
 from meshipu.errors import UserError, import_extra
 
-CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+CONFIG = "config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_OLDER_TOKENIZER = ("vocab.json", "merges.txt")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
-def _library(name: str) -> Any:
+def library(name: str) -> Any:
     return import_extra(name, "huggingface", "Importing a model")
+
+
+def refuse(heading: str, problems: list[str], most: int = 10) -> None:
+    """Raises UserError if there are problems."""
+    if len(problems) > most:
+        problems = [*problems[:most], f"and {len(problems) - most} more."]
+    if problems:
+        raise UserError(f"{heading}:" + "".join(f"\n  - {problem}" for problem in problems))
 
 
 class Repository:
@@ -39,7 +46,7 @@ class Repository:
         self._folder = Path(source).expanduser()
         self._is_local = bool(source) and self._folder.is_dir()
         for name in ("safetensors", "tokenizers"):  # Say so before a long download.
-            _library(name)
+            library(name)
         if self._is_local and revision:
             raise UserError(f"{source} is a folder, which has no revisions. Drop --revision.")
         if self._folder.is_file():
@@ -55,24 +62,13 @@ class Repository:
             raise UserError(f"{self.name} has no {CONFIG}, so it is not a Hugging Face model.")
         return self._json(CONFIG)
 
-    def tokenizer(self, scratch: Path) -> Path:
-        """The model's tokenizer.json. GPT-2's older pair of files is joined in `scratch`."""
-        if self._fetch(TOKENIZER):
-            return self._folder / TOKENIZER
-        if not self._fetch(*_OLDER_TOKENIZER):
-            raise UserError(
-                f"{self.name} has neither {TOKENIZER} nor {' and '.join(_OLDER_TOKENIZER)}. Import "
-                "a folder that has the model together with the tokenizer that it was trained with."
-            )
-        build = _library("tokenizers").ByteLevelBPETokenizer
-        try:
-            tokenizer = build(*(str(self._folder / name) for name in _OLDER_TOKENIZER))
-        except Exception as error:  # The library raises no narrower type.
-            raise UserError(f"Cannot read the tokenizer of {self.name}: {error}.") from None
-        if tokenizer.token_to_id("<|endoftext|>") is not None:
-            tokenizer.add_special_tokens(["<|endoftext|>"])
-        tokenizer.save(str(scratch / TOKENIZER), pretty=False)
-        return scratch / TOKENIZER
+    def optional(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, which is empty if the model has no such file."""
+        return self._json(name) if self._fetch(name) else {}
+
+    def files(self, *names: str) -> list[Path]:
+        """The paths of these files, or none if the model lacks one."""
+        return [self._folder / name for name in names] if self._fetch(*names) else []
 
     def weights(self) -> "Weights":
         names = [_WEIGHTS]
@@ -111,7 +107,7 @@ class Repository:
         return all(map(self._download, names))
 
     def _download(self, name: str) -> bool:
-        hub = _library("huggingface_hub")
+        hub = library("huggingface_hub")
         try:
             path = Path(hub.hf_hub_download(self.name, name, revision=self._revision))
         except hub.errors.RemoteEntryNotFoundError:
@@ -165,8 +161,8 @@ class Weights:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    safetensors = _library("safetensors")
-    _library("ml_dtypes")  # It teaches NumPy bfloat16.
+    safetensors = library("safetensors")
+    library("ml_dtypes")  # It teaches NumPy bfloat16.
     try:
         with safetensors.safe_open(path, "numpy") as file:
             yield file

@@ -6,6 +6,7 @@ import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.numpy import save_file
 
 from meshipu.data import Tokenizer
@@ -62,9 +63,14 @@ def test_no_tensor_is_read_whole(cli, monkeypatch):
 def test_a_name_fetches_only_safe_files_and_all_from_one_commit(cli, refusal, monkeypatch):
     commit, asked = tiny.write("0123abc").absolute(), []
 
+    class Absent(RemoteEntryNotFoundError):
+        __init__ = Exception.__init__
+
     def download(repository, name, revision):
         if repository != "some/model":
             raise ConnectionError("No route to the hub")
+        if not (commit / name).exists():
+            raise Absent
         asked.append((name, revision))
         return str(commit / name)
 
@@ -88,6 +94,12 @@ def test_a_name_fetches_only_safe_files_and_all_from_one_commit(cli, refusal, mo
         ({"n_layer": 3}, "missing: transformer.h.2.ln_1.weight [12]"),
         ({"n_layer": 1}, "extra: transformer.h.1."),
         ({"n_inner": None}, "c_fc.weight is [12, 21], not [12, 48]"),
+        ({"num_attention_heads": 4}, "n_head, its other name, is 3"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map is"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"eos_token_id": "0"}, "eos_token_id is '0'"),
+        ({"repetition_penalty": 1.3}, "repetition_penalty is 1.3"),
+        ({"resid_pdrop": 1}, "resid_pdrop is 1"),
         ({"vocab_size": 300}, "has 301 tokens"),
     ],
 )
