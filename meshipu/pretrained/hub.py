@@ -113,6 +113,10 @@ class Repository:
         except hub.errors.RemoteEntryNotFoundError:
             return False
         except Exception as error:  # Its HTTP client's errors differ between its versions.
+            # A mirror may answer a bare 404, which the client takes for a broken connection.
+            response = getattr(error.__cause__, "response", None)
+            if name != CONFIG and getattr(response, "status_code", None) == 404:
+                return False
             cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
             if not isinstance(cached, str | None):  # The cache knows that there is no such file.
                 return False

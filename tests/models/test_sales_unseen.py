@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from meshipu.cli.main import main
 from meshipu.models import _sales_data, sales
-from tests.cli.conftest import cli  # noqa: F401
 
 STORED = Path(__file__).with_name("sales_version_1")
 LEVELS = {"1": 700, "2049": 1400, "7": 1000}  # The first two have one remainder by 2048.

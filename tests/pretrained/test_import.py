@@ -1,6 +1,7 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import ml_dtypes
@@ -69,6 +70,10 @@ def test_a_name_fetches_only_safe_files_and_all_from_one_commit(cli, refusal, mo
     def download(repository, name, revision):
         if repository != "some/model":
             raise ConnectionError("No route to the hub")
+        if name == "added_tokens.json":  # As a mirror says that there is none.
+            bare = OSError("404 Not Found")
+            bare.response = SimpleNamespace(status_code=404)
+            raise ConnectionError("Please check your connection") from bare
         if not (commit / name).exists():
             raise Absent
         asked.append((name, revision))
