@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from meshipu.cluster import health, processes
-from meshipu.cluster.addresses import Cluster, require_controller
+from meshipu.cluster.addresses import Address, Cluster, require_controller
 from meshipu.compat.kernels import has_onednn
 from meshipu.compat.servers import pin_python_ops, redirect_sessions, watch_runs
 from meshipu.compat.sessions import CPU_DEVICES
@@ -50,8 +50,7 @@ def serve(port: int) -> None:
     """Starts a worker's server, which listens on every interface until the process ends."""
     server = _start(f"localhost:{port}", {})
     with tf.Graph().as_default(), tf.Session(server.target) as session:
-        about = {"software": _software(), "host": socket.gethostname()}
-        session.run(tf.raw_ops.AssignVariableOp(resource=_about(), value=json.dumps(about)))
+        _write_about(session, {"software": _software(), "host": socket.gethostname()})
 
 
 def control(cluster: Cluster, on_break: Callable[[str], object]) -> None:
@@ -62,7 +61,7 @@ def control(cluster: Cluster, on_break: Callable[[str], object]) -> None:
         on_break: Is given TensorFlow's message when a run loses a connection.
 
     Raises:
-        UserError: A worker runs other software than this process.
+        UserError: A worker runs other software than this process, or serves another run.
     """
     server = _start(str(cluster.controller), {"GPU": 0})
     found = [_meet(cluster, index) for index in range(len(cluster.workers))]
@@ -142,6 +141,14 @@ def _meet(cluster: Cluster, index: int) -> Worker:
         time.sleep(0.1)
     with tf.Graph().as_default(), tf.Session(f"grpc://{address}") as session:
         about = _read_about(session, name)
+        # A new session would end those of the run that the worker serves.
+        other = Address(*about.get("controller", cluster.controller))
+        if other != cluster.controller and health.probe(other) is None:
+            raise UserError(
+                f"{name} serves the run whose controller is at {other}. Wait for it, stop it, or "
+                "use other workers. `eval`, `predict` and `export` also run without any."
+            )
+        _write_about(session, about | {"controller": cluster.controller})
         specs = [tf.DeviceSpec.from_string(device.name) for device in session.list_devices()]
     for part, ours in _software().items():
         if (theirs := about["software"].get(part)) != ours:
@@ -153,6 +160,10 @@ def _meet(cluster: Cluster, index: int) -> Worker:
     count = sum(spec.device_type == kind for spec in specs)
     task = f"/job:{_WORKER_JOB}/replica:0/task:{index}"
     return Worker(name, about["host"], [f"{task}/device:{kind}:{i}" for i in range(count)])
+
+
+def _write_about(session: Any, about: dict[str, Any]) -> None:
+    session.run(tf.raw_ops.AssignVariableOp(resource=_about(), value=json.dumps(about)))
 
 
 def _read_about(session: Any, name: str) -> Any:

@@ -63,6 +63,16 @@ def test_two_hosts_follow_one_process(hosts, workers, one_process, tmp_path):
     assert_same_curve(tmp_path / "run", one_process)
 
 
+def test_a_second_run_leaves_the_workers_to_the_first(hosts, workers, tmp_path):
+    words = *TRAIN, *REPLICAS, f"--workers={','.join(WORKERS)}", "--open_port"
+    folder = tmp_path / "first"
+    with Command(*words, ENDLESS, f"--model_dir={folder}", prefix=hosts[0].enter) as first:
+        first.until_step(folder, 2)
+        log = finished(*words, f"--model_dir={tmp_path / 'next'}", prefix=hosts[1].enter, status=2)
+        assert "Worker 0 at 192.0.2.1:2222 serves the run whose controller is at 192.0.2.1:" in log
+        first.until_step(folder, len(losses(folder)) + 20)
+
+
 def test_a_link_set_down_ends_the_run_in_time_and_it_resumes_on_one_host(
     hosts, workers, one_process, tmp_path
 ):
