@@ -6,9 +6,7 @@ are made, so the model and the mesh may be far larger than this machine.
 
 import atexit
 import gc
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from absl import flags
 
 from meshipu.cli import console, jobs, options, recipes
 from meshipu.cli.console import log
+from meshipu.cli.outputs import HTML_COMMENT, check_output, write_output
 from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError
 from meshipu.plan.hardware import Hardware
@@ -64,7 +63,7 @@ def run(values: flags.FlagValues) -> int:
     if page:
         from meshipu.report.page import render
 
-        write_output(page, render(explanation))
+        write_output(page, render(explanation), HTML_COMMENT)
     if values.json:
         console.print_json(explanation.to_dict())
     else:
@@ -103,22 +102,3 @@ def spelled(named: Mapping[str, Any], write: Callable[[Any], str] = str) -> list
     """Each value as --name=value. None is left out."""
     lists = {name: x if isinstance(x, list) else [x] for name, x in named.items()}
     return [f"--{name}={write(x)}" for name in lists for x in lists[name] if x is not None]
-
-
-def check_output(path: Path | None) -> Path | None:
-    """Refuses, before any work is done, a file that could not be written."""
-    if path and path.is_dir():
-        raise UserError(f"{path} is a folder. Give the name of a file.")
-    if path and not os.path.isdir(path.parent):
-        raise UserError(f"Cannot write {path}: there is no folder {path.parent}.")
-    return path
-
-
-def write_output(path: Path | None, contents: str) -> None:
-    if path is None:
-        return
-    try:
-        path.write_text(contents, encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
-    log.info("Wrote %s.", path)

@@ -7,7 +7,7 @@ devices_per_host and a [between_hosts] section to the profile.
 from absl import flags
 
 from meshipu.cli import options
-from meshipu.cli.explain import check_output, write_output
+from meshipu.cli.outputs import check_output, write_output
 from meshipu.compat.process import load_tensorflow
 from meshipu.report import profiles
 

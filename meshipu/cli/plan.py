@@ -13,6 +13,7 @@ from absl import flags
 
 from meshipu.cli import console, explain, jobs, options
 from meshipu.cli.console import log
+from meshipu.cli.outputs import check_output, write_output
 from meshipu.errors import UserError
 from meshipu.plan.layout import MAX_MESH_SIZE, Layout
 from meshipu.report import profiles, text
@@ -59,7 +60,7 @@ def run(values: flags.FlagValues) -> int:
     if (unused := options.unused(values)) and not values.output:
         log.info("Without --output, the plan ignores %s.", unused)
     values["layout"].value = None
-    output = explain.check_output(options.path(values, "output"))
+    output = check_output(options.path(values, "output"))
     request = Request(values)
     job = jobs.create(options.job(values))
     ranking = request.search(explain.explainer(job, request.hardware), values.top)
@@ -69,7 +70,7 @@ def run(values: flags.FlagValues) -> int:
         print(ranking)
     if not ranking.best:
         return 1
-    explain.write_output(output, _flag_file(values, job, ranking.best[0]))
+    write_output(output, _flag_file(values, job, ranking.best[0]))
     return 0
 
 

@@ -9,6 +9,7 @@ layouts. The exit status is 1 if no layout could run.
 
 import dataclasses
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from absl import flags
 
 from meshipu.cli import console, explain, jobs, launch, options, plan, recipes, sweeping
 from meshipu.cli.console import log
+from meshipu.data.files import read_bytes
 from meshipu.errors import UserError, suggest
 from meshipu.plan.layout import Layout
 from meshipu.report import sweep_tables
@@ -88,6 +90,7 @@ def run(values: flags.FlagValues) -> int:
         _job_flags(values, job),
         layouts,
         folder,
+        contents=_contents(job),
         predict=predict,
         seconds=values.seconds,
         timeout=values.timeout,
@@ -153,6 +156,13 @@ def _read_try(text: str) -> dict[str, Any]:
             )
         parsed(["try", f"--{name}{equals}{value}"])
     return {name: parsed[name].value for name in options.given(parsed, *_LAYOUT_FLAGS)}
+
+
+def _contents(job: jobs.Job) -> str:
+    """A digest of the data, and of the file if the model is the user's own."""
+    file = job.source.rpartition(":")[0]
+    code = hashlib.sha256(read_bytes(file)).hexdigest()[:16] if file else "built in"
+    return f"{job.fingerprint}, {code}"
 
 
 def _job_flags(values: flags.FlagValues, job: jobs.Job) -> list[str]:

@@ -34,6 +34,7 @@ STATE, TABLE, PLOT = "sweep.json", "sweep.csv", "sweep.svg"
 SECONDS, TIMEOUT = 3.0, 600.0
 
 _ERROR = "meshipu: error: "
+_SCRATCH = "trial.tmp"
 
 
 def run_sweep(
@@ -41,6 +42,7 @@ def run_sweep(
     layouts: Sequence[Choice | Mapping[str, Any]],
     folder: str | os.PathLike[str],
     *,
+    contents: str = "",
     predict: Callable[[Choice], Explanation] | None = None,
     seconds: float = SECONDS,
     timeout: float = TIMEOUT,
@@ -52,6 +54,7 @@ def run_sweep(
         job: The flags of `meshipu train` that say what to train, such as "--model=gpt".
         layouts: Each is a `Choice`, or some of its fields by name.
         folder: Gets the results after each trial, and each trial's log.
+        contents: A digest of what those flags name. Results for other contents are refused.
         predict: Explains a layout. It raises UserError for one that cannot run.
         seconds: How long to time each layout for, after its warm-up.
         timeout: The seconds after which a trial is killed, its start included.
@@ -59,7 +62,7 @@ def run_sweep(
     """
     folder = Path(folder)
     with _locked(folder):
-        sweep = _resumed(folder, tuple(job))
+        sweep = _resumed(folder, tuple(job), contents)
         trials = {_key(trial.layout): trial for trial in sweep.trials}
         wanted = {_key(fields): fields for fields in map(fields_of, layouts)}
         due = [key for key in wanted if key not in trials or (retry and trials[key].status != OK)]
@@ -67,7 +70,7 @@ def run_sweep(
             log.info("%s already has %d of the %d layouts.", folder, done, len(wanted))
         # Predictions are made anew, since the hardware profile may have changed.
         trials = {key: _with_prediction(trial, predict) for key, trial in trials.items()}
-        sweep = _save(folder, Sweep(sweep.job, tuple(trials.values())))
+        sweep = _save(folder, Sweep(sweep.job, tuple(trials.values()), contents))
         for count, key in enumerate(due, start=1):
             log.info("Running %d of %d: %s", count, len(due), describe(wanted[key]))
             log_file = folder / f"trial-{[*trials, key].index(key) + 1}.log"
@@ -75,7 +78,7 @@ def run_sweep(
             if trial.status != OK:
                 log.info("  %s. See %s.", trial.status.capitalize(), log_file)
             trials[key] = _with_prediction(trial, predict)
-            sweep = _save(folder, Sweep(sweep.job, tuple(trials.values())))
+            sweep = _save(folder, Sweep(sweep.job, tuple(trials.values()), contents))
     return sweep
 
 
@@ -97,8 +100,16 @@ def _locked(folder: Path) -> Iterator[None]:
             ) from error
 
 
-def _resumed(folder: Path, job: tuple[str, ...]) -> Sweep:
-    stored = Sweep.read(folder / STATE) if (folder / STATE).exists() else Sweep(job)
+def _resumed(folder: Path, job: tuple[str, ...], contents: str) -> Sweep:
+    if not (folder / STATE).exists():
+        for path in (folder / TABLE, folder / PLOT, folder / _SCRATCH, *folder.glob("trial-*.log")):
+            if path.exists():
+                raise UserError(
+                    f"A sweep would replace {path}, and there is no {STATE} to show that one wrote "
+                    "it. Move it away, or give another --sweep_dir."
+                )
+        return Sweep(job)
+    stored = Sweep.read(folder / STATE)
     if stored.trials and set(stored.job) != set(job):
         old, new = (
             " ".join(flag for flag in one if flag not in other) or "nothing"
@@ -107,6 +118,11 @@ def _resumed(folder: Path, job: tuple[str, ...]) -> Sweep:
         raise UserError(
             f"{folder} holds a sweep of another job, whose times would not compare: it had {old} "
             f"where this one has {new}. Give another --sweep_dir."
+        )
+    if stored.contents not in ("", contents) and any(x.status == OK for x in stored.trials):
+        raise UserError(
+            f"The model's file or its data has changed since the sweep in {folder}, whose times "
+            "would not compare. Give another --sweep_dir."
         )
     return Sweep(job, stored.trials)
 
@@ -154,7 +170,7 @@ def _run(
 def _attempt(
     words: Sequence[str], layout: Mapping[str, Any], log_file: Path, timeout: float
 ) -> Trial:
-    scratch = log_file.with_name("trial.tmp")
+    scratch = log_file.with_name(_SCRATCH)
     shutil.rmtree(scratch, ignore_errors=True)  # A killed sweep leaves it behind.
     scratch.mkdir()
     result = scratch / "result.json"

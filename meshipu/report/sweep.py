@@ -81,10 +81,12 @@ class Sweep:
 
     Attributes:
         job: The flags that all trials share.
+        contents: A digest of the data and of the model's file, or "" if that is not known.
     """
 
     job: tuple[str, ...]
     trials: tuple[Trial, ...] = ()
+    contents: str = ""
 
     @property
     def ranked(self) -> list[Trial]:
@@ -106,6 +108,7 @@ class Sweep:
             "format": FORMAT,
             "version": VERSION,
             "job": list(self.job),
+            "contents": self.contents,
             "rank_correlation": self.rank_correlation,
             "trials": [dataclasses.asdict(trial) for trial in self.trials],
         }
@@ -119,7 +122,8 @@ class Sweep:
                 raise ValueError(f"its format is {stored['format']!r}")
             version = operator.index(stored["version"])
             if version == VERSION:
-                return cls(tuple(map(str, stored["job"])), tuple(map(_trial, stored["trials"])))
+                job, trials = tuple(map(str, stored["job"])), tuple(map(_trial, stored["trials"]))
+                return cls(job, trials, str(stored.get("contents", "")))
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError) as error:

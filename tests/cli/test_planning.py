@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from meshipu import checkpoint
+from meshipu.plan.hardware import assumed_hardware
 from tests.planning.support import PROFILE
 
 TOY = ["--model=toy", "--params=hidden=3000", "--batch_size=4", f"--hardware={PROFILE}"]
@@ -72,3 +73,22 @@ def test_when_nothing_fits_nothing_is_written(cli, refusal):
 )
 def test_mistakes_are_named(words, message, refusal):
     assert message in refusal(*words.split())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "plan --model=toy --devices=1 --effort=1 --output=kept",
+        "explain --model=toy --html=kept",
+        "hardware --output=kept",
+    ],
+)
+def test_an_output_replaces_only_an_unedited_output(cli, refusal, monkeypatch, words):
+    monkeypatch.setattr("meshipu.report.measuring.measure_hardware", assumed_hardware)
+    cli(*words.split())
+    cli(*words.split())
+    written = Path("kept").read_text()
+    for own in ("--seed=1\n", f"# A note.\n{written}", f"{written}[between_hosts]\n"):
+        Path("kept").write_text(own)
+        assert "kept exists, and is not as meshipu wrote it" in refusal(*words.split())
+        assert Path("kept").read_text() == own

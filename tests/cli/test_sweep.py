@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from meshipu.cli import sweeping
@@ -221,3 +222,24 @@ def test_it_measures_an_ipu_model(cli):
     (trial,) = cli(*TOY, "--flagfile=sales").json["trials"]
     assert trial["status"] == "ok" and trial["memory"] > 0
     assert trial["predicted_step_seconds"] is None
+
+
+@pytest.mark.parametrize("name", ["sweep.csv", "sweep.svg", "trial-1.log", "trial.tmp"])
+def test_a_new_sweep_replaces_no_file(refusal, name):
+    Path(name).write_text("mine")
+    assert f"would replace {name}" in refusal(*TOY, "--mesh_shape=a:1", "--sweep_dir=.")
+    assert Path(name).read_text() == "mine"
+
+
+def test_times_are_not_kept_for_an_edited_model_or_edited_data(cli, refusal, monkeypatch):
+    done = {"step_seconds": 1.0, "fastest": 1.0, "slowest": 1.0}
+    monkeypatch.setattr(sweeping, "_run", lambda _, layout, *__: Trial(layout, "ok", **done))
+    words = "sweep", "--model=own.py:model", "--data=own.npz", "--mesh_shape=a:1", "--json"
+    Path("own.py").write_text(TROUBLED)
+    np.savez("own.npz", x=np.ones((9, 2)), y=np.ones(9))
+    assert cli(*words).json == cli(*words).json
+    Path("own.py").write_text(f"{TROUBLED}# Edited.")
+    assert "has changed since the sweep" in refusal(*words)
+    Path("own.py").write_text(TROUBLED)
+    np.savez("own.npz", x=np.ones((9, 5)), y=np.ones(9))
+    assert "has changed since the sweep" in refusal(*words)
