@@ -204,7 +204,7 @@ def generate(
     _check(params)
     tokenizer, context = Tokenizer(params["tokenizer"]), _context(params)
     start = _encode(prompt, "the prompt", tokenizer, params).tolist()
-    ends = [int(token) for token in params["end_tokens"].split("+") if token] or [tokenizer.end]
+    ends = [int(x) if x else tokenizer.end for x in params["end_tokens"].split("+")]
     if not start and params["start_token"] >= 0:
         start = [params["start_token"]]
     elif not start:
