@@ -1,18 +1,14 @@
-"""Lists meshipu's public names, signatures and flags, one on each line.
+"""Lists the names, arguments and flags that exist, and picks those that the manual shows.
 
-After adding to them, run `python -m tests.surface.listing` to rewrite `promised.txt`.
+For a release, run `python -m tests.surface.listing`, which adds the latter to `promised.txt`, and
+drop any new word that the manual uses only in another sense. Each line is an owner and its words:
+a module's or a class's names, a call's arguments, with `@N` for a position, or a command's flags.
 """
 
-import abc
-import ast
-import dataclasses
-import enum
-import functools
 import importlib
 import inspect
 import pkgutil
 import re
-import textwrap
 import typing
 from pathlib import Path
 
@@ -20,145 +16,103 @@ import meshipu
 from meshipu.cli import flag_files, main, recipes, run
 
 PROMISED = Path(__file__).with_name("promised.txt")
+ROOT = Path(__file__).parents[2]
 
-# Calls return these. Their members are public, and their homes and constructors are not.
-RESULTS = (
-    "meshipu.estimator.predictor:Predictor",
-    "meshipu.named.check_report:CheckReport",
-    "meshipu.plan.traffic:Collective",
-    "meshipu.report.explanation:Explanation",
-    "meshipu.report.explanation:Ranking",
-)
-# What one package of ours reads of another's class. docs/api.md calls these internal.
-INTERNAL = {
-    "meshipu.MeshImpl": "is_spread like move_to of_stage plan problems stage_devices transport",
-    "returned Dim": "local padded span whole",
+# Classes that the manual knows only as what a call returns.
+RESULTS = {
+    "predictor": "meshipu.estimator.predictor:Predictor",
+    "check_layouts": "meshipu.named.check_report:CheckReport",
+    "collectives": "meshipu.plan.traffic:Collective",
+    "explain": "meshipu.report.explanation:Explanation",
+    "plan_layouts": "meshipu.report.explanation:Ranking",
 }
-_SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
-_PLAIN = (bool, int, float, str, type(None))
 
 
-@functools.cache
-def listing():
-    lines = [*_module("meshipu", meshipu), *_models(), *_commands()]
-    pending, seen = list(map(pkgutil.resolve_name, RESULTS)), set()
-    for kind in pending:
-        if kind not in seen and getattr(meshipu, kind.__name__, None) is not kind:
-            seen.add(kind)
-            lines += _members(f"returned {kind.__name__}", kind)
-            pending += [x for hint in typing.get_type_hints(kind).values() for x in _ours(hint)]
-    return sorted(set(lines))
+def entries():
+    """Yields each owner, its words, and the names that a page about it has."""
+    yield from _module("meshipu", meshipu)
+    for call, home in RESULTS.items():
+        yield from _members(f"the result of {call}", pkgutil.resolve_name(home), {call})
+    for name in recipes.built_in_names():
+        function = importlib.import_module(f"meshipu.models.{name}").model
+        yield f"--model={name} --params", [*recipes.recipe_of(function).params], {name}
+    yield "--flagfile", [*flag_files.shipped()], set()
+    yield "$ meshipu", [*main.COMMANDS], set()
+    yield "$ meshipu run", re.findall(r"(?<!\w)--?\w+", run.USAGE), set()
+    for name in main.COMMANDS.keys() - {"run"}:
+        values = main._load(name)[1]
+        choices = {x: getattr(values[x].parser, "enum_values", ()) for x in values}
+        chosen = [f"--{flag}={choice}" for flag in choices for choice in choices[flag]]
+        yield f"$ meshipu {name}", [*(f"--{flag}" for flag in values), *chosen], set()
 
 
 def _is_ours(thing):
     return str(getattr(thing, "__module__", "")).startswith("meshipu")
 
 
-def _ours(hint):
-    inner = [x for argument in typing.get_args(hint) for x in _ours(argument)]
-    return [hint] if inspect.isclass(hint) and _is_ours(hint) else inner
-
-
 def _module(path, module):
+    yield path, module.__all__, set()
     for name in module.__all__:
         thing, own = getattr(module, name), f"{path}.{name}"
-        if inspect.ismodule(thing):
-            yield own
-            if thing.__name__ == own:  # An alias is listed where it lives.
-                yield from _module(own, thing)
-        elif inspect.isclass(thing) and _is_ours(thing):
-            yield from _class(own, thing)
-        else:
-            yield own + (_signature(thing) if callable(thing) and _is_ours(thing) else "")
+        if inspect.ismodule(thing) and thing.__name__ == own:  # An alias is listed where it lives.
+            yield from _module(own, thing)
+        elif callable(thing) and _is_ours(thing):
+            yield from _call(own, thing, {name})
+            if inspect.isclass(thing):
+                yield from _members(own, thing, {name})
 
 
-def _class(path, kind):
-    if issubclass(kind, enum.Enum):
-        yield path
-        yield from (f"{path}.{name} = {x.value!r}" for name, x in kind.__members__.items())
-        return
-    is_bare_error = issubclass(kind, Exception) and not inspect.isfunction(kind.__init__)
-    if is_bare_error or hasattr(kind, "_fields"):
-        yield path + ("" if is_bare_error else _signature(kind))
-    else:
-        yield path + _signature(kind.__init__, method=True)
-    for base in (x for x in kind.__mro__[1:] if x not in (abc.ABC, object)):
-        if not _is_ours(base) or base.__name__ in meshipu.__all__:
-            yield f"{path} extends {base.__name__}"
-            break
-    yield from _members(path, kind)
-
-
-def _members(path, kind):
+def _members(path, kind, topic):
     """Leaves out what a class inherits from another library."""
-    own = [base for base in kind.__mro__ if _is_ours(base)]
-    names = {name for base in own for name in (*vars(base), *_assigned(base))}
-    if dataclasses.is_dataclass(kind):
-        names |= {field.name for field in dataclasses.fields(kind)}
-    for name in names.difference(INTERNAL.get(path, "").split()):
-        if name.startswith("_") and name not in _SPECIAL:
-            continue
-        member = getattr(kind, name, None)
-        if inspect.isclass(member) and _is_ours(member):
-            yield from _class(f"{path}.{name}", member)
-        elif inspect.isroutine(member) and not isinstance(member, functools.cached_property):
-            is_method = inspect.isfunction(inspect.getattr_static(kind, name))
-            yield f"{path}.{name}{_signature(member, is_method)}"
-        else:
-            yield f"{path}.{name}"
+    names = set(typing.get_type_hints(kind) if hasattr(kind, "__dataclass_fields__") else ())
+    for base in filter(_is_ours, kind.__mro__):
+        names |= set(vars(base))
+        for method in filter(inspect.isfunction, vars(base).values()):
+            if method.__name__ == "__init__" and method.__code__.co_filename.endswith(".py"):
+                names |= set(re.findall(r"\bself\.(\w+)", inspect.getsource(method)))
+    names = sorted(name for name in names if not name.startswith("_"))
+    yield path, names, topic
+    for name in names:
+        if inspect.isfunction(member := getattr(kind, name, None)) or inspect.ismethod(member):
+            yield from _call(f"{path}.{name}", member, topic | {name})
 
 
-@functools.cache
-def _assigned(kind):
-    """The attributes that the methods of a class give its instances."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
-    except OSError:  # A call made the class.
-        return []
-    return [
-        node.attr
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute)
-        and isinstance(node.ctx, ast.Store)
-        and getattr(node.value, "id", None) == "self"
+def _call(path, function, topic):
+    if inspect.isclass(function) and not hasattr(function, "_fields"):
+        function = function.__init__
+    parameters = [x for x in inspect.signature(function).parameters.values() if x.name != "self"]
+    words = [
+        x.name if x.kind is x.KEYWORD_ONLY else f"{x.name}@{position}"
+        for position, x in enumerate(parameters)
+        if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
     ]
+    yield f"{path}()", words, topic
 
 
-def _signature(function, method=False):
-    parameters = list(inspect.signature(function).parameters.values())[method:]
-    bare = [x.replace(annotation=x.empty, default=_default(x.default)) for x in parameters]
-    return str(inspect.Signature(bare))
+def code_words(page):
+    """The names and flags in a page's code, not in its prose."""
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", page))
+    return {*re.findall(r"\w+", code), *re.findall(r"(?<![\w-])--?\w+", code)}
 
 
-def _default(value):
-    """A value that is no literal stands as its name, if it has one."""
-    if value is inspect.Parameter.empty or type(value) in _PLAIN:
-        return value
-    if type(value) is tuple:
-        return tuple(map(_default, value))
-    return f"<{getattr(value, 'name', None) or getattr(value, '__name__', 'object')}>"
+def shown(entries, pages):
+    """The words of each owner that some page about that owner has in its code."""
+    pages, found = [*map(code_words, pages)], {}
+    for owner, words, topic in entries:
+        about = set().union(*(page for page in pages if topic <= page))
+        if kept := [word for word in words if about >= set(word.partition("@")[0].split("="))]:
+            found[owner] = kept
+    return found
 
 
-def _models():
-    for name in recipes.built_in_names():
-        function = importlib.import_module(f"meshipu.models.{name}").model
-        yield f"meshipu.models.{name}.model{_signature(function)}"
-        for parameter, default in recipes.recipe_of(function).params.items():
-            yield f"$ meshipu train --model={name} --params={parameter}={default!r}"
-
-
-def _commands():
-    yield from (f"$ meshipu train --flagfile={name}" for name in flag_files.shipped())
-    yield from (f"$ meshipu run {flag}" for flag in re.findall(r"(?<!\w)--?\w+", run.USAGE))
-    for name in main.COMMANDS.keys() - {"run"}:
-        command, values = main._load(name)
-        yield " ".join(["$ meshipu", name, *getattr(command, "OPERANDS", ())])
-        for flag in (values[each] for each in values):
-            usage = f"$ meshipu {name} --{flag.name}"
-            choices = getattr(flag.parser, "enum_values", ())
-            yield f"{usage}: {flag.flag_type()}, by default {flag.default!r}"
-            yield from (f"{usage}={choice}" for choice in choices)
+def read():
+    pairs = (line.split(": ") for line in PROMISED.read_text().splitlines())
+    return {owner: words.split() for owner, words in pairs}
 
 
 if __name__ == "__main__":
-    PROMISED.write_text("\n".join(listing()) + "\n")
+    manual = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [page.read_text() for page in manual if page.name != "architecture.md"]
+    old, new = read(), shown(entries(), pages)
+    merged = {x: dict.fromkeys(old.get(x, []) + new.get(x, [])) for x in sorted(old | new)}
+    PROMISED.write_text("".join(f"{x}: {' '.join(words)}\n" for x, words in merged.items()))
