@@ -57,8 +57,8 @@ def _train(
     saving_listeners: Any = None,
 ) -> Any:
     # Programs often divide to get these, and stock stops at the first step that is no smaller.
-    counts = [None if count is None else math.ceil(count) for count in (steps, max_steps)]
-    request = Request(input_fn, list(hooks or ()), *counts, list(saving_listeners or ()), None)
+    more, last = (None if count is None else math.ceil(count) for count in (steps, max_steps))
+    request = Request(input_fn, list(hooks or ()), more, last, list(saving_listeners or ()), None)
     training.train(estimator, request)
     return estimator
 
@@ -99,7 +99,7 @@ def _export(
     stock: Method,
     estimator: Any,
     folder: Any,
-    receivers: Mapping[str, Method],
+    receivers: Mapping[str, Any],
     checkpoint_path: Any = None,
     **arguments: Any,
 ) -> Any:

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.files import PathLike
 from meshipu.checkpoint.store import Store
+from meshipu.cluster.addresses import require_controller
 from meshipu.cluster.processes import ECHO_SECONDS
 from meshipu.runtime import servers
 
@@ -37,6 +38,7 @@ class Guard:
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
+        require_controller()
         if _starting.guard:
             _starting.guard.close()
         self.store: Any = folder and Store(folder)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from meshipu.cluster import health, processes
-from meshipu.cluster.addresses import Address, Cluster, require_controller
+from meshipu.cluster.addresses import Address, Cluster
 from meshipu.compat.kernels import has_onednn
 from meshipu.compat.servers import pin_python_ops, redirect_sessions, watch_runs
 from meshipu.compat.sessions import CPU_DEVICES
@@ -88,8 +88,7 @@ def hosts(cluster: Cluster) -> dict[str, str]:
 
 
 def require_shared(folder: Path) -> None:
-    """Raises UserError unless this task is the one to train, and every worker sees the folder."""
-    require_controller()
+    """Raises UserError unless every worker sees the folder, where each saves its own slices."""
     if not _workers:
         return
     with (

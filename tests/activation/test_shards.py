@@ -107,5 +107,5 @@ def test_each_shard_draws_its_own_numbers(tmp_path):
 
 
 def test_a_batch_that_the_shards_cannot_share_is_refused(tmp_path):
-    with pytest.raises(meshipu.UserError, match="4 shards cannot share.*such as 12"):
+    with pytest.raises(meshipu.UserError, match=r"4 shards cannot share.*such as 12"):
         step(tmp_path, summed, batch=10)

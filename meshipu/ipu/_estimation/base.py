@@ -118,7 +118,7 @@ class LoopEstimator(SafeEstimator, abc.ABC):
         """
         check_count("num_predictions", num_predictions, least=0)
         calls = super().predict(input_fn, predict_keys, hooks, checkpoint_path, False)
-        with contextlib.closing(calls):  # type: ignore[type-var]
+        with contextlib.closing(calls):
             pieces = (x for rows in calls for x in self._split(rows, yield_single_examples))
             yield from itertools.islice(pieces, num_predictions)
 

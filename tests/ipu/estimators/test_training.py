@@ -55,9 +55,10 @@ def test_steps_reads_the_input_from_its_start_and_max_steps_goes_on(tmp_path):
 def test_max_steps_reads_another_input_from_its_start(tmp_path, generated):
     def reading(x, y):
         spec = tf.TensorSpec(x.shape[1:]), tf.TensorSpec(y.shape[1:])
-        generator = lambda: tf.data.Dataset.from_generator(
-            lambda: zip(x, y), None, None, None, spec
-        )
+
+        def generator():
+            return tf.data.Dataset.from_generator(lambda: zip(x, y), output_signature=spec)
+
         return generator if generated else input_of(x, y)
 
     first, second = batches(5), batches(4)
