@@ -78,7 +78,8 @@ def decoder(
     if cache:
         context = mtf.Dimension("context", _context(params))
         positions = weight(mesh, "positions", [context, embed], _STDDEV, dtype)
-        positions = mtf.gather(positions, cache.places, context, [batch, length, embed])
+        places = mtf.minimum(cache.places, context.size - 1)  # A chunk may overhang the text.
+        positions = mtf.gather(positions, places, context, [batch, length, embed])
     else:
         context = mtf.Dimension(length.name, params["context"] or length.size)
         positions = weight(mesh, "positions", [context, embed], _STDDEV, dtype)
@@ -223,6 +224,7 @@ def model(
 ) -> "meshipu.ModelOutput":
     """Features are tokens, `[batch, length]`, and labels are the tokens that follow them.
 
+    A label of -1 is padding, which the loss and the metric leave out.
     When `generate` calls it, the features are those of a `Cache`.
     """
     params = {**PARAMS, **params}
@@ -238,8 +240,7 @@ def model(
     if mode == tf.estimator.ModeKeys.PREDICT:
         return meshipu.ModelOutput(predictions={"logits": logits})
     targets = mtf.import_tf_tensor(mesh, tf.cast(labels, tf.int32), shape)
-    losses = mtf.layers.softmax_cross_entropy_with_logits(logits, targets, logits.shape[-1])
-    loss = mtf.reduce_mean(losses, reduced_dim=shape[-1])
+    loss = mtf.layers.softmax_cross_entropy_with_logits(logits, targets, logits.shape[-1])
     return meshipu.ModelOutput(
         loss=loss,
         metrics={"bits_per_token" if params["tokenizer"] else "bits_per_byte": loss / math.log(2)},

@@ -16,7 +16,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("steps", 3, "Steps to compare.", lower_bound=1, flag_values=values)
     text = "The largest relative difference allowed. Default: by the model's precision."
     flags.DEFINE_float("tolerance", None, text, flag_values=values)
-    text = "Stop at a label or gather index that is out of range and not -1."
+    text = "Stop at an index out of range in any gather, not only at labels and in tables."
     flags.DEFINE_bool("check_indices", False, text, flag_values=values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
     options.accept_training(values)

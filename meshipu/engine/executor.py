@@ -265,6 +265,11 @@ class Run:
                     copies.append([tf.identity(tensor) for tensor in own])
         return list(zip(*copies))
 
+    def _emit_check(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
+        """Devices that were handed the same slice share its check."""
+        enforce = functools.cache(lambda x: instruction.attrs["allowed"].enforce(x.deref()))
+        return [[enforce(x.ref()) for x in inputs[0]]]
+
     def _emit_print(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         attrs, shown = instruction.attrs, [slices[0] for slices in inputs[1:]]
         printed = tf.Print(0, shown, attrs["message"], **dict(attrs["options"]))

@@ -1,15 +1,13 @@
 """Fits batches of any size to a model, whose batch dimension has one fixed size."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-
-_REFUSAL = "meshipu refuses this batch: "
+from meshipu.runtime import refusal
 
 
 class Rows(NamedTuple):
@@ -46,23 +44,23 @@ def pad(inputs: Any, size: int) -> Any:
 
 def require(condition: tf.Tensor, examples: tf.Tensor, complaint: str) -> tf.Operation:
     """Fails the step unless `condition` holds. `refusals` turns that into a UserError."""
-    words = [f"{_REFUSAL}A batch has ", tf.as_string(examples), f" examples, but {complaint}"]
-    return tf.raw_ops.Assert(condition=condition, data=[tf.strings.join(words)])
+    return refusal.require(condition, "A batch has ", examples, f" examples, but {complaint}")
 
 
 @contextlib.contextmanager
 def refusals() -> Iterator[None]:
+    """Turns a refused batch, or an index out of range, into a UserError."""
     try:
         yield
     except tf.errors.InvalidArgumentError as error:
-        if found := re.search(rf"{_REFUSAL}(.*?)\]", error.message):
-            raise UserError(found[1]) from None
+        if complaint := refusal.complaint_in(error):
+            raise UserError(complaint) from None
         raise
 
 
 def is_bad_batch(error: tf.errors.OpError) -> bool:
     """Whether the input failed or was refused, as opposed to running out."""
-    in_input = _REFUSAL in error.message or "IteratorGetNext" in error.message
+    in_input = bool(refusal.complaint_in(error)) or "IteratorGetNext" in error.message
     return in_input and not isinstance(error, tf.errors.OutOfRangeError)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError, check_count
+from meshipu.estimator.batches import refusals
 from meshipu.estimator.model import TRAIN, Model, add_training, call_model, optimizer_of, widen
 from meshipu.named import mtf
 from meshipu.named.check import compare, default_tolerance
@@ -48,7 +49,7 @@ def check_layouts(
         seed: Fixes the initial weights and dropout.
         tolerance: The largest relative difference allowed. By default 1e-4, or 2e-2 if the model
             uses float16, or 1e-1 if it uses bfloat16.
-        check_indices: Whether to refuse labels and gather indices out of range, other than -1.
+        check_indices: Whether to refuse an index out of range in gathers of activations too.
 
     `micro_batches`, `schedule`, `recompute` and `shard_state` are as for `Lowering`. They apply
     to each layout, and not to the one device.
@@ -80,19 +81,9 @@ def check_layouts(
     results = []
     for layout in wanted:
         logger.info("Checking %s on the mesh %s.", layout.rules_text or "no rules", layout.mesh)
-        try:
+        with refusals():
             results.append(compare(one, Run(build, layout, seed, pipelining), arrays, tolerance))
-        except tf.errors.InvalidArgumentError as error:
-            if (start := error.message.rfind("[Indices into")) < 0:
-                raise
-            raise UserError(_assertion_text(error.message[start:])) from None
     return CheckReport(len(batches), seed, tolerance, tuple(results))
-
-
-def _assertion_text(message: str) -> str:
-    """Tidies tf.Assert's "[text] [smallest] [largest]"."""
-    text, smallest, largest = message.splitlines()[0].strip()[1:-1].rsplit("] [", 2)
-    return f"{text} {smallest} and {largest}."
 
 
 def _parse(pair: Any) -> Layout:

@@ -1,4 +1,4 @@
-"""Evaluation's means, in which every example has the same weight."""
+"""Evaluation's means, in which every example, or every label that is not padding, counts alike."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
+
+# Before a value's name, it names the share of each example's entries that count.
+WEIGHT = "weight of "
 
 
 class Means(tf.train.SessionRunHook):
@@ -33,8 +36,11 @@ class Means(tf.train.SessionRunHook):
         update = totals.assign(after, read_value=False)
         column = {name: 2 + position for position, name in enumerate(added)}
 
+        def weight(sums: tf.Tensor, name: str) -> tf.Tensor:
+            return sums[column.get(WEIGHT + name, 1)]
+
         def mean(sums: tf.Tensor, name: str) -> tf.Tensor:
-            return tf.div_no_nan(sums[column[name]], sums[1])
+            return tf.div_no_nan(sums[column[name]], weight(sums, name))
 
         # Rounded first, as Estimator's own total is, so that rounding does not build up.
         now, then = (tf.cast(sums[0] * mean(sums, "loss"), tf.float32) for sums in (after, before))
@@ -42,7 +48,9 @@ class Means(tf.train.SessionRunHook):
             self.loss = tf.where(tf.is_finite(then), now - then, now)
         final = totals.read_value()
         self._examples = tf.cast(final[1], tf.int64)
-        values = {name: tf.cast(mean(final, name), tf.float32) for name in added if name != "loss"}
+        self._weight = weight(final, "loss")
+        names = [name for name in added if name != "loss" and not name.startswith(WEIGHT)]
+        values = {name: tf.cast(mean(final, name), tf.float32) for name in names}
         values["examples"] = self._examples
         self.metric_ops: dict[str, Any] = {name: (x, update) for name, x in values.items()}
 
@@ -52,3 +60,5 @@ class Means(tf.train.SessionRunHook):
                 "The input function gave no examples to evaluate. If it has fewer than one "
                 "batch, leave out drop_remainder: a short batch is counted exactly."
             )
+        if not session.run(self._weight):
+            raise UserError("Every label of the input is -1, for padding, so there is no loss.")

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError, suggest
+from meshipu.estimator.padding import Padded, labels_of
 from meshipu.named import mtf
 
 logger = logging.getLogger("meshipu")
@@ -30,7 +31,8 @@ class ModelOutput:
 
     Attributes:
         loss: Per-example losses, whose mean is minimized, or their mean as a scalar.
-            Needed to train and to evaluate.
+            Needed to train and to evaluate. If it is a softmax cross-entropy, entries whose label
+            is -1 count neither in its mean nor in that of a metric of the same shape.
         predictions: Tensors with a batch dimension, by name. Needed to predict and to export.
         metrics: Per-example values or their means, by name. Evaluation averages them.
         optimizer: A Mesh TensorFlow optimizer; Adafactor by default. If it has a method
@@ -56,6 +58,8 @@ class BuiltModel:
         loss: The scalar loss, or None when predicting.
         gradients: By variable name, when training.
         updates: Every assignment of one training step.
+        padded: The model's losses with their labels, if it has any. `output.loss` is then the
+            mean of those that are not padding.
     """
 
     mesh: Any
@@ -64,6 +68,7 @@ class BuiltModel:
     loss: Any = None
     gradients: Mapping[str, Any] = field(default_factory=dict)
     updates: Sequence[Any] = ()
+    padded: Padded | None = None
 
     @property
     def graph(self) -> Any:
@@ -107,7 +112,11 @@ def call_model(model: Model, features: Any, labels: Any, mode: str, params: Any)
                 "dimension must be the batch, as after dataset.batch(n).".format(*shapes)
             )
         raise
-    return BuiltModel(mesh, _checked(output, mode), tuple(mesh.graph.all_variables))
+    output, padded = _checked(output, mode), None
+    if mode != PREDICT and (loss_labels := labels_of(output.loss)):
+        padded = Padded(widen(output.loss), loss_labels)
+        output = replace(output, loss=padded.mean())
+    return BuiltModel(mesh, output, tuple(mesh.graph.all_variables), padded=padded)
 
 
 def add_training(built: BuiltModel) -> BuiltModel:
@@ -128,10 +137,10 @@ def add_training(built: BuiltModel) -> BuiltModel:
         logger.warning("The loss does not depend on %s; training leaves them be.", ", ".join(idle))
     masters = {variable.get_master().name for variable in built.graph.all_variables}
     if outside := [v.op.name for v in tf.trainable_variables() if v.name not in masters]:
-        logger.warning(
-            "Gradients stop at mtf.import_tf_tensor, so these TensorFlow variables are not "
-            "trained: %s. Make them with mtf.get_variable.",
-            ", ".join(outside),
+        raise UserError(
+            "Gradients stop at mtf.import_tf_tensor, so these TensorFlow variables would not be "
+            f"trained: {', '.join(outside)}. Make them with mtf.get_variable, or with "
+            "trainable=False if they are meant to stay as they are."
         )
     updates = optimizer.apply_grads(list(reached.values()), list(reached))
     return replace(

@@ -13,11 +13,11 @@ from meshipu.checkpoint import Record
 from meshipu.checkpoint.restoring import CheckedSaver
 from meshipu.compat.estimator import hide_missing_params_warning
 from meshipu.errors import LayoutWarning, UserError, check_count
-from meshipu.estimator import batches, inputs
+from meshipu.estimator import batches, inputs, padding
 from meshipu.estimator import features as feature_records
 from meshipu.estimator.examples import Examples
 from meshipu.estimator.hooks import LoweringHook
-from meshipu.estimator.metrics import Means
+from meshipu.estimator.metrics import WEIGHT, Means
 from meshipu.estimator.model import (
     EVAL,
     PREDICT,
@@ -241,12 +241,17 @@ class _SpecBuilder:
     def _masked_mean(self, built: BuiltModel, padded: Any, losses: Any) -> Any:
         """Averages over the real examples of a padded batch, or refuses a batch that is short."""
         examples = Examples(built.graph, padded, self._size)
-        real, axis = batches.count(self._batch), examples.axis(losses)
-        if axis is not None and examples.apart([losses, *built.output.updates]):
+        entries = built.padded.values if built.padded else losses
+        real, axis = batches.count(self._batch), examples.axis(entries)
+        if axis is not None and examples.apart([entries, *built.output.updates]):
             weights = tf.sequence_mask(real, self._size, losses.dtype) / tf.cast(real, losses.dtype)
-            batch = losses.shape.dims[axis]
-            each = mtf.reduce_mean(losses, output_shape=[batch])
-            return mtf.reduce_sum(each * mtf.import_tf_tensor(built.mesh, weights, [batch]))
+            batch = entries.shape.dims[axis]
+            shares = mtf.import_tf_tensor(built.mesh, weights, [batch])
+
+            def mean(x: Any) -> Any:
+                return mtf.reduce_sum(mtf.reduce_mean(x, output_shape=[batch]) * shares)
+
+            return padding.over(*map(mean, built.padded.parts())) if built.padded else mean(losses)
         complaint = (
             f"training needs {self._size}: the loss is a scalar or combines examples, so padding "
             "would change it. Batch with drop_remainder=True, or return a loss for each example."
@@ -260,8 +265,13 @@ class _SpecBuilder:
     def _scores(self, batch: Any) -> batches.Rows:
         built, size = self._call(batch), batches.static_size(batch) or self._size
         examples = Examples(built.graph, batch, size)
-        scores = {"loss": built.output.loss, **(built.output.metrics or {})}
+        loss = built.padded.values if built.padded else built.output.loss
+        scores = {"loss": loss, **(built.output.metrics or {})}
         independent = examples.apart(scores.values())
+        for name, x in list(scores.items()):
+            labels = padding.labels_of(x) or (built.padded and built.padded.labels)
+            if labels and padding.same_entries(x, labels):
+                scores[name], scores[WEIGHT + name] = padding.Padded(widen(x), labels).parts()
         for name, x in scores.items():
             axis = examples.axis(x)
             kept = [] if axis is None else [x.shape.dims[axis]]

@@ -1,4 +1,4 @@
-"""The two places where Mesh TensorFlow has to know about meshipu. Stock meshes work as before."""
+"""The places where other libraries have to know about meshipu. Stock meshes work as before."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.averages import start_averages_at_the_value
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.runtime.variables import SlicedVariable
@@ -15,6 +16,7 @@ from meshipu.runtime.variables import SlicedVariable
 def apply() -> None:
     _make_masters_sliceable()
     _lower_our_meshes_ourselves()
+    start_averages_at_the_value(SlicedVariable)
 
 
 def _make_masters_sliceable() -> None:

@@ -41,6 +41,7 @@ class Translation(Algebra):
         writes: For each assignment outside of loops, the token of its `write` instruction.
         keys: The random key of training runs and that of the others, if they are used.
         counters: The iteration counts of the loops around the operation at hand.
+        tallies: For each summary inside a loop, the sum of its values and their number.
     """
 
     def __init__(self, graph: Any, impl: Any, table: Mapping[type, Translator]) -> None:
@@ -53,6 +54,7 @@ class Translation(Algebra):
         self.writes: dict[Any, Value] = {}
         self.counters: list[Value] = []
         self.summaries: dict[str, Any] = {}
+        self.tallies: dict[Any, tuple[Value, Value]] = {}
         self._training = feeding_assignments(graph.operations)
         draws = [
             op for op in all_operations(graph.operations) if isinstance(op, mtf.RandomOperation)

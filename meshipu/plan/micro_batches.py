@@ -19,7 +19,9 @@ from meshipu.plan.rules.convolution import ROLES
 BATCH = "batch"
 
 # Kinds that work on any part of a dimension, unless it is their attribute `dim`.
-_BY_NAME = frozenset({"arrange", "contract", "cumsum", "gather", "map", "reduce", "scatter"})
+_BY_NAME = frozenset(
+    {"arrange", "check", "contract", "cumsum", "gather", "map", "reduce", "scatter"}
+)
 
 
 class Split(NamedTuple):

@@ -157,6 +157,8 @@ def _lookups(program: Sequence[Instruction], work: Sequence[Instruction]) -> lis
 
 def _is_local(instruction: Instruction) -> bool:
     kind = instruction.kind
+    if kind == "check":  # Inside a stage, its error could be reported as a mere cancellation.
+        return False
     return kind == "call" or not (kind in COLLECTIVES or kind in SOURCES or kind in EFFECTS)
 
 

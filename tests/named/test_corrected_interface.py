@@ -95,16 +95,21 @@ def test_a_name_is_reused_only_with_its_shape():
 
 
 @corrects("layers.layer_norm")
-def test_unnamed_layer_norms_share_weights_and_say_so():
+def test_unnamed_layer_norms_share_weights_only_on_request():
     with Model() as m:
         x = m.tensor(normal(4), "a")
         mtf.layers.layer_norm(x, dim(x, "a"))
-        with pytest.warns(UserWarning, match="shares its weights"):
+        with pytest.raises(UserError, match="would share its weights"):
             mtf.layers.layer_norm(x, dim(x, "a"))
-        with warnings.catch_warnings(action="error"), tf.variable_scope("", reuse=True):
+        mtf.layers.layer_norm(x, dim(x, "a"), name="layer_prepostprocess")
+        with tf.variable_scope("", reuse=True):
             mtf.layers.layer_norm(x, dim(x, "a"))
         prefix = "layer_prepostprocess/layer_norm/layer_norm_"
         assert [v.name for v in m.graph.all_variables] == [prefix + "scale", prefix + "bias"]
+        for _ in range(2):
+            with tf.variable_scope("called_twice"):
+                mtf.layers.layer_norm(x, dim(x, "a"))
+        assert len(m.graph.all_variables) == 4
 
 
 @corrects("ops.dropout")
@@ -134,16 +139,14 @@ def test_dropout_takes_both_signatures_and_a_tensor_rate():
             assert abs((found > 0).mean() - 0.75) < 0.03
 
 
-def test_a_small_positional_dropout_value_is_the_share_kept_and_warns():
+def test_a_small_share_to_keep_needs_its_keyword():
     with Model() as m:
         x = m.tensor(np.ones(4000), "a")
         for arguments in [(True, 0.1), (0.1,)]:
-            with pytest.warns(UserWarning, match="rate=0.1") as caught:
-                y = mtf.dropout(x, *arguments)
-            assert caught[0].filename == __file__
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            mtf.dropout(x, True, keep_prob=0.1)
-            mtf.layers.dense_relu_dense(x, mtf.Dimension("b", 2), True, dropout=0.9)
+            with pytest.raises(UserError, match=r"rate=0\.1"):
+                mtf.dropout(x, *arguments)
+        y = mtf.dropout(x, True, keep_prob=0.1)
+        mtf.layers.dense_relu_dense(x, mtf.Dimension("b", 2), True, dropout=0.9)
         assert abs((m.run(y) > 0).mean() - 0.1) < 0.03
 
 

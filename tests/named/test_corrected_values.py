@@ -84,31 +84,27 @@ def test_z_loss_adds_the_squared_log_partition():
     assert_allclose(loss, log_z - logits[[0, 1, 2], [0, 3, 2]] + 0.5 * log_z**2, rtol=1e-5)
 
 
-def test_indices_out_of_range_give_zeros_and_no_gradient():
+def test_padding_gives_no_loss_and_no_gradient():
     with Model() as m:
-        x, labels = m.tensor(normal(3, 12), "a b"), m.tensor([-1, 12, 5], "a")
-        loss = mtf.layers.softmax_cross_entropy_with_logits(x, labels, dim(x, "b"))
-        loss, dx, picked = m.run(
-            [loss, gradient(loss, x), mtf.gather(x, labels, dim(x, "b"))], *SPLIT
-        )
+        x, labels = m.tensor(normal(3, 12), "a b"), m.tensor([-1, -1, 5], "a")
+        loss = mtf.layers.softmax_cross_entropy_with_logits(x, labels, dim(x, "b"), z_loss=0.1)
+        loss, dx = m.run([loss, gradient(loss, x)], *SPLIT)
     assert_array_equal(loss != 0, [False, False, True])
     assert_array_equal(dx.any(axis=1), [False, False, True])
-    assert_array_equal(picked, [0, 0, normal(3, 12)[2, 5]])
 
 
 @corrects("ops.gather")
-def test_indices_out_of_range_are_refused_on_request():
-    def loss(labels, **options):
+def test_activations_and_padding_are_checked_on_request():
+    def picked(indices, **options):
         with Model() as m, meshipu.checked_indices(**options):
-            x, labels = m.tensor(np.zeros((3, 12)), "a b"), m.tensor(labels, "a")
-            loss = mtf.layers.softmax_cross_entropy_with_logits(x, labels, dim(x, "b"))
-            return m.run(loss, *SPLIT)
+            x = m.tensor(np.ones((3, 12)), "a b")
+            return m.run(mtf.gather(x, m.tensor(indices, "a"), dim(x, "b")), *SPLIT)
 
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"dimension b .*\[-1, 11\].*12"):
-        loss([0, 12, 5])
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[0, 11\]"):
-        loss([0, -1, 5], allow_padding=False)
-    assert_allclose(loss([11, -1, 0]), np.log(12) * np.array([1, 0, 1]), rtol=1e-6)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="12, but dimension b has size 12"):
+        picked([0, 12, 5])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"index -1, .* 0 to 11\."):
+        picked([0, -1, 5], allow_padding=False)
+    assert_array_equal(picked([11, -1, 0]), [1, 0, 1])
 
 
 @corrects("layers.sigmoid_cross_entropy_with_logits")

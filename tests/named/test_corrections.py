@@ -7,9 +7,11 @@ import pytest
 from meshipu.named import corrections
 from meshipu.named.corrections.table import CORRECTIONS
 from tests.named import (  # noqa: F401  (They register their tests.)
+    test_absent_dimensions,
     test_corrected_decoding,
     test_corrected_interface,
     test_corrected_values,
+    test_indices,
     test_precision,
 )
 from tests.named.running import TESTS_OF_CORRECTIONS

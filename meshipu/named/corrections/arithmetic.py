@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.named.corrections.common import as_tensor, in_float32, joint_shape, stock
+from meshipu.named.corrections.dimensions import require_dimensions
 
 _FLOAT16 = np.finfo(np.float16)
 
@@ -112,10 +113,13 @@ def slicewise(
     """
     several = isinstance(output_dtype, list)
     shapes, dtypes = (output_shape, output_dtype) if several else ([output_shape], [output_dtype])
+    shapes = [xs[0].shape if shape is None else mtf.convert_to_shape(shape) for shape in shapes]
+    names = [dim.name for dim in splittable_dims or []]
+    require_dimensions("slicewise", [*xs, *shapes], splittable_dims=names)
     outputs = mtf.SlicewiseOperation(
         tf_fn,
         list(xs),
-        [xs[0].shape if shape is None else mtf.convert_to_shape(shape) for shape in shapes],
+        shapes,
         [dtype or xs[0].dtype for dtype in dtypes],
         splittable_dims or [],
         grad_function,
@@ -133,6 +137,7 @@ def cwise(
 ) -> Any:
     """Calls an element-wise `tf_fn` on `xs`, which are matched to `xs[0]` by dimension name."""
     shape = xs[0].shape
+    require_dimensions("cwise", shape, xs=[dim for x in xs[1:] for dim in x.shape.dims])
     matched = [mtf.broadcast(x, shape) if x.shape.dims and _fits(x, shape) else x for x in xs]
     return stock.cwise(tf_fn, matched, output_dtype, grad_function, name)
 

@@ -1,8 +1,9 @@
 """What several corrections share."""
 
 import inspect
+import sys
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,24 @@ from meshipu.compat.mesh_tensorflow import mtf
 
 # The functions as shipped, noted before any is replaced, for corrections that only wrap one.
 stock = SimpleNamespace(**vars(mtf.ops))
+
+# Stock functions that only hand their caller's arguments on.
+_GO_BETWEENS = frozenset(
+    {"argmax", "divide", "matmul", "multiply", "sample_with_temperature", "top_1", "us_einsum"}
+)
+
+
+def called_by_library() -> bool:
+    """Whether Mesh TensorFlow's own code, and not a program, called the correction at work."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        is_stock = module.startswith("mesh_tensorflow.")
+        is_ours = module.startswith(("meshipu.named.corrections.", "meshipu.named.library."))
+        if not (is_ours or (is_stock and frame.f_code.co_name in _GO_BETWEENS)):
+            return is_stock
+        frame = frame.f_back
+    return False
 
 
 def is_narrow(dtype: tf.DType) -> bool:

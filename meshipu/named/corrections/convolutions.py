@@ -5,6 +5,7 @@ from typing import Any
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
+from meshipu.named.corrections.dimensions import require_dimensions
 
 
 def _output_size(size: int, window: int, stride: int, padding: str, transposed: bool) -> int:
@@ -68,6 +69,7 @@ def _over_blocks(
     *rest: Any,
 ) -> Any:
     """Applies `layer` to the image that the blocks form, and returns the result in blocks."""
+    require_dimensions(f"{layer.__name__}_with_blocks", x, blocks_dim=blocks_dims)
     if all(blocks_dim is None for blocks_dim in blocks_dims):
         return layer(x, output_dim, windows, strides, padding, *rest)
     if padding != "SAME":

@@ -1,8 +1,6 @@
 """Dropout and normalization."""
 
 import numbers
-import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +9,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
-from meshipu.named.corrections.common import in_float32, stock, widen
+from meshipu.named.corrections.common import called_by_library, in_float32, stock, widen
+from meshipu.named.corrections.dimensions import require_dimensions
 from meshipu.named.operations import WithGradient
 
 _DEFAULT_NORM_NAME = "layer_prepostprocess"
@@ -31,19 +30,13 @@ def dropout(x: Any, *args: Any, **kwargs: Any) -> Any:
         has_probability or isinstance(args[0], bool | np.bool_)
     ):
         args = (True, *args)
-    result = _dropout(x, *args, **kwargs)
-    by_position = args[1] if len(args) > 1 else None
-    if isinstance(by_position, numbers.Real) and float(by_position) < 0.5 and not _called_by_mtf():
-        warnings.warn(
-            f"mtf.dropout takes {by_position} as the share to keep, and drops the rest. Write "
-            f"rate={by_position} to drop that share, or keep_prob={by_position} if you mean this.",
-            stacklevel=2,
+    share = args[1] if len(args) > 1 else None
+    if isinstance(share, numbers.Real) and 0 < float(share) < 0.5 and not called_by_library():
+        raise UserError(
+            f"mtf.dropout takes {share} as the share to keep, and would drop the rest. Write "
+            f"rate={share} to drop that share, or keep_prob={share} if you mean this."
         )
-    return result
-
-
-def _called_by_mtf() -> bool:
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith("mesh_tensorflow.")
+    return _dropout(x, *args, **kwargs)
 
 
 def _dropout(
@@ -60,6 +53,7 @@ def _dropout(
         raise UserError(f"The dropout rate must be at least 0 and below 1, not {rate}.")
     if isinstance(keep_prob, numbers.Real) and not 0 < float(keep_prob) <= 1:
         raise UserError(f"Dropout's keep_prob must be above 0 and at most 1, not {keep_prob}.")
+    require_dimensions("dropout", x, noise_shape=mtf.convert_to_shape(noise_shape))
     keep_prob = 1.0 - rate if keep_prob is None else keep_prob
     if not is_training or (isinstance(keep_prob, numbers.Real) and keep_prob == 1):
         return x
@@ -71,18 +65,20 @@ def _dropout(
     return in_float32(stock.dropout, x, True, keep_prob, None, noise_shape, name)
 
 
-def layer_norm(x: Any, dim: Any, epsilon: float = 1e-6, name: str = _DEFAULT_NORM_NAME) -> Any:
+def layer_norm(x: Any, dim: Any, epsilon: float = 1e-6, name: str | None = None) -> Any:
     """Normalizes `x` over `dim`, then applies a learned scale and bias, shared by `name`."""
-    variables_before = len(x.graph.all_variables)
-    y = in_float32(_layer_norm, x, dim, epsilon, name)
-    shared = len(x.graph.all_variables) == variables_before
-    if shared and name == _DEFAULT_NORM_NAME and not tf.get_variable_scope().reuse:
-        warnings.warn(
-            "This layer_norm shares its weights with an earlier one, as both have the default "
-            "name. Give each a name, or set reuse on the variable scope if you mean to share.",
-            stacklevel=2,
-        )
-    return y
+    require_dimensions("layer_norm", x, dim=dim)
+    scope = tf.get_variable_scope()
+    if name is None and not scope.reuse and not called_by_library():
+        # Entering a scope by name makes a new object, so a layer that is called again may share.
+        taken = vars(x.graph).setdefault("scopes_with_a_norm", [])
+        if scope in taken:
+            raise UserError(
+                "This layer_norm would share its weights with an earlier one, as both have the "
+                f"default name. Give each its own name, or name={_DEFAULT_NORM_NAME!r} to share."
+            )
+        taken.append(scope)
+    return in_float32(_layer_norm, x, dim, epsilon, name or _DEFAULT_NORM_NAME)
 
 
 def _layer_norm(x: Any, dim: Any, epsilon: float, name: str) -> Any:

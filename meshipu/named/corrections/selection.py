@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.named.corrections.common import as_tensor, joint_shape, stock
+from meshipu.named.corrections.dimensions import require_dimensions, require_output
 from meshipu.named.operations import Cumsum
 
 
@@ -24,6 +25,7 @@ def where(condition: Any, if_true: Any, if_false: Any, output_shape: Any = None)
     shape = joint_shape(
         joint_shape(if_true.shape, condition.shape), joint_shape(if_false.shape, condition.shape)
     )
+    require_output("where", [shape], output_shape)
     wanted = shape if output_shape is None else mtf.convert_to_shape(output_shape)
     shape = wanted + (shape - wanted)
 
@@ -46,6 +48,7 @@ def cumsum(x: Any, dim: Any, exclusive: bool = False) -> Any:
 def top_k(x: Any, reduced_dim: Any, k_dim: Any, name: str | None = None) -> tuple[Any, Any]:
     """Returns the largest values along `reduced_dim` and their indices, with `k_dim` last."""
     reduced_dim, k_dim = mtf.convert_to_dimension(reduced_dim), mtf.convert_to_dimension(k_dim)
+    require_dimensions("top_k", x, reduced_dim=reduced_dim)
     values, indices = mtf.TopKOperation(x, reduced_dim, k_dim, name=name).outputs
     return values, indices
 
@@ -66,4 +69,5 @@ def dynamic_shift(x: Any, offset: Any, dim: Any, wrap: bool) -> Any:
 
 def reduce_first(tensor: Any, reduced_dim: Any) -> Any:
     """Returns the first entry along `reduced_dim`."""
+    require_dimensions("reduce_first", tensor, reduced_dim=reduced_dim)
     return stock.gather(tensor, 0, reduced_dim)

@@ -10,6 +10,8 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.named.corrections.common import stock
+from meshipu.named.corrections.dimensions import require_dimensions, require_output
+from meshipu.named.corrections.indices import check_lookups
 
 _stock_shape_init = mtf.Shape.__init__
 
@@ -59,7 +61,12 @@ def einsum(
     """
     given = [] if output_shape is None else [mtf.convert_to_shape(output_shape)]
     _refuse_two_sizes([x.shape for x in xs] + given)
-    return stock.einsum(list(xs), output_shape, reduced_dims, name)
+    require_dimensions("einsum", list(xs), reduced_dims=reduced_dims)
+    if reduced_dims is None:
+        require_output("einsum", [x.shape for x in xs], output_shape)
+    product = stock.einsum(list(xs), output_shape, reduced_dims, name)
+    check_lookups(product.operation)
+    return product
 
 
 def get_variable(mesh: Any, name: str, shape: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,8 +12,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
-from meshipu.named.corrections.common import as_tensor, widen
-from meshipu.named.corrections.indices import is_within
+from meshipu.named.corrections.common import as_tensor, called_by_library, widen
+from meshipu.named.corrections.dimensions import require_dimensions
+from meshipu.named.corrections.indices import check, is_within, one_hot_behind, unchecked
 from meshipu.named.operations import WithGradient
 
 
@@ -59,6 +60,7 @@ def reduce_logsumexp(
     x: Any, reduced_dim: Any, extra_logit: Any = None, name: str | None = None
 ) -> Any:
     """Returns log(sum(exp(x))) over `reduced_dim`, with `extra_logit` as one more term."""
+    require_dimensions("reduce_logsumexp", x, reduced_dim=reduced_dim)
     with tf.variable_scope(name, default_name="reduce_logsumexp"):
         rows = _Exponentials(x, reduced_dim, extra_logit)
         return mtf.cast(rows.log(rows.total) + rows.shift, x.dtype)
@@ -66,13 +68,17 @@ def reduce_logsumexp(
 
 def log_softmax(x: Any, reduced_dim: Any, extra_logit: Any = None, name: str | None = None) -> Any:
     """Returns the logarithm of `softmax`."""
+    require_dimensions("log_softmax", x, reduced_dim=reduced_dim)
     with tf.variable_scope(name, default_name="log_softmax"):
         rows = _Exponentials(x, reduced_dim, extra_logit)
-        return mtf.cast(rows.x - rows.shift - rows.log(rows.divisor), x.dtype)
+        y = mtf.cast(rows.x - rows.shift - rows.log(rows.divisor), x.dtype)
+    y.operation.classes = rows.dim  # What picks along this dimension is a label.
+    return y
 
 
 def softmax(x: Any, reduced_dim: Any, extra_logit: Any = None, name: str | None = None) -> Any:
     """Returns exp(x) / sum(exp(x)) over `reduced_dim`; zeros where a row is all minus infinity."""
+    require_dimensions("softmax", x, reduced_dim=reduced_dim)
     with tf.variable_scope(name, default_name="softmax"):
         rows = _Exponentials(x, reduced_dim, extra_logit)
 
@@ -91,7 +97,8 @@ def softmax_cross_entropy_with_logits(
     Args:
         logits: `[..., vocab_dim]`. Minus infinity rules a class out.
         targets: Probabilities shaped like `logits`, or integer labels without `vocab_dim`.
-            A label outside the vocabulary, such as -1, is padding: no cross-entropy, no gradient.
+            A label of -1 is padding, with no loss and no gradient. Any other outside the
+            vocabulary stops the run, also behind `mtf.one_hot`.
         vocab_dim: The dimension of the classes.
         z_loss: Keeps the logits near log-probabilities.
     """
@@ -106,14 +113,16 @@ def softmax_cross_entropy_with_logits(
             f"not {targets.shape}."
         )
     # Not "cross_entropy": programs give that name to their loss, and then look it up.
-    with tf.variable_scope(None, default_name="softmax_cross_entropy_with_logits"):
+    with tf.variable_scope(None, default_name="softmax_cross_entropy_with_logits") as scope:
         rows = _Exponentials(logits, vocab_dim)
         log_total = rows.log(rows.divisor)
         if hard:
-            picked = mtf.gather(rows.x, targets, vocab_dim, examples)
+            with unchecked():
+                picked = mtf.gather(rows.x, targets, vocab_dim, examples)
+            one_hot = picked.operation.inputs[0].operation
             loss = log_total + (rows.shift - picked)
-            loss = mtf.where(is_within(targets, 0, vocab_dim.size), loss, 0, examples)
         else:
+            one_hot = one_hot_behind(targets, smoothed=True)
             factors = [rows.x - rows.shift - log_total, mtf.broadcast(widen(targets), logits.shape)]
             terms = mtf.cwise(
                 tf.math.multiply_no_nan,
@@ -123,7 +132,16 @@ def softmax_cross_entropy_with_logits(
             loss = -mtf.reduce_sum(terms, reduced_dim=vocab_dim)
         if z_loss != 0:
             loss += z_loss * mtf.square(log_total + rows.shift)
-        return mtf.cast(loss, logits.dtype)
+        if one_hot is None or one_hot._output_dim != vocab_dim:
+            return mtf.cast(loss, logits.dtype)
+        # The transformer's programs mark a target that has no loss by negating it.
+        check(one_hot, scope.name, "the label", any_negative=called_by_library())
+        (labels,) = one_hot.inputs
+        if hard or not called_by_library():
+            loss = mtf.where(is_within(labels, 0, vocab_dim.size), loss, 0, examples)
+        loss = mtf.cast(loss, logits.dtype)
+    loss.operation.labels = labels  # An Estimator leaves their padding out of its means.
+    return loss
 
 
 def sigmoid_cross_entropy_with_logits(logits: Any, targets: Any) -> Any:

@@ -3,11 +3,14 @@
 Those to its model library wait in `named/library/table.py` until their modules are imported.
 """
 
+from typing import Any
+
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.named.corrections import (
     arithmetic,
     convolutions,
     decoding,
+    dimensions,
     gradients,
     indices,
     layers,
@@ -28,6 +31,26 @@ _WIDE_FILTERS = "Fails, or returns blocks of the wrong size, unless filter and s
 _TWO_SIZES = "Takes one name with two sizes for two dimensions, and forms their outer product."
 _UNNAMED = "Refuses a gradient without naming the operation."
 _LAST_PATTERN = "Ignores the schedules of all patterns but the last."
+_ABSENT = "Takes a dimension that its input lacks, or refuses it without naming it."
+
+# Functions that need no other correction, with the arguments that name their input's dimensions.
+_TAKE_DIMENSIONS = (
+    ("ops", "concat", "concat_dim_name"),
+    ("ops", "halo_exchange", "blocks_dim", "block_size_dim"),
+    ("ops", "left_halo_exchange", "blocks_dim", "block_size_dim"),
+    ("ops", "mtf_slice", "slice_dim_name"),
+    ("ops", "shift", "dim"),
+    ("ops", "unstack", "dim"),
+    ("layers", "annealed_dropout", "noise_shape"),
+    ("layers", "compress_mean", "dim"),
+    ("layers", "dense", "reduced_dims", "expert_dims"),
+    ("layers", "dense_product", "reduced_dims"),
+)
+
+
+def _stock(module: str, name: str) -> Any:
+    return getattr(getattr(mtf, module), name)
+
 
 CORRECTIONS = (
     Correction(
@@ -49,7 +72,16 @@ CORRECTIONS = (
         softmax.sigmoid_cross_entropy_with_logits,
         "Has the wrong gradient at a logit of zero.",
     ),
-    Correction("ops.gather", indices.gather, "Has no way to report an index out of range."),
+    Correction("ops.gather", indices.gather, _ABSENT),
+    Correction(
+        "ops.OneHotOperation.lower",
+        indices.lower_one_hot,
+        "Gives zeros for a label, or an index into a table, that is out of range.",
+    ),
+    *(
+        Correction(f"{module}.{name}", dimensions.having(_stock(module, name), *arguments), _ABSENT)
+        for module, name, *arguments in _TAKE_DIMENSIONS
+    ),
     Correction("ops.where", selection.where, _TIMES_ZERO),
     Correction("ops.cumsum", selection.cumsum, _TIMES_ZERO),
     Correction("ops.dynamic_shift", selection.dynamic_shift, _TIMES_ZERO),

@@ -1,8 +1,8 @@
 """Corrects Mesh TensorFlow's model library, each module as a program imports it."""
 
-from meshipu.named.library.table import CORRECTIONS
+from meshipu.named.library import indices, table
 
 
 def apply() -> None:
-    for correction in CORRECTIONS:
+    for correction in (*table.CORRECTIONS, *indices.CORRECTIONS):
         correction.apply()

@@ -8,6 +8,7 @@ from typing import Any
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.named.corrections.common import as_tensor, by_name
+from meshipu.named.corrections.dimensions import require_dimensions
 
 Function = Callable[..., Any]
 
@@ -19,6 +20,9 @@ def attention(stock: Function) -> Function:
     @functools.wraps(stock)
     def mended(*args: Any, **kwargs: Any) -> Any:
         given = by_name(stock, args, kwargs)
+        for tensor, name in (("q", "key_dim"), ("k", "memory_length_dim"), ("v", "value_dim")):
+            if tensor in given:
+                require_dimensions("attention", given[tensor], **{name: given.get(name)})
         context, has_z_loss = given.get("context"), given.get("z_loss_coeff") is not None
         if context is None:
             if has_z_loss:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshipu.errors import UserError
+from meshipu.named.corrections.indices import range_of
 from meshipu.named.slicewise import SliceFunction
 from meshipu.named.translation import Translation, dim_of, dims_of
 from meshipu.plan.algebra import accumulator
@@ -99,7 +100,10 @@ def _call(t: Translation, op: Any, forward: Any, inputs: Sequence[Value]) -> Seq
 
 def one_hot(t: Translation, op: Any) -> Value:
     on, off = (t.outer(x, op.outputs[0].dtype) for x in (op._on_value, op._off_value))
-    return t.one_hot(t.operands(op)[0], dim_of(op._output_dim), on, off)
+    (indices,) = t.operands(op)
+    if allowed := range_of(op):
+        indices = t.emit("check", [indices], indices.dims, allowed=allowed)
+    return t.one_hot(indices, dim_of(op._output_dim), on, off)
 
 
 def top_k(t: Translation, op: Any) -> Sequence[Value]:

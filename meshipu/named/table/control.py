@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow.compat.v1 as tf
+
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutError, UserError
 from meshipu.named.graph import all_operations
@@ -17,7 +19,7 @@ _MODES = {mtf.assign_slice: "set", mtf.assign_add_slice: "add", mtf.assign_sub_s
 
 
 def assign(t: Translation, op: Any) -> Sequence[Value]:
-    """Inside a loop an assignment takes effect only through `mtf.depend`."""
+    """Inside a loop an assignment takes effect through `mtf.depend`."""
     if not t.counters:
         modes = [
             _MODES.get(op.assign_fn) or functools.partial(op.assign_fn, v) for v in op.variables
@@ -79,6 +81,10 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
     """Carries an iteration count, the user's values, and the variables that the body assigns."""
     depends = [other for other in all_operations(op._body_ops) if isinstance(other, mtf.Depend)]
     assignments = [a for d in depends for a in d._dependencies if isinstance(a, mtf.Assign)]
+    _refuse_lost_effects(op, assignments)
+    summaries = [
+        x for x in all_operations(op._body_ops) if isinstance(x, mtf.ScalarSummaryOperation)
+    ]
     variables = list(dict.fromkeys(v for a in assignments for v in a.variables))
     carried = len(op.inputs)
     initial = [t.literal(0, "int64"), *map(t.full, op.inputs), *(t.current[v] for v in variables)]
@@ -91,7 +97,13 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
         with t.inside_loop(parameters) as scope:
             t.add(operations)
             t.origin = op.name
-            closed = close(scope, parameters, results())
+            first, *others = results()
+            prints = [
+                t.value(x.outputs[0]) for x in operations if isinstance(x, mtf.PrintOperation)
+            ]
+            if prints:  # Nothing outside can ask for them, so they run even if they are unused.
+                (first,) = t.effect("after", [first, *prints], [first.twin()])
+            closed = close(scope, parameters, [first, *others])
         t.counters.pop()
         for inner in operations:
             for x in inner.outputs:
@@ -107,6 +119,7 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
                 )
         results = [t.full(x) for x in op._body_outputs]
         terms = [t.cast(x, accumulator(x.dtype)) for x in results[carried:]]
+        terms += [x for inner in summaries for x in t.tallies[inner]]
         count = t.map("AddV2", t.counters[-1], 1)
         return [count, *results[:carried], *(t.current[v] for v in variables), *terms]
 
@@ -118,6 +131,13 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
         outputs[carried : carried + len(variables)],
         outputs[carried + len(variables) :],
     )
+    tallies = totals[len(op.outputs) - carried :]
+    for inner, total, times in zip(summaries, tallies[::2], tallies[1::2], strict=True):
+        t.tallies[inner] = total, times
+        if not t.counters:
+            (x,) = inner.outputs
+            t.summaries[inner.name] = mean = mtf.Tensor(inner, x.shape, tf.as_dtype(total.dtype))
+            t.values[mean] = t.map("RealDiv", total, times)
     results = [
         *outputs[:carried],
         *(t.cast(x, y.dtype.name) for x, y in zip(totals, op.outputs[carried:])),
@@ -129,10 +149,31 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
     return [t.effect("after", [x, token], [Value(x.dims, x.dtype)])[0] for x in results]
 
 
+def _refuse_lost_effects(loop: Any, awaited: Sequence[Any]) -> None:
+    for op in all_operations(loop._cond_ops):
+        if isinstance(op, mtf.Assign | mtf.ScalarSummaryOperation):
+            raise UserError(
+                f"Operation {op.name!r} lies in the condition of loop {loop.name!r}, where it "
+                "would have no effect. Move it to the loop's body."
+            )
+    for op in all_operations(loop._body_ops):
+        if isinstance(op, mtf.Assign) and op not in awaited:
+            raise UserError(
+                f"Assignment {op.name!r} to {op.variables[0].name!r} lies in loop {loop.name!r}, "
+                "and nothing would carry it out. Have one of the body's results wait for it, with "
+                "mtf.depend(result, [assignment]), or assign after the loop."
+            )
+
+
 def summary(t: Translation, op: Any) -> Value:
-    if not t.counters:
+    """Inside a loop it gives the mean over the iterations."""
+    (x,) = t.operands(op)
+    if t.counters:
+        dtype = "float64" if x.dtype == "float64" else "float32"
+        t.tallies[op] = t.cast(x, dtype), t.literal(1, dtype)
+    else:
         t.summaries[op.name] = op.outputs[0]
-    return t.operands(op)[0]
+    return x
 
 
 def print_values(t: Translation, op: Any) -> Sequence[Value]:

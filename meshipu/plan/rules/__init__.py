@@ -12,6 +12,7 @@ RULES: dict[str, Rule] = {
     "after": effects.after,
     "arrange": movement.arrange,
     "call": effects.call,
+    "check": effects.check,
     "contract": arithmetic.contract,
     "conv": convolution.convolve,
     "conv_filter": convolution.convolve,

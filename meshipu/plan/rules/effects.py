@@ -39,6 +39,12 @@ def call(p: Partition, instruction: Instruction) -> Sequence[Value]:
     return outputs
 
 
+def check(p: Partition, instruction: Instruction) -> Value:
+    """Each device checks the real entries of its own slice."""
+    x = p.fetch(instruction.inputs[0])
+    return p.emit("check", [p.mask(x, x.dims, 0)], x.dims, **instruction.attrs)
+
+
 def after(p: Partition, instruction: Instruction) -> Sequence[Value]:
     x = p.fetch(instruction.inputs[0])
     awaited = [p.peek(value) for value in instruction.inputs[1:]]

@@ -1,0 +1,59 @@
+"""Ops that stop a run because of its data, in words that can be found again in the error."""
+
+import re
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from meshipu.runtime.functions import Tensor
+
+_MARK = "meshipu refuses this batch: "
+
+
+def require(condition: Tensor, before: str, number: Tensor, after: str) -> Any:
+    """Fails the run unless `condition` holds. The words take no quotes, which would be escaped."""
+    words = tf.strings.join([_MARK + before, tf.as_string(number), after])
+    return tf.raw_ops.Assert(condition=condition, data=[words])
+
+
+def complaint_in(error: tf.errors.OpError) -> str | None:
+    """The words of the `require` that caused `error`, if one did."""
+    found = re.search(rf"{_MARK}(.*?)\]", error.message)
+    return found[1] if found else None
+
+
+class IndexRange(NamedTuple):
+    """The indices that an operation takes: from `lowest` up to the `size` of its `dimension`.
+
+    Attributes:
+        subject: The operation and what it is given, as the start of a sentence.
+    """
+
+    subject: str
+    dimension: str
+    size: int
+    lowest: int
+
+    def enforce(self, indices: Tensor) -> Tensor:
+        """Returns `indices`, once all are known to be in range."""
+        padding = {0: "", -1: ", or -1 for padding"}.get(self.lowest, ", or less for padding")
+        rest = (
+            f", but dimension {self.dimension} has size {self.size}. "
+            f"Give 0 to {self.size - 1}{padding}."
+        )
+        with tf.device(_host_of(indices)):
+            wide = tf.cast(indices, tf.int64)
+            smallest, largest = tf.reduce_min(wide), tf.reduce_max(wide)
+            worst = tf.where_v2(smallest < self.lowest, smallest, largest)
+            fits = tf.logical_and(worst >= self.lowest, worst < self.size)
+            checked = require(fits, f"{self.subject} ", worst, rest)
+        with tf.device(indices.device), tf.control_dependencies([checked]):
+            return tf.identity(indices)
+
+
+def _host_of(x: Tensor) -> str:
+    """A device near `x` that can handle text."""
+    device = tf.DeviceSpec.from_string(x.device)
+    if device.device_type in (None, "CPU"):
+        return str(x.device)
+    return str(device.replace(device_type="CPU", device_index=0).to_string())
