@@ -28,7 +28,5 @@ def _shadow(variable: Any, name: str) -> Any:
     if tf.executing_eagerly():
         return tf.Variable(variable.read_value(), trainable=False, name=name)
     tf.add_to_collection(tf.GraphKeys.MOVING_AVERAGE_VARIABLES, variable)
-    first = tf.cond(variable.is_initialized(), variable.read_value, lambda: variable.initial_value)
-    return slot_creator.create_slot(
-        variable, tf.ensure_shape(first, variable.shape), name, colocate_with_primary=False
-    )
+    first = tf.ensure_shape(variable.initialized_value(), variable.shape)
+    return slot_creator.create_slot(variable, first, name, colocate_with_primary=False)

@@ -165,7 +165,10 @@ class SlicedVariable(VariableProtocol):
 
     def initialized_value(self) -> Tensor:
         """For other variables' initializers, which may run before this one's."""
-        return self.initial_value
+        initial = self.initial_value
+        if self._eager or not self._placed:
+            return initial
+        return tf.cond(self.is_initialized(), self.read_value, lambda: initial)
 
     @property
     def device(self) -> str:

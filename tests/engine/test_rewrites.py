@@ -178,7 +178,7 @@ def test_lanes_fill_a_few_cores(devices, at_once, cores, lanes):
 )
 def test_gradient_descent_writes_only_the_rows_that_it_looked_up(mesh_shape, layout, by_rows):
     table, target = normal(41, 6), normal(7, 6)
-    indices = np.array([40, 3, 3, 0, -1, 41, 14])
+    indices = np.array([40, 3, 3, 0, -1, -1, 14])
     with Model() as model, rewriting():
         weights = model.variable("table", table, "rows width")
         rows = mtf.gather(weights, model.tensor(indices, "batch"), dim(weights, "rows"))
@@ -191,7 +191,7 @@ def test_gradient_descent_writes_only_the_rows_that_it_looked_up(mesh_shape, lay
             kinds = {kind for kind, _ in shapes_made(session, step)}
             found = session.run(tf.trainable_variables()[0])
     np.testing.assert_array_equal(earlier, table)
-    valid = (indices >= 0) & (indices < 41)
+    valid = indices >= 0
     for _ in range(2):
         np.subtract.at(table, indices[valid], 0.2 * (table[indices[valid]] - target[valid]))
     np.testing.assert_allclose(found, table, atol=1e-6)

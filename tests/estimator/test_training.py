@@ -308,9 +308,9 @@ def test_each_call_trains_when_the_last_ended_with_its_input(tmp_path):
     toy.assert_trained(tmp_path, 10)
 
 
-def test_variables_outside_the_mesh_are_named_as_untrained(tmp_path, caplog):
+def test_variables_outside_the_mesh_are_refused_as_untrained(tmp_path):
     def model(mesh, features, labels, params):
         return toy.model(mesh, features * tf.get_variable("scale", []), labels, params)
 
-    toy.estimator(tmp_path, model=model).train(toy.train_input, steps=1)
-    assert "are not trained: scale." in caplog.text
+    with pytest.raises(ValueError, match=r"would not be trained: scale\."):
+        toy.estimator(tmp_path, model=model).train(toy.train_input, steps=1)

@@ -77,34 +77,35 @@ def write_bert_files():
             writer.write(example.SerializeToString())
 
 
-def bert(program, **flags):
+def bert(program, folder=None, **flags):
     shared = {"bert_config_file": "bert.json", "max_seq_length": 12, "train_batch_size": 4}
-    command = f"meshipu run --tf1 -m mesh_tensorflow.bert.run_{program} --output_dir={program}"
-    return run(command, **shared | flags)
+    command = f"meshipu run --tf1 -m mesh_tensorflow.bert.run_{program}"
+    return run(command, output_dir=folder or program, **shared | flags)
 
 
 @pytest.mark.full
 def test_bert_pretrains_on_2x2_and_goes_on_to_classify_and_to_answer():
     write_bert_files()
-    bert(
-        "pretraining",
-        mesh_shape="batch:2,model:2",
-        input_train_files="masked.tfrecord",
-        input_eval_files="masked.tfrecord",
-        max_predictions_per_seq=2,
-        num_train_steps=2,
-        max_eval_steps=1,
-    )
+    pretraining = {
+        "mesh_shape": "batch:2,model:2",
+        "input_train_files": "masked.tfrecord",
+        "input_eval_files": "masked.tfrecord",
+        "max_predictions_per_seq": 2,
+        "num_train_steps": 2,
+        "max_eval_steps": 1,
+    }
+    bert("pretraining", **pretraining)
+    bert("pretraining", "further", init_checkpoint="pretraining/model.ckpt-2", **pretraining)
     assert "masked_lm_accuracy" in Path("pretraining/eval_results_2.txt").read_text()
 
     tuning = {"vocab_file": "vocab.txt", "init_checkpoint": "pretraining/model.ckpt-2"}
     tuning |= {"mesh_shape": "model:2", "use_tpu": True, "do_predict": True}
     bert("classifier", task_name="cola", data_dir=".", do_train=True, do_eval=True, **tuning)
     name = "bert/embeddings/word_embeddings"
-    np.testing.assert_array_equal(
-        tf.train.load_variable("classifier/model.ckpt-0", name),
-        tf.train.load_variable("pretraining", name),
-    )
+    for start in ("classifier/model.ckpt-0", "further/model.ckpt-0"):
+        np.testing.assert_array_equal(
+            tf.train.load_variable(start, name), tf.train.load_variable("pretraining", name)
+        )
     np.testing.assert_allclose(np.loadtxt("classifier/test_results.tsv").sum(1), [1] * 4, rtol=1e-5)
 
     bert("squad", predict_file="squad.json", max_query_length=2, **tuning)

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu import mtf
+from meshipu import checked_indices, mtf
+from meshipu.named.corrections.indices import unchecked
 
 KINDS = []
 
@@ -25,7 +26,7 @@ on_anything = kind(lambda dtype: True)
 
 
 def extreme(x, axes, reduce):
-    """A maximum or minimum that gives each tied entry the whole gradient, as mtf's does."""
+    """A maximum or minimum that gives each tied entry the whole gradient, as pooling does."""
     if not x.dtype.is_floating:
         return reduce(x, axes)
     best = tf.stop_gradient(reduce(x, axes, keepdims=True))
@@ -96,11 +97,7 @@ def arithmetic(case, x):
 
 @on_numbers
 def min_max(case, x):
-    name, reduce = case.choice([("maximum", tf.reduce_max), ("minimum", tf.reduce_min)])
-
-    def reference(a, b):
-        return extreme(tf.stack([a + 0 * b, b + 0 * a]), [0], reduce)
-
+    name, reference = case.choice([("maximum", tf.maximum), ("minimum", tf.minimum)])
     x, y = case.decisive(x), case.decisive(case.partner(x))
     return case.binary(name, getattr(mtf, name), reference, x, y, exact=True)
 
@@ -154,7 +151,7 @@ def reduce(case, x):
     kept = case.some(x.names, 0, len(x.names) - 1)
     ordered, axes = x.along(kept + x.without(*kept)), list(range(len(kept), len(x.names)))
     function, shape = getattr(tf, f"reduce_{name}"), [x.dim(n) for n in kept]
-    expected = extreme(ordered, axes, function) if picks else function(ordered, axes)
+    expected = function(ordered, axes)
     build = getattr(mtf, f"reduce_{name}")
     return case.apply(name, lambda t: build(t, output_shape=shape), expected, kept, x)
 
@@ -278,9 +275,12 @@ def gather(case, x):
     hits = tf.one_hot(tf.cast(indices.along(names), tf.int32), x.sizes[over], dtype=tf.float64)
     picked = tf.reduce_sum(hits * tf.cast(x.along([*names, over]), tf.float64), -1)
     expected, label = tf.cast(picked, x.expected.dtype), f"gather {over} at {indices.label}"
-    return case.apply(
-        label, lambda t, i: mtf.gather(t, i, x.dim(over)), expected, names, x, indices, exact=True
-    )
+
+    def build(t, i):
+        with checked_indices() if np.max(values) < x.sizes[over] else unchecked():
+            return mtf.gather(t, i, x.dim(over))
+
+    return case.apply(label, build, expected, names, x, indices, exact=True)
 
 
 @kind(lambda dtype: dtype.is_integer)

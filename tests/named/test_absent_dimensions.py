@@ -67,8 +67,9 @@ CALLS = [
 )
 def test_every_operation_refuses_and_names_it():
     for call in CALLS:
-        with Model() as m, pytest.raises(ValueError, match=r"\bodd\b"):
+        with Model() as m, pytest.raises(ValueError, match=r"\bodd\b") as caught:
             m.run(call(m.tensor(normal(4, 6), "a b")))
+        assert "is not in list" not in str(caught.value)
 
 
 def test_a_name_with_another_size_is_absent_too():

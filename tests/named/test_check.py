@@ -92,10 +92,21 @@ def test_rounding_at_a_corner_is_not_a_mismatch(caplog):
     assert "differed by chance" in caplog.text
 
 
-def test_labels_out_of_range_are_reported_on_request():
+def test_labels_out_of_range_are_reported():
     batches = [(normal(6, 4), np.array([0, 1, 2, 3, -1, 0]))]
-    with pytest.raises(UserError, match=r"classes .*\[-1, 2\].* are -1 and 3\.$"):
-        check_layouts(classifier(), batches, BY_BATCH, check_indices=True)
+    with pytest.raises(UserError, match="label 3, but dimension classes has size 3"):
+        check_layouts(classifier(), batches, BY_BATCH)
+
+
+def test_gathers_of_activations_are_checked_on_request():
+    def model(mesh, features):
+        x = mtf.import_tf_tensor(mesh, features, "batch:2") * mtf.get_variable(mesh, "w", [])
+        return mtf.gather(x, 2, x.shape[0])
+
+    batches = [(normal(2), None)]
+    assert check_layouts(model, batches, BY_BATCH).ok
+    with pytest.raises(UserError, match="index 2, but dimension batch has size 2"):
+        check_layouts(model, batches, BY_BATCH, check_indices=True)
 
 
 @pytest.mark.parametrize(

@@ -154,13 +154,14 @@ def test_an_infinity_that_is_not_selected_has_no_effect():
     }
 
 
-def test_every_tied_maximum_gets_the_whole_gradient():
+@corrects("ops.ReduceOperation.gradient")
+def test_tied_maxima_get_the_gradient_once_between_them():
     with Model() as m:
         x = m.tensor([3.0, 1, 3, 3], "b")
         ys = [mtf.reduce_max(x), mtf.maximum(x, x)]
         reduced, paired = m.run([gradient(y, x) for y in ys], *SPLIT)
-    assert_array_equal(reduced, [1, 0, 1, 1])
-    assert_array_equal(paired, [2, 2, 2, 2])
+    assert_allclose(reduced, np.array([1, 0, 1, 1]) / 3, rtol=1e-6)
+    assert_array_equal(paired, [1, 1, 1, 1])
 
 
 @corrects("ops.MinMaxOperation.gradient")

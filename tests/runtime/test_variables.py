@@ -172,3 +172,22 @@ def test_an_imported_meta_graph_restores_and_never_shows_a_slice_as_the_whole(tm
         np.testing.assert_array_equal(opened.run(name), VALUE)
         with pytest.raises(tf.errors.FailedPreconditionError):
             opened.run(tf.global_variables())
+
+
+@pytest.mark.parametrize("before_lowering", [True, False])
+def test_a_moving_average_starts_at_the_variables_value(before_lowering):
+    with tf.Graph().as_default():
+        w, average = declare(), tf.train.ExponentialMovingAverage(0.75)
+        (master,) = tf.trainable_variables()
+        update = average.apply() if before_lowering else None
+        lower(w, "m:6", "columns:m")
+        update = update or average.apply([master])
+        assert average.average(master).op.name == "layer/w/ExponentialMovingAverage"
+        assert average.variables_to_restore() == {"layer/w/ExponentialMovingAverage": master}
+        with tf.Session(config=CONFIG) as run:
+            run.run(tf.global_variables_initializer())
+            first = run.run(master)
+            master.load(VALUE, run)
+            run.run(update)
+            found = run.run(average.average(master))
+    np.testing.assert_allclose(found, 0.75 * first + 0.25 * VALUE, atol=1e-6)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from meshipu.compat.mesh_tensorflow import mtf
-from meshipu.named.corrections.common import stock
+from meshipu.named.corrections.common import stock, widen
 
-_stock_min_max_gradient = mtf.MinMaxOperation.gradient
+_stock_reduce_gradient = mtf.ReduceOperation.gradient
 _stock_slicewise_gradient = mtf.SlicewiseOperation.gradient
 
 
@@ -15,8 +15,21 @@ def _zeros_for_unused(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
 
 
 def min_max_gradient(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
-    grads = _stock_min_max_gradient(op, grad_ys)
+    """In a tie the first argument gets it, as in TensorFlow."""
+    (dy,) = grad_ys
+    first = mtf.cast(mtf.equal(op.inputs[0], op.outputs[0]), dy.dtype)
+    grads = dy * first, dy * (1 - first)
     return [mtf.reduce_sum(dx, output_shape=x.shape) for x, dx in zip(op.inputs, grads)]
+
+
+def reduce_gradient(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
+    """Entries that tie for a maximum or minimum share it evenly, as in TensorFlow."""
+    if op._reduction_fn_string == "SUM":
+        return list(_stock_reduce_gradient(op, grad_ys))
+    (x,), (y,), dy = op.inputs, op.outputs, widen(grad_ys[0])
+    winners = mtf.cast(mtf.equal(x, y), dy.dtype)
+    count = mtf.maximum(mtf.reduce_sum(winners, output_shape=y.shape), 1)
+    return [mtf.cast(mtf.multiply(winners, dy / count, x.shape), x.dtype)]
 
 
 def unstack_gradient(op: Any, grad_ys: Sequence[Any]) -> list[Any]:

@@ -89,15 +89,15 @@ def is_cast(op: Any) -> bool:
     return getattr(function, "__qualname__", "").startswith("cast.<locals>.")
 
 
-def check_lookups(product: Any) -> None:
+def check_lookups(product: Any, name: str) -> None:
     """Checks each one-hot factor of an einsum that picks from a table, or log-probabilities."""
     for one_hot in filter(None, map(one_hot_behind, product.inputs)):
         dim = one_hot._output_dim
         for x in (x for x in product.inputs if dim in x.shape.dims):
             if getattr(x.operation, "classes", None) == dim:
-                check(one_hot, product.name, "the label")
+                check(one_hot, name, "the label")
             elif dim not in product.outputs[0].shape.dims and (table := _table_of(x)):
-                check(one_hot, f"{product.name}, which looks up {table},", "the index")
+                check(one_hot, f"{name}, which looks up {table},", "the index")
 
 
 def _table_of(tensor: Any) -> str | None:
@@ -135,14 +135,12 @@ def gather(weights: Any, indices: Any, dim: Any, output_shape: Any = None) -> An
     require_dimensions("gather", weights, dim=dim)
     if weights.dtype == tf.bool:
         return mtf.cast(gather(mtf.to_float(weights), indices, dim, output_shape), tf.bool)
-    picked = stock.gather(weights, indices, dim, output_shape)
+    with unchecked():
+        picked = stock.gather(weights, indices, dim, output_shape)
+    lookup, name = picked.operation, f"{tf.get_variable_scope().name}/gather".lstrip("/")
+    check_lookups(lookup, name)
     if _policy.get().everywhere:
-        lookup = picked.operation
-        check(
-            lookup.inputs[0].operation,
-            f"{lookup.name}, which looks up {weights.name},",
-            "the index",
-        )
+        check(lookup.inputs[0].operation, f"{name}, which looks up {weights.name},", "the index")
     return picked
 
 

@@ -8,6 +8,7 @@ from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.named.corrections.common import as_tensor, joint_shape, stock
 from meshipu.named.corrections.dimensions import require_dimensions, require_output
+from meshipu.named.corrections.indices import unchecked
 from meshipu.named.operations import Cumsum
 
 
@@ -64,7 +65,9 @@ def dynamic_shift(x: Any, offset: Any, dim: Any, wrap: bool) -> Any:
     sources = mtf.range(x.mesh, dim, tf.int32) - mtf.to_int32(offset)
     if wrap:
         sources %= dim.size
-    return stock.gather(mtf.replace_dimensions(x, dim, source_dim), sources, source_dim, x.shape)
+    renamed = mtf.replace_dimensions(x, dim, source_dim)
+    with unchecked():
+        return stock.gather(renamed, sources, source_dim, x.shape)
 
 
 def reduce_first(tensor: Any, reduced_dim: Any) -> Any:

@@ -65,7 +65,7 @@ def einsum(
     if reduced_dims is None:
         require_output("einsum", [x.shape for x in xs], output_shape)
     product = stock.einsum(list(xs), output_shape, reduced_dims, name)
-    check_lookups(product.operation)
+    check_lookups(product.operation, product.operation.name)
     return product
 
 

@@ -31,6 +31,7 @@ _WIDE_FILTERS = "Fails, or returns blocks of the wrong size, unless filter and s
 _TWO_SIZES = "Takes one name with two sizes for two dimensions, and forms their outer product."
 _UNNAMED = "Refuses a gradient without naming the operation."
 _LAST_PATTERN = "Ignores the schedules of all patterns but the last."
+_TIES = "Gives the whole gradient to each entry of a tie."
 _ABSENT = "Takes a dimension that its input lacks, or refuses it without naming it."
 
 # Functions that need no other correction, with the arguments that name their input's dimensions.
@@ -141,8 +142,9 @@ CORRECTIONS = (
     Correction(
         "ops.MinMaxOperation.gradient",
         gradients.min_max_gradient,
-        "Gives a broadcast argument a gradient of the output's shape.",
+        f"Gives a broadcast argument a gradient of the output's shape. {_TIES}",
     ),
+    Correction("ops.ReduceOperation.gradient", gradients.reduce_gradient, _TIES),
     Correction(
         "ops.UnstackOperation.gradient", gradients.unstack_gradient, "Fails on an unused output."
     ),
