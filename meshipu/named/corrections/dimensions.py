@@ -21,7 +21,7 @@ def require_dimensions(function: str, inputs: Any, **arguments: Any) -> None:
         inputs: A tensor or a shape, or a list of them.
         **arguments: Each is None, a dimension, a dimension's name, or several of those.
     """
-    shapes = [
+    shapes: list[Any] = [
         getattr(x, "shape", x) for x in (inputs if isinstance(inputs, list | tuple) else [inputs])
     ]
     sizes = {dim.name: dim.size for shape in shapes for dim in shape}

@@ -66,6 +66,12 @@ CORRECTIONS = (
         "Gives the tokens of other clusters a label below zero.",
     ),
     LazyCorrection(
+        "transformer.universal_transformer",
+        "UTLayerStack.get_layer_timing_signal_learned_1d",
+        _unchecked,
+        "With halting, takes one more step than it has signals for.",
+    ),
+    LazyCorrection(
         "transformer.transformer",
         "Unitransformer._call_internal",
         _unchecked_in_decoding,
