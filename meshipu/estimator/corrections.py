@@ -29,7 +29,7 @@ Method = Callable[..., Any]
 
 
 def apply() -> None:
-    for name, correction in _CORRECTIONS.items():
+    for name, correction in CORRECTIONS.items():
         replace(stock_estimator.Estimator, name, _corrected(name, correction))
 
 
@@ -189,7 +189,7 @@ def _from_start(estimator: Any, input_fn: Method, checkpoint_path: str | None) -
     return stock_estimator.with_signature_of(input_fn, from_start)
 
 
-_CORRECTIONS: Mapping[str, Method] = {
+CORRECTIONS: Mapping[str, Method] = {
     "train": _train,
     "evaluate": _evaluate,
     "predict": _predict,

@@ -12,6 +12,7 @@ from meshipu.checkpoint.files import PathLike
 from meshipu.checkpoint.reading import hold
 from meshipu.errors import UserError, suggest
 from meshipu.estimator import features as feature_records
+from meshipu.estimator.batches import refusals
 from meshipu.estimator.run import Run
 
 _BARE = "features"
@@ -76,7 +77,8 @@ class Predictor:
 
     def _run(self, arrays: Mapping[str, np.ndarray], start: int) -> Mapping[str, np.ndarray]:
         feeds = {self._inputs[name]: x[start : start + self._size] for name, x in arrays.items()}
-        return self._raw_session.run(self._predictions, feeds)
+        with refusals():
+            return self._raw_session.run(self._predictions, feeds)
 
     def _as_array(self, name: str, value: Any) -> np.ndarray:
         array = np.asarray(value)

@@ -108,7 +108,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         self._store.basename = saving.how.basename
         self._store.retain(saving.retention)
         self.calls = self._saved_calls = 0
-        self.input_ended = False
+        self.input_ended = self._is_running = False
 
     def begin(self) -> None:
         self._global_step = tf.train.get_global_step()
@@ -137,11 +137,12 @@ class CheckpointHook(tf.train.SessionRunHook):
         self._checkpoint(session)
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
+        self._is_running = True
         return tf.train.SessionRunArgs(self._loss)
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         before, self._step = self._step, int(run_context.session.run(self._global_step))
-        self.calls += 1
+        self.calls, self._is_running = self.calls + 1, False
         self._taken += max(1, self._step - before)
         if not np.isfinite(run_values.results):
             raise diverged(f"the loss is {run_values.results}", self._step, self._store)
@@ -161,7 +162,7 @@ class CheckpointHook(tf.train.SessionRunHook):
 
     def rescue(self, session: tf.Session) -> None:
         """Saves the steps that were finished before a batch could not be had."""
-        if self._position.in_loop:
+        if self._position.in_loop and self._is_running:
             return  # The weights may be some way into a loop that the step does not count.
         before, self._step = self._step, int(session.run(self._global_step))
         self._position.rewind(session, self._taken + self._step - before)

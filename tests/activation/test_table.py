@@ -99,7 +99,8 @@ def exports_for_one_device():
         return tf.estimator.export.TensorServingInputReceiver(tf.zeros([1]), tf.zeros([1]))
 
     with pytest.raises(Seen) as seen:
-        tf.estimator.Estimator(model_fn, "model").export_saved_model("out", receive, None, 0, "any")
+        estimator = tf.estimator.Estimator(model_fn, "model")
+        estimator.export_saved_model("out", receive, checkpoint_path="ram://any")
     (impl,) = seen.value.args[0].mesh_to_impl.values()
     return impl.size == 1
 

@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import io
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import gin
@@ -13,6 +16,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from absl import flags
 
+import meshipu
 from meshipu import UserError, mtf
 from meshipu.named.library.table import CORRECTIONS
 from tests.library import models
@@ -248,6 +252,49 @@ def test_a_vocabulary_has_decode_tf_only_if_it_defines_it():
 
     assert not hasattr(mtf.transformer.vocabulary.TFDSVocabulary(None), "decode_tf")
     assert InGraph().decode_tf([2]) == [2]
+
+
+@corrects("transformer.utils.tpu_estimator_model_fn")
+def test_text_is_scored_off_a_tpu_with_a_vocabulary_that_decodes_in_the_graph():
+    utils = mtf.transformer.utils
+
+    class Digits(mtf.transformer.vocabulary.Vocabulary):
+        vocab_size = 10
+
+        def encode(self, text):
+            return list(map(int, text))
+
+        def decode(self, ids):
+            return "".join(str(x) for x in ids if x > 1)
+
+        def decode_tf(self, ids):
+            return tf.strings.reduce_join(tf.strings.as_string(ids), -1)
+
+    def estimator():
+        given = {"model_type": "bitransformer", "vocabulary": Digits(), "model_dir": folder}
+        given |= {"mesh_shape": mtf.Shape([]), "layout_rules": "", "batch_size": 3}
+        given |= {"sequence_length": lengths, "learning_rate_schedule": 0.0}
+        given |= {"optimizer": mtf.optimize.SgdOptimizer, "score_in_predict_mode": True}
+        given |= dict.fromkeys(("iterations_per_loop", "save_checkpoints_steps"), 1)
+        required = inspect.signature(utils.get_estimator).parameters.values()
+        return utils.get_estimator(**{x.name: None for x in required} | given)
+
+    def data(params):
+        rows = np.int32([[2, 3, 1, 0], [4, 5, 6, 1], [7, 1, 0, 0]])
+        return tf.data.Dataset.from_tensors({"inputs": rows[::-1], "targets": rows})
+
+    lengths = {"inputs": 4, "targets": 4}
+    with tempfile.TemporaryDirectory() as folder, meshipu.activate(tf1=True):
+        try:
+            gin.parse_config_file(str(Path(utils.__file__).with_name("gin") / "defaults.gin"))
+            gin.parse_config([f"{x} = 2" for x in ("d_model", "d_ff", "d_kv", "num_heads")])
+            gin.parse_config(["num_layers = 1", "get_variable_dtype.activation_dtype = 'float32'"])
+            per_token = estimator().train(data, steps=1).evaluate(data)["neg_log_perplexity"]
+            scores, targets = utils.score_with_estimator(estimator(), data, 1, folder, Digits())
+        finally:
+            gin.clear_config()
+    assert targets == ["23", "456", "7"]
+    assert sum(scores) == pytest.approx(9 * per_token, rel=1e-4)
 
 
 @corrects("auto_mtf.api._mesh_shape_iterator")

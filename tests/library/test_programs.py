@@ -1,6 +1,5 @@
 """The manual's examples, and the library's own programs under `meshipu run`, on generated data."""
 
-import inspect
 import json
 import shlex
 import subprocess
@@ -11,8 +10,6 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-import meshipu
-from meshipu import mtf
 from tests.test_manual import blocks
 
 PAGE = "docs/model-library.md"
@@ -39,50 +36,6 @@ def test_the_transformer_with_experts_learns_to_count():
     example, _ = blocks(PAGE, "python")
     assert "assert " in example
     exec(compile(example, PAGE, "exec"), {})
-
-
-def test_text_is_scored_off_a_tpu_with_a_vocabulary_that_decodes_in_the_graph():
-    import gin
-
-    utils = mtf.transformer.utils
-
-    class Digits(mtf.transformer.vocabulary.Vocabulary):
-        vocab_size = 10
-
-        def encode(self, text):
-            return list(map(int, text))
-
-        def decode(self, ids):
-            return "".join(str(x) for x in ids if x > 1)
-
-        def decode_tf(self, ids):
-            return tf.strings.reduce_join(tf.strings.as_string(ids), -1)
-
-    def estimator():
-        given = {"model_type": "bitransformer", "vocabulary": Digits(), "model_dir": "run"}
-        given |= {"mesh_shape": mtf.Shape([]), "layout_rules": "", "batch_size": 3}
-        given |= {"sequence_length": lengths, "learning_rate_schedule": 0.0}
-        given |= {"optimizer": mtf.optimize.SgdOptimizer, "score_in_predict_mode": True}
-        given |= dict.fromkeys(("iterations_per_loop", "save_checkpoints_steps"), 1)
-        required = inspect.signature(utils.get_estimator).parameters.values()
-        return utils.get_estimator(**{x.name: None for x in required} | given)
-
-    def data(params):
-        rows = np.int32([[2, 3, 1, 0], [4, 5, 6, 1], [7, 1, 0, 0]])
-        return tf.data.Dataset.from_tensors({"inputs": rows[::-1], "targets": rows})
-
-    lengths = {"inputs": 4, "targets": 4}
-    with meshipu.activate(tf1=True):
-        try:
-            gin.parse_config_file(str(Path(utils.__file__).with_name("gin") / "defaults.gin"))
-            gin.parse_config([f"{x} = 2" for x in ("d_model", "d_ff", "d_kv", "num_heads")])
-            gin.parse_config(["num_layers = 1", "get_variable_dtype.activation_dtype = 'float32'"])
-            per_token = estimator().train(data, steps=1).evaluate(data)["neg_log_perplexity"]
-            scores, targets = utils.score_with_estimator(estimator(), data, 1, "run", Digits())
-        finally:
-            gin.clear_config()
-    assert targets == ["23", "456", "7"]
-    assert sum(scores) == pytest.approx(9 * per_token, rel=1e-4)
 
 
 @pytest.mark.full

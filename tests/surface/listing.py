@@ -14,6 +14,7 @@ from pathlib import Path
 
 import meshipu
 from meshipu.cli import flag_files, main, recipes, run
+from meshipu.estimator import corrections
 
 PROMISED = Path(__file__).with_name("promised.txt")
 ROOT = Path(__file__).parents[2]
@@ -63,13 +64,15 @@ def _module(path, module):
 
 
 def _members(path, kind, topic):
-    """Leaves out what a class inherits from another library."""
+    """Leaves out what a class inherits from another library, unless we correct it."""
     names = set(typing.get_type_hints(kind) if hasattr(kind, "__dataclass_fields__") else ())
     for base in filter(_is_ours, kind.__mro__):
         names |= set(vars(base))
         for method in filter(inspect.isfunction, vars(base).values()):
             if method.__name__ == "__init__" and method.__code__.co_filename.endswith(".py"):
                 names |= set(re.findall(r"\bself\.(\w+)", inspect.getsource(method)))
+    if issubclass(kind, meshipu.SafeEstimator):
+        names |= set(corrections.CORRECTIONS)
     names = sorted(name for name in names if not name.startswith("_"))
     yield path, names, topic
     for name in names:
