@@ -7,7 +7,7 @@ The exit status is 1 if any layout disagrees, and the first tensor that departs 
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, jobs, options, recipes
+from meshipu.cli import console, jobs, options, recipes, sizes
 from meshipu.errors import UserError
 
 
@@ -30,6 +30,8 @@ def run(values: flags.FlagValues) -> int:
     job = jobs.create(chosen)
     if not recipes.is_named(job.function):
         raise UserError(f"Model {job.name} is an IPU model, so it has no layouts to compare.")
+    sizes.require_batches(job, values.steps)
+    sizes.require_depth(job, training=True)
     layouts = None if chosen.layout is None else [(str(job.layout.mesh), job.layout.rules_text)]
     report = meshipu.check_layouts(
         job.model,

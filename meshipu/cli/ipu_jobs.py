@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tensorflow.compat.v1 as tf
+
 from meshipu.cli.jobs import Job, in_order
 from meshipu.cli.recipes import TrainingLoop
 from meshipu.data import Examples
+from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError, suggest
+from meshipu.estimator.arguments import call_with
 from meshipu.ipu._core.placement import ipus_for
+from meshipu.ipu._estimation.base import PREDICT, TRAIN
+from meshipu.ipu._estimation.room import bytes_of
 from meshipu.ipu._estimation.stepwise import StepwiseEstimator, StepwisePipelineEstimator
 from meshipu.ipu.config import IPUConfig
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
@@ -79,6 +85,21 @@ class IpuJob(Job):
                 f"(replica:{replicas} times --micro_batches={micro_batches}). An IPU model needs "
                 f"that: try --batch_size={self.batch_size + -self.batch_size % parts}."
             )
+        super().check_training()
+
+    def weigh(self, batch: Any, training: bool) -> tuple[int, int]:
+        with tf.Graph().as_default() as graph:
+            tf.train.create_global_step()
+            features, labels = (map_arrays(tf.constant, x) for x in batch)
+            alone = {"batch_size": tf.nest.flatten(features)[0].shape[0], "micro_batches": 1}
+            params = {**self.params, **self._provided, **alone, "replicas": 1}
+            labels, mode = (labels, TRAIN) if training else (None, PREDICT)
+            given = {"features": features, "labels": labels, "mode": mode, "params": params}
+            spec = call_with(self.function, **given, config=None)
+            passed = (features, labels) if training else (features,)
+            for stage in getattr(spec, "computational_stages", ()):
+                passed = stage(*passed) if isinstance(passed, list | tuple) else stage(passed)
+            return sum(map(bytes_of, tf.global_variables())), len(graph.get_operations())
 
     def training_input(self, step: int) -> Any:
         # The order is one long series, so a step's micro-batches are the parts of its batch.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import meshipu
-from meshipu.cli import recipes
+from meshipu.cli import recipes, sizes
 from meshipu.cli.options import LARGEST_SEED, PIPELINING, JobOptions
 from meshipu.cli.settings import Settings, model_name, resolve_params
 from meshipu.data import Data, Examples, read_arrays
@@ -165,6 +165,23 @@ class Job:
 
     def check_training(self) -> None:
         """Refuses flags that would do for evaluating, but not for training."""
+        sizes.require_batches(self)
+        sizes.require_depth(self, training=True)
+
+    def weigh(self, batch: Any, training: bool) -> tuple[int, int]:
+        """Builds the model on a small batch. Returns its variables' bytes, and its operations."""
+        import tensorflow as tf
+
+        from meshipu.estimator.model import PREDICT, TRAIN, build_model
+        from meshipu.named.room import variable_bytes
+        from meshipu.named.weightless import weightless
+
+        with weightless():
+            features, labels = (map_arrays(tf.constant, x) for x in batch)
+            given = (labels, TRAIN) if training else (None, PREDICT)
+            params = {**self.params, "batch_size": tf.nest.flatten(features)[0].shape[0]}
+            graph = build_model(self.model, features, *given, params).graph
+        return variable_bytes(graph), len(graph.operations)
 
     def training_input(self, step: int) -> Any:
         return self.train.training_dataset(self.seed, self.batch_size, step)

@@ -189,7 +189,11 @@ def _as_mistake(error: Exception) -> UserError | None:
     if isinstance(error, UserError):
         return error
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
-        return UserError("Out of memory. Lower --batch_size, or the sizes in --params.")
+        from meshipu.plan.room import of_process  # It loads NumPy.
+
+        reason = "".join(f" {line.rstrip('.')}." for line in str(error).splitlines()[:1])
+        known = f"{reason} There is {of_process()}." if isinstance(error, MemoryError) else ""
+        return UserError(f"Out of memory.{known} Lower --batch_size, or the sizes in --params.")
     if place := recipes.blame(error):
         return UserError(f"{place}\n--verbose shows the traceback.")
     return None

@@ -13,7 +13,7 @@ from typing import Any
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, jobs, options, plan, profile, recipes
+from meshipu.cli import console, jobs, options, plan, profile, recipes, sizes
 from meshipu.cli.console import log
 from meshipu.cli.eval import evaluate
 from meshipu.cli.metrics_log import MetricsLog
@@ -42,10 +42,10 @@ def run(values: flags.FlagValues) -> int:
         if not recipes.is_named(job.function):
             raise UserError(f"Model {job.name} has no named dimensions, so drop --layout.")
         raise LayoutError(*wrong_rules, *_misfits(job))
+    job.check_training()
     if request:
         job = plan.with_best_layout(job, request)
         settings = job.settings(settings.train_steps)
-    job.check_training()
     train, held_out = job.splits
     if step is not None and warm_start:
         log.info("The run has its own checkpoint, so --warm_start_from no longer applies.")
@@ -82,8 +82,9 @@ def run(values: flags.FlagValues) -> int:
             job.batch_size,
             job.seed,
         )
-        _keep_files(settings, folder)
-        _train(estimator, job, folder, step or 0, settings.train_steps, values)
+        with sizes.leaving_nothing(folder):
+            _keep_files(settings, folder)
+            _train(estimator, job, folder, step or 0, settings.train_steps, values)
     results = evaluate(job, estimator, [held_out])
     what = "Evaluated" if job.recipe.evaluate else f"On {len(held_out):,} held-out examples"
     log.info("%s: %s.", what, _summarize(results))

@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import flags
 
-from meshipu.cli import jobs, options, recipes
+from meshipu.cli import jobs, options, recipes, sizes
 from meshipu.cli.console import log
 from meshipu.cli.settings import Settings
 from meshipu.compat.process import load_tensorflow
@@ -65,6 +65,7 @@ def load(values: flags.FlagValues) -> Trained:
             layout=wanted.layout or Layout.parse({"ipu": shards}, None),
             micro_batches=wanted.micro_batches or stored.micro_batches,
         )
+    sizes.require_depth(job, training=False)
     log.info("Loaded model %s for %s.", job.source, prefix)
     return Trained(Path(prefix).parent, prefix, stored, job)
 

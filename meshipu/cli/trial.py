@@ -17,6 +17,7 @@ import meshipu
 from meshipu.cli import jobs, options
 from meshipu.compat.process import load_tensorflow
 from meshipu.plan.hardware import machine_memory
+from meshipu.plan.room import TooLargeError
 from meshipu.report.sweep import OK, OUT_OF_MEMORY
 
 OPERANDS = ("RESULT",)
@@ -44,13 +45,15 @@ def run(values: flags.FlagValues, result: str) -> int:
     import tensorflow as tf
 
     job, folder = jobs.create(options.job(values)), Path(result).with_name("run")
-    job.check_training()
     found: dict[str, Any] = {"status": OK}
     try:
+        job.check_training()
         if values.count:
             found["memory"] = peak_memory(job, folder)
         else:
             found |= _time(job, folder, values.seconds)
+    except TooLargeError as error:
+        found = {"status": OUT_OF_MEMORY, "message": str(error).splitlines()[0]}
     except (MemoryError, tf.errors.ResourceExhaustedError) as error:
         from meshipu.checkpoint.errors import summarize
 

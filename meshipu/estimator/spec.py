@@ -35,6 +35,7 @@ from meshipu.estimator.untrained import trained_scaffold
 from meshipu.named import mtf
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
+from meshipu.named.room import require_room, require_weights
 from meshipu.plan.layout import Layout, Pairs
 from meshipu.plan.passes import Pipelining
 from meshipu.runtime.random import pick_seed
@@ -140,6 +141,7 @@ class _SpecBuilder:
         built = add_training(dataclasses.replace(built, loss=loss))
         lowering = self._lower(built)
         fetches = [loss, *lowering.summaries.values()]
+        require_room(lowering, built.updates, fetches)
         train_op, values = lowering.train_step(built.updates, fetches, self._run.loop_length())
         for name, value in zip(lowering.summaries, values[1:]):
             tf.summary.scalar(name, value)
@@ -223,6 +225,7 @@ class _SpecBuilder:
         return call_model(self._options.model, features, labels, self._mode, params)
 
     def _lower(self, built: BuiltModel) -> Lowering:
+        require_weights(built.graph, self._impl)
         meshes = {built.mesh: self._impl}
         pipelining = Pipelining() if self._exporting else self._options.pipelining
         options = {"seed": self._seed, **dataclasses.asdict(pipelining)}
@@ -237,6 +240,12 @@ class _SpecBuilder:
             if not variable.trainable:  # A warm start tells these from the optimizer's.
                 tf.add_to_collection(tf.GraphKeys.MODEL_VARIABLES, variable.get_master())
         return lowering
+
+    def _export(self, built: BuiltModel, tensors: Mapping[str, Any]) -> Any:
+        lowering = self._lower(built)
+        if not self._exporting:  # Another machine may serve it.
+            require_room(lowering, [], tensors.values())
+        return lowering.export_to_tf_tensor(tensors)
 
     def _masked_mean(self, built: BuiltModel, padded: Any, losses: Any) -> Any:
         """Averages over the real examples of a padded batch, or refuses a batch that is short."""
@@ -266,7 +275,7 @@ class _SpecBuilder:
             axis = examples.axis(x)
             kept = [] if axis is None else [x.shape.dims[axis]]
             scores[name] = mtf.reduce_mean(widen(x), output_shape=kept)
-        exported = self._lower(built).export_to_tf_tensor(scores)
+        exported = self._export(built, scores)
         rows = {name: tf.broadcast_to(exported[name], [size]) for name in scores}
         return batches.Rows(rows, independent)
 
@@ -284,7 +293,7 @@ class _SpecBuilder:
                     f"The prediction {name!r} has shape {x.shape}, with no batch dimension of "
                     f"size {size}. Predictions need a row for each example."
                 )
-        exported = self._lower(built).export_to_tf_tensor(predictions)
+        exported = self._export(built, predictions)
         rows = {
             name: tf.ensure_shape(exported[name], x.shape.to_integer_list)
             for name, x in predictions.items()

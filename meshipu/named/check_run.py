@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
+from meshipu.named.room import require_room
 from meshipu.plan.layout import Layout
 from meshipu.plan.passes import Pipelining
 from meshipu.runtime.devices import session_config
@@ -60,6 +61,7 @@ class Run:
             self._lowering = Lowering(
                 step.mesh.graph, {step.mesh: impl}, seed=seed, strict=True, **asdict(pipelining)
             )
+            require_room(self._lowering, step.updates, [step.loss, *step.gradients.values()])
             self._train = self._lowering.train_step(
                 step.updates, fetches=[step.loss, *step.gradients.values()]
             )

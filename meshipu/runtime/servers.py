@@ -5,7 +5,9 @@ has variables of its own there. So a worker serves one run after another, in clu
 """
 
 import importlib.metadata
+import itertools
 import json
+import math
 import os
 import socket
 import tempfile
@@ -23,6 +25,7 @@ from meshipu.compat.servers import pin_python_ops, redirect_sessions, watch_runs
 from meshipu.compat.sessions import CPU_DEVICES
 from meshipu.compat.variables import named_handle
 from meshipu.errors import UserError
+from meshipu.plan.room import Room, of_machine, of_process
 
 # The controller's devices keep the names that they have in a process of their own.
 _CONTROLLER_JOB = "localhost"
@@ -30,11 +33,16 @@ _WORKER_JOB = "worker"
 
 
 class Worker(NamedTuple):
-    """One worker of the cluster that this process controls, and the devices that a mesh may use."""
+    """One worker of the cluster that this process controls, and the devices that a mesh may use.
+
+    Attributes:
+        memory: The most bytes that the process can hold, and the most that its machine can.
+    """
 
     name: str
     host: str
     devices: Sequence[str]
+    memory: Sequence[float] = (math.inf, math.inf)
 
 
 _workers: list[Worker] = []
@@ -46,11 +54,23 @@ def workers() -> Sequence[Worker]:
     return _workers
 
 
+def room() -> Room:
+    """The memory of the processes that a mesh runs on."""
+    if not _workers:
+        return of_process()
+    total = 0.0
+    for _, neighbours in itertools.groupby(_workers, lambda worker: worker.host):
+        own, machine = zip(*(worker.memory for worker in neighbours))
+        total += min(sum(own), max(machine))
+    return Room(total, "for the workers together")
+
+
 def serve(port: int) -> None:
     """Starts a worker's server, which listens on every interface until the process ends."""
     server = _start(f"localhost:{port}", {})
     with tf.Graph().as_default(), tf.Session(server.target) as session:
-        about = {"software": _software(), "host": socket.gethostname()}
+        memory = of_process().bytes, of_machine().bytes
+        about = {"software": _software(), "host": socket.gethostname(), "memory": memory}
         session.run(tf.raw_ops.AssignVariableOp(resource=_about(), value=json.dumps(about)))
 
 
@@ -151,7 +171,8 @@ def _meet(cluster: Cluster, index: int) -> Worker:
     kind = "GPU" if any(spec.device_type == "GPU" for spec in specs) else "CPU"
     count = sum(spec.device_type == kind for spec in specs)
     task = f"/job:{_WORKER_JOB}/replica:0/task:{index}"
-    return Worker(name, about["host"], [f"{task}/device:{kind}:{i}" for i in range(count)])
+    devices = [f"{task}/device:{kind}:{i}" for i in range(count)]
+    return Worker(name, about["host"], devices, about.get("memory", (math.inf, math.inf)))
 
 
 def _read_about(session: Any, name: str) -> Any:

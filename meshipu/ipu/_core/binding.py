@@ -58,6 +58,11 @@ def add_program(program: Program) -> None:
     binding.programs.append(program)
 
 
+def unplaced() -> list[Program]:
+    """The default graph's programs that no session has seen."""
+    return [program for binding in tf.get_collection(_KEY) for program in binding.programs]
+
+
 def deferred(specs: Sequence[Any], build: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
     """Tensors of the host that `build` makes later, once the graph's programs are placed."""
     stand_ins = mark(None, [], specs, "deferred").outputs

@@ -17,6 +17,7 @@ from meshipu.ipu._core import tracing
 from meshipu.ipu._estimation import accumulation
 from meshipu.ipu._estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator, pieces_of
 from meshipu.ipu._estimation.call import Call, Loop, Results, refuse_step_writes, shards_used
+from meshipu.ipu._estimation.room import require_room
 from meshipu.ipu._estimation.supply import Supply
 from meshipu.ipu.ipu_estimator import IPUEstimator, IPUEstimatorSpec, shard_automatically
 from meshipu.ipu.ipu_pipeline_estimator import IPUPipelineEstimator, IPUPipelineEstimatorSpec
@@ -37,9 +38,12 @@ class _Stepwise(LoopEstimator):
 
     def _compile(self, call: Call) -> Loop:
         if call.mode != TRAIN:
-            return super()._compile(call)
+            loop = super()._compile(call)
+            require_room()
+            return loop
         call.supply.step_iterations = call.params["micro_batches"]
         loop = self._training_loop(call)
+        require_room()
         update = call.params["micro_batches"] * call.params["replicas"]
 
         def finish(results: Results) -> dict[str, Any]:
@@ -56,7 +60,9 @@ class _Stepwise(LoopEstimator):
 
     def _serving_spec(self, features: Any, mode: str, params: Any, config: Any) -> Any:
         Run.current().details["batch_size"] = params["batch_size"]
-        return super()._serving_spec(features, mode, {**params, "batch_size": None}, config)
+        spec = super()._serving_spec(features, mode, {**params, "batch_size": None}, config)
+        require_room()
+        return spec
 
     def _describe(self, supply: Supply) -> None:
         super()._describe(supply)
