@@ -143,3 +143,8 @@ def read_all(handles: Sequence[Any], dtypes: Sequence[Any], device: str) -> list
         "dtypes": tf.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in dtypes]}),
     }
     return list(create_op("_ReadVariablesOp", handles, dtypes, attrs, "read", device).outputs)
+
+
+def initial_accumulator(optimizer: Any) -> float:
+    """What the slot of an Adagrad optimizer starts at."""
+    return float(optimizer._initial_accumulator_value)

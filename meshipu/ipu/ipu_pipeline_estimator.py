@@ -203,18 +203,10 @@ class IPUPipelineEstimator(LoopEstimator):
                 f"`gradient_accumulation_count` (got {count}). To count weight updates instead, "
                 f"set {_FLAG}=False."
             )
-        chosen = fits if given is None else bool(given)
-        reading = f"iterations_per_loop={length} and steps count " + (
-            f"micro-batches, {count} to a weight update" if chosen else "weight updates"
-        )
-        if given is None and fits and count > 1 and self._system.legacy:
-            logger.warning(
-                "%s. The program is configured the old way, so it may mean weight updates. Set "
-                "%s in the spec to say which.",
-                *(reading, _FLAG),
-            )
-        else:
-            logger.info("%s.", reading)
+        # The releases that `create_ipu_config` was made for count weight updates.
+        chosen = fits and not self._system.legacy if given is None else bool(given)
+        unit = f"micro-batches, {count} to a weight update" if chosen else "weight updates"
+        logger.info("iterations_per_loop=%d and steps count %s.", length, unit)
         return chosen
 
 

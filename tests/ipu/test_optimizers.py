@@ -159,12 +159,22 @@ def test_bad_arguments(build, error, message):
         build()
 
 
-def test_accumulation_in_a_while_loop_applies_whole_groups():
+def test_a_while_loop_may_not_end_with_gradients_left_over():
     def body(n):
         optimizer = V2(tf.train.GradientDescentOptimizer(1), 2)
         return n + 1, optimizer.minimize(tf.get_variable("w", initializer=0.0) * n)
 
     train = compiled(lambda: ipu.loops.while_loop(lambda n: n < 6, body, [1.0]))
+    with pytest.raises(tf.errors.FailedPreconditionError, match="ended between two updates"):
+        started().run(train)
+
+
+def test_accumulation_in_a_while_loop_applies_whole_groups():
+    def body(n):
+        optimizer = V2(tf.train.GradientDescentOptimizer(1), 2)
+        return n + 1, optimizer.minimize(tf.get_variable("w", initializer=0.0) * n)
+
+    train = compiled(lambda: ipu.loops.while_loop(lambda n: n < 5, body, [1.0]))
     with started() as session:
         session.run(train)
         session.run(train)

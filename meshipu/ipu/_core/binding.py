@@ -55,6 +55,7 @@ def add_program(program: Program) -> None:
         )
     template.refuse_borrowing(program, [*binding.placed, *binding.programs])
     template.hide(program)
+    template.report_idle_outfeeds(program)
     binding.programs.append(program)
 
 
@@ -82,10 +83,11 @@ class _Binding:
         self._variables = Variables()
         self._uses_ipus = False
         self._placed_for: tuple[int, ...] | None = None
+        self._placed_by_default = False
 
     def prepare(self, fresh: list[Any]) -> None:
         """Does it. `fresh` holds the ops that no session has seen."""
-        self._warn_if_reconfigured()
+        self._check_configuration()
         if not fresh:
             return
         configured, templates = system.current(), {op for p in self.programs for op in p.ops}
@@ -102,6 +104,7 @@ class _Binding:
                 detach_from_shards(traced)
                 template.disarm(program, traced)
                 self._placed_for = configured.ipus
+                self._placed_by_default |= not system.is_configured()
                 self.placed.append(self.programs.pop(0))
             place_loose_ops(fresh, ipus)
         while self.deferred:
@@ -127,7 +130,15 @@ class _Binding:
             graphs.replace_input(output.op, 0, tensor)
             graphs.add_control_inputs(output.op, [end.op])
 
-    def _warn_if_reconfigured(self) -> None:
+    def _check_configuration(self) -> None:
+        """A program keeps the configuration that it was placed under, if the user chose that."""
+        if self._placed_by_default and (count := system.current().ipus[0]) > 1:
+            raise UserError(
+                "This graph ran before the IPUs were configured, so its programs were placed on "
+                f"one IPU, and cannot use the {count} that are configured now. Call "
+                "configure_ipu_system before the graph's first run."
+            )
+        self._placed_by_default &= not system.is_configured()
         if system.is_configured() and self._placed_for not in (None, system.current().ipus):
             _LOG.warning(
                 "This graph was placed on %s IPUs at its first run, and stays there though %s are "

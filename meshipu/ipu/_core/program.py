@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import control_flow, graphs
 from meshipu.compat.tags import forward_op
-from meshipu.ipu._core import system, tags
+from meshipu.ipu._core import indices, system, tags
 from meshipu.ipu._core.markers import Pipeline, Region, meaning_of, region_of, walk
 from meshipu.runtime.functions import Tensor
 
@@ -127,5 +127,6 @@ def must_be_opened(op: Any) -> bool:
     return any(
         (graphs.is_stateful(inner) and inner.type not in READS and inner.type not in FUNCTIONAL)
         or tags.shards_of(inner) not in (None, own)
+        or (inner.type == "OneHot" and indices.bounds_of(inner))
         for inner in walk([op])
     )

@@ -20,6 +20,9 @@ _STATELESS: dict[str, Callable[..., Tensor]] = {
     "Multinomial": lambda seed, dtype, logits, count: tf.raw_ops.StatelessMultinomial(
         logits=logits, num_samples=count, seed=seed, output_dtype=dtype
     ),
+    "ParameterizedTruncatedNormal": lambda seed, _, shape, *parameters: _bounded_normal(
+        seed, shape, *parameters
+    ),
     "RandomGamma": lambda seed, _, shape, alpha: tf.raw_ops.StatelessRandomGammaV2(
         shape=_for_each(shape, alpha), seed=seed, alpha=alpha
     ),
@@ -82,6 +85,14 @@ def run_keys(program: Program, devices: Sequence[str]) -> Slices:
 
 def _for_each(shape: Tensor, parameters: Tensor) -> Tensor:
     return tf.concat([shape, tf.shape(parameters, out_type=shape.dtype)], 0)
+
+
+def _bounded_normal(seed: Tensor, shape: Tensor, *parameters: Tensor) -> Tensor:
+    """The stateful op's parameters go with the first dimension, and its twin's with the last."""
+    column = tf.concat([[-1], tf.ones_like(shape[1:], tf.int32)], 0)
+    return tf.compat.v2.random.stateless_parameterized_truncated_normal(
+        shape, seed, *(tf.broadcast_to(tf.reshape(x, column), shape) for x in parameters)
+    )
 
 
 def _seed(program: Program) -> int:

@@ -6,7 +6,6 @@ variable as stale, and a program begins by copying its stale variables to the ot
 
 import collections
 import functools
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat import graphs
 from meshipu.compat.control_flow import inner_graphs
 from meshipu.compat.variables import new_handles, read_all
+from meshipu.errors import UserError
 from meshipu.ipu._core import system
 from meshipu.ipu._core.placement import Placement, shard_of
 from meshipu.ipu._core.program import FUNCTIONAL, READS
@@ -22,7 +22,6 @@ from meshipu.runtime import control_flow
 from meshipu.runtime.devices import full_name
 from meshipu.runtime.functions import Slices, Tensor
 
-_LOG = logging.getLogger("meshipu")
 _STALE = 0
 _HAND_ON = frozenset({"Enter", "Identity", "IdentityN", "Switch"})
 
@@ -72,7 +71,7 @@ class Variables:
         if sum(system.current().ipus) == 1:
             return [checked]
         if replicas > 1:
-            self._warn_of_unwatched(variables)
+            self._refuse_unwatched(variables)
         keys = tf.constant([self._number(variable) for variable in variables], tf.int64)
         with tf.control_dependencies([checked]):
             stale = tf.unstack(tf.not_equal(self._synced.lookup(keys), replicas), len(variables))
@@ -96,14 +95,13 @@ class Variables:
                     )
                 graphs.add_control_inputs(op, [marked])
 
-    def _warn_of_unwatched(self, variables: Sequence[Any]) -> None:
+    def _refuse_unwatched(self, variables: Sequence[Any]) -> None:
         written = {variable for op in self.unwatched for variable in _written_by(op)}
         if names := [variable.name for variable in variables if variable in written]:
-            _LOG.warning(
+            raise UserError(
                 "A session ran before the IPUs were configured. The ops that then existed to "
-                "initialize, restore or assign %s will reach only replica 0 once the program has "
-                "run. Configure before the first run.",
-                ", ".join(names),
+                f"initialize, restore or assign {', '.join(names)} would reach only replica 0. "
+                "Call configure_ipu_system before the graph's first run."
             )
 
     @functools.cached_property

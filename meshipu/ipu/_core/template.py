@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import graphs
 from meshipu.errors import UserError
-from meshipu.ipu._core.markers import Initializer, meaning_of, walk
+from meshipu.ipu._core.markers import Feed, Initializer, meaning_of, walk
 from meshipu.ipu._core.program import FUNCTIONAL, READS, Program, needed_ops, sources
 from meshipu.ipu._core.randomness import is_random
 
@@ -29,6 +29,17 @@ def without_summaries() -> Iterator[None]:
     if names := [x.op.name for x in summaries if id(x) not in before]:
         _LOG.warning("These summaries cannot leave the program: %s.", ", ".join(names))
         summaries[:] = [x for x in summaries if id(x) in before]
+
+
+def report_idle_outfeeds(program: Program) -> None:
+    """An IPU skips an `enqueue` that nothing waits for, too."""
+    running = set(program.ops)
+    for op in program.region.graph.get_operations():
+        is_enqueue = isinstance(meaning_of(op), Feed) and not op.outputs
+        if is_enqueue and op in program.region and op not in running:
+            _LOG.warning(
+                "%r never runs, so its outfeed stays empty. Return it, or depend on it.", op.name
+            )
 
 
 def refuse_borrowing(program: Program, earlier: Sequence[Program]) -> None:

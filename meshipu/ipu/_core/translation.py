@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat import graphs
 from meshipu.compat.tags import attribute
 from meshipu.errors import UserError
-from meshipu.ipu._core import blocks, host, markers, randomness, shortcuts, stages
+from meshipu.ipu._core import blocks, host, indices, markers, randomness, shortcuts, stages
 from meshipu.ipu._core.inputs import Inputs
 from meshipu.ipu._core.placement import AXIS, Placement, shard_of
 from meshipu.ipu._core.program import (
@@ -49,6 +49,7 @@ class Translation:
             placement.replicas,
             len(placement.shards),
         )
+        self._devices = placement.devices
         self._inputs = Inputs(program, placement, variables)
         self.uniform: set[Value] = set()
         self.places: dict[Value, int] = {}
@@ -153,11 +154,24 @@ class Translation:
         else:
             inputs = [self.value(scope, x) for x in op.inputs]
             outer, scope.place = scope.place, self._place(op, inputs, hint, follow_inputs)
+            self._check_indices(scope, op, inputs)
             outputs, done = self._add_op(scope, op, inputs, waits)
             self.places.update((x, scope.place) for x in outputs if x not in self.uniform)
             scope.place = outer
         scope.bind(op.outputs, outputs)
         scope.tokens[op] = done
+
+    def _check_indices(self, scope: Scope, op: Any, inputs: list[Value]) -> None:
+        """Gives the op, and those after it, indices that have been checked."""
+        # On one CPU device, a kernel's own error always gets through.
+        is_alone = self._devices[1:] == [] and ":CPU:" in self._devices[0]
+        if (op.type == "OneHot" or not is_alone) and (bounds := indices.bounds_of(op)):
+            x, function = inputs[bounds.position], functools.partial(indices.check, op.name, bounds)
+            checked = scope.add("foreign", [x, scope.gate], [x.twin()], function=function)[0]
+            if x in self.uniform:
+                self.uniform.add(checked)
+            inputs[bounds.position] = checked
+            scope.bind([op.inputs[bounds.position]], [checked])
 
     def _add_op(
         self, scope: Scope, op: Any, inputs: list[Value], waits: list[Value]

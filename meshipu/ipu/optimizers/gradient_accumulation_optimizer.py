@@ -64,6 +64,14 @@ class _Accumulating(IpuOptimizer):
                 "number must divide the second, or the last gradients would never be applied."
             )
             checks.append(tracing.fail_unless(tf.equal(loop.count % count, 0), problem))
+        elif loop.condition is not None:
+            problem = (
+                f"{subject} inside a while_loop that ended between two updates, so the last "
+                "gradients were not applied. End it after a multiple of that number of iterations."
+            )
+            is_whole = loop.condition | tf.equal(loop.index % count, 0)
+            with tf.control_dependencies([tracing.fail_unless(is_whole, problem)]):
+                loop.condition = tf.identity(loop.condition)
         with tf.control_dependencies(checks):
             position = loop.index % count
         is_last = tf.equal(position, count - 1)

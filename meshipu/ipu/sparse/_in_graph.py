@@ -1,7 +1,6 @@
 """Prune and grow as part of a step, for programs whose host does nothing between runs."""
 
 import math
-import warnings
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -26,7 +25,7 @@ def prune_and_grow_op(
     grow_method: str = "rigl",
     seed: Any = None,
 ) -> Any:
-    """An op that moves `count` of a layer's non-zeros, in its variables and recorded slots.
+    """An op that moves `count` of a layer's non-zeros, in its variables and their slots.
 
     Build it after the optimizer's update, under a `tf.cond` on the layer's flag. Replicas keep
     one pattern if they have the same weights and pass the same arguments.
@@ -44,11 +43,10 @@ def prune_and_grow_op(
         raise UserError(f"{layer} needs {needed} to grow by {grow_method!r}.")
     if layer.disable_updating:
         raise UserError(f"{layer} was made with disable_updating=True, so its pattern is fixed.")
-    _warn_of_unrecorded_slots(layer)
     spec, metainfo = layer.weights.spec, layer.get_metainfo_var()
     held, width = spec.max_non_zeros, spec.grid[1]
     count = tf.clip_by_value(tf.cast(count, tf.int32), 0, min(held, math.prod(spec.grid) - held))
-    variables = [layer.get_values_var(), *layer.sparse_slots.values()]
+    variables = [layer.get_values_var(), *_slots(layer)]
     contents = [tf.reshape(variable.read_value(), [held, -1]) for variable in variables]
     rows, columns = tf.unstack(metainfo.read_value()[_stored.HEADER_ROWS :], axis=1)
     positions = rows * width + columns
@@ -68,9 +66,13 @@ def prune_and_grow_op(
     order = tf.argsort(positions)
     positions = tf.gather(positions, order)
     pattern = tf.stack([positions // width, positions % width], 1)
-    # Grown weights and their slots take the row of zeros that is appended to the old ones.
+    # Grown weights and their slots take the row that is appended to the old ones.
     sources = tf.gather(tf.pad(kept, [[0, count]], constant_values=held), order)
-    new = [tf.gather(tf.pad(old, [[0, 1], [0, 0]]), sources) for old in contents]
+    starts = [0, *(_start(layer, slot) for slot in variables[1:])]
+    new = [
+        tf.gather(tf.pad(old, [[0, 1], [0, 0]], constant_values=start), sources)
+        for old, start in zip(contents, starts)
+    ]
     new.append(tf.concat([_stored.header(spec), pattern], 0))
     return tf.group(
         [
@@ -80,21 +82,24 @@ def prune_and_grow_op(
     )
 
 
-def _warn_of_unrecorded_slots(layer: SparseFcLayer) -> None:
-    """An optimizer names each slot after its variable."""
+def _slots(layer: SparseFcLayer) -> list[Any]:
+    """The recorded slots, and any others. An optimizer names each slot after its variable."""
     values = layer.get_values_var()
-    if unrecorded := [
-        v.name
+    found = {
+        v.name: v
         for v in tf.global_variables()
         if f"/{v.name}".rpartition("/")[0].endswith(f"/{values.op.name}")
         and v.shape == values.shape
-        and v.name not in layer.sparse_slots
-    ]:
-        warnings.warn(
-            f"{layer} has not recorded the slots {unrecorded}, so they will belong to other "
-            "weights after a move. Use SparseOptimizer, or call record_slot_var first.",
-            stacklevel=3,
-        )
+    }
+    return list((layer.sparse_slots | found).values())
+
+
+def _start(layer: SparseFcLayer, slot: Any) -> Any:
+    """What a grown weight's slot holds. One of an unknown optimizer starts as it first did."""
+    if slot.name in layer.sparse_slots:
+        return layer._slot_starts.get(slot.name, 0)
+    initial = tf.get_static_value(slot.initial_value)
+    return 0 if initial is None else initial.flat[0]
 
 
 def _gradient_scores(layer: SparseFcLayer, gradient: Any) -> Tensor:

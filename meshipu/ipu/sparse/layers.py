@@ -1,13 +1,14 @@
 """Fully connected layers, sparse and dense, that can take each other's place."""
 
+import functools
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.variables import initial_accumulator
 from meshipu.errors import UserError
 from meshipu.ipu.sparse import _earlier, _products, _stored, sparse
 from meshipu.ipu.sparse._layer import FcLayer
@@ -38,6 +39,8 @@ class SparseFcLayer(FcLayer, _earlier.EarlierMethods):
         self.weights = _stored.HostCopy(spec, triplets)
         self.pooling_type, self.disable_updating = spec.pooling_type, disable_updating
         self.sparse_slots: dict[str, Any] = {}
+        # What a grown weight's slot holds in place of zero.
+        self._slot_starts: dict[str, float] = {}
         self._feeds: dict[str, tuple[Tensor, Callable[[], Any]]] = {}
 
     @classmethod
@@ -142,11 +145,8 @@ class SparseFcLayer(FcLayer, _earlier.EarlierMethods):
                 f"{optimizer.get_slot_names()}. Slots exist once gradients have been applied."
             )
         if isinstance(optimizer, tf.train.AdagradOptimizer | tf.train.ProximalAdagradOptimizer):
-            warnings.warn(
-                "The slots of grown weights start at zero, and Adagrad divides by its slot. A "
-                "first gradient of zero will make such a weight NaN. Use Adam or RMSProp.",
-                stacklevel=2,
-            )
+            # It divides by its slot, so a gradient of zero would make a grown weight NaN.
+            self._slot_starts[slot.name] = initial_accumulator(optimizer)
         self.sparse_slots[slot.name] = slot
         return slot
 
@@ -207,7 +207,7 @@ class SparseFcLayer(FcLayer, _earlier.EarlierMethods):
             "expected": (tf.int64, [None, 2], host.expected_patterns),
         }
         for name, slot in self.sparse_slots.items():
-            feeds[name] = (slot.dtype, flat, lambda name=name: host.slot(name).ravel())  # type: ignore[misc]
+            feeds[name] = (slot.dtype, flat, functools.partial(self._slot_to_write, name))
         with tf.init_scope(), tf.device(None):
             for key, (dtype, shape, value) in feeds.items():
                 if key not in self._feeds:
@@ -238,6 +238,10 @@ class SparseFcLayer(FcLayer, _earlier.EarlierMethods):
             return tf.group(
                 [v.assign(self._feeds[key][0], read_value=False) for key, v in variables.items()]
             )
+
+    def _slot_to_write(self, name: str) -> np.ndarray:
+        values = self.weights.slot(name).ravel()
+        return np.where(values == 0, self._slot_starts.get(name, 0), values)
 
     def _check_slots(self, slots: Mapping[str, Any]) -> None:
         if unknown := sorted(set(slots) - set(self.sparse_slots)):

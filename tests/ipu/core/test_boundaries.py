@@ -161,7 +161,7 @@ def test_a_host_read_inside_control_flow_leaves_the_replicas_alone(functional):
         assert session.run(counts).tolist() == [[1, 2], [2, 4]]
 
 
-def test_an_initializer_that_ran_before_configuring_still_reaches_the_replicas(caplog):
+def test_an_initializer_that_ran_before_configuring_still_reaches_the_replicas():
     with ipu.scopes.ipu_scope("/device:IPU:0"):
         variable = count()
     with started() as session:
@@ -170,15 +170,14 @@ def test_an_initializer_that_ran_before_configuring_still_reaches_the_replicas(c
         for fetches in program, variable.initializer, program:
             session.run(fetches)
         assert session.run(counts).tolist() == [[1, 2], [1, 2]]
-    assert "only replica 0" not in caplog.text
 
 
-def test_writes_that_cannot_reach_the_replicas_are_reported(caplog):
+def test_writes_that_cannot_reach_the_replicas_are_refused():
     count()
     with started() as session:
         configure(2)
-        session.run(counting_by_replica()[0])
-    assert "assign count will reach only replica 0" in caplog.text
+        with pytest.raises(UserError, match="assign count would reach only replica 0"):
+            session.run(counting_by_replica()[0])
 
 
 def test_several_readers_share_an_outfeeds_entries():

@@ -355,7 +355,26 @@ def test_shards_that_do_not_fit_are_refused():
         tf.Session().run(result)
 
 
-def test_configuring_after_the_first_run_is_reported(caplog):
+def test_a_program_that_ran_unconfigured_does_not_pass_for_a_replicated_one():
+    result = compiled(lambda: ipu.cross_replica_ops.cross_replica_sum(1))
+    with tf.Session() as session:
+        session.run(result)
+        configure(2)
+        for _ in range(2):
+            with pytest.raises(UserError, match="cannot use the 2 that are configured"):
+                session.run(result)
+
+
+def test_an_enqueue_that_never_runs_is_reported(caplog):
+    used, forgotten = (ipu.ipu_outfeed_queue.IPUOutfeedQueue() for _ in range(2))
+    compiled(lambda: ipu.loops.repeat(2, lambda i: (i + 1, used.enqueue(i)), 0))
+    assert "never runs" not in caplog.text
+    compiled(lambda: ipu.loops.repeat(2, lambda i: (forgotten.enqueue(i), i + 1)[1], 0))
+    assert "never runs, so its outfeed stays empty" in caplog.text
+
+
+def test_a_program_keeps_the_configuration_that_it_first_ran_under(caplog):
+    configure(1)
     result = compiled(lambda: ipu.cross_replica_ops.cross_replica_sum(1))
     with tf.Session() as session, caplog.at_level(logging.WARNING, "meshipu"):
         session.run(result)

@@ -163,15 +163,10 @@ def test_training_sums_gradients(tmp_path, count, updates, weights, losses, micr
 
 
 @pytest.mark.parametrize(
-    ("flag", "legacy", "updates", "level"),
-    [
-        (None, False, 1, logging.INFO),
-        (None, True, 1, logging.WARNING),
-        (True, True, 1, logging.INFO),
-        (False, True, 2, logging.INFO),
-    ],
+    ("flag", "legacy", "updates"),
+    [(None, False, 1), (None, True, 2), (True, True, 1), (False, True, 2)],
 )
-def test_the_flag_decides_when_both_readings_fit(tmp_path, caplog, flag, legacy, updates, level):
+def test_the_flag_decides_when_both_readings_fit(tmp_path, caplog, flag, legacy, updates):
     run = config(tmp_path, 2, shards=2, legacy=legacy)
     fields = {"optimizer_function": descent(0.5), FLAG: flag}
     estimator = pipeline(tmp_path, 2, [scale_first, tf.add], 2, run=run, **fields)
@@ -179,9 +174,8 @@ def test_the_flag_decides_when_both_readings_fit(tmp_path, caplog, flag, legacy,
         estimator.train(constant_pairs(8), steps=2)
     assert estimator.get_variable_value("w") == 2 - 1.5 * updates
     [said] = [record for record in caplog.records if "iterations_per_loop=2" in record.message]
-    assert said.levelno == level
-    assert (FLAG in said.message) == (level == logging.WARNING)
-    assert ("count weight updates" in said.message) == (flag is False)
+    assert said.levelno == logging.INFO
+    assert ("count weight updates" in said.message) == (updates == 2)
 
 
 @pytest.mark.parametrize(

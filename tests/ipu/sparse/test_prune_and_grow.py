@@ -237,8 +237,7 @@ def test_mistakes_with_the_optimizer():
         optimizers.SparseOptimizer(tf.train.AdamOptimizer())
     layer = random_layer()
     adagrad = optimizers.SparseOptimizer(tf.train.AdagradOptimizer)(0.1, sparse_layers=[layer])
-    with pytest.warns(UserWarning, match="Adagrad divides"):
-        adagrad.minimize(layer(tf.ones([5, 12])))
+    adagrad.minimize(layer(tf.ones([5, 12])))
     with pytest.raises(UserError, match="compute_dense_grad_w is false"):
         sparse_training.prune_and_grow_op(layer, 1, adagrad.dense_gradient(layer))
     gradient = layer.get_dense_grad_w(layer(tf.ones([5, 12]), tf.constant(False)))
@@ -247,15 +246,47 @@ def test_mistakes_with_the_optimizer():
         started().run(move)
 
 
-def test_a_move_in_the_step_checks_its_gradient_and_points_out_forgotten_slots(recwarn):
+@pytest.mark.parametrize("where", ["host", "step"])
+def test_adagrad_trains_a_grown_weight_as_it_would_a_new_one(where):
+    layer = random_layer()
+    adagrad = optimizers.SparseOptimizer(tf.train.AdagradOptimizer)(0.1, 0.3, sparse_layers=[layer])
+    x = tf.placeholder(tf.float32, [5, 12])
+    train = adagrad.minimize(layer(x))
+    before, pull = layer.extract_mask(), np.random.default_rng(0).normal(size=(12, 8))
+    in_step = sparse_training.prune_and_grow_op(layer, MOVED, pull)
+    from_host = [layer.update_sparsity_op(), layer.update_slots_op()]
+    with started() as session:
+        if where == "host":
+            read_back(session, layer)
+            move_on_host(layer, pull, MOVED)
+        session.run(*((from_host, layer.feed_dict()) if where == "host" else (in_step,)))
+        for value in (0, 1):
+            session.run(train, {x: np.full((5, 12), value)})
+        read_back(session, layer)
+    grown = layer.extract_dense()[layer.extract_mask() > before]
+    np.testing.assert_allclose(grown, [-0.1 * 5 / np.sqrt(0.3 + 5**2)] * MOVED, rtol=1e-5)
+
+
+def test_a_move_in_the_step_takes_along_slots_that_were_not_recorded():
     layer, optimizer = random_layer(), tf.train.MomentumOptimizer(0.1, 0.9)
     with tf.variable_scope("training"):
         optimizer.minimize(layer(tf.ones([5, 12])))
-    with pytest.warns(UserWarning, match="not recorded the slots .*Momentum"):
-        sparse_training.prune_and_grow_op(layer, 1, tf.ones([12, 8]))
+    values = layer.get_values_var()
+    slot = optimizer.get_slot(values, "momentum")
+    pull = np.random.default_rng(0).normal(size=(12, 8))
+    move = sparse_training.prune_and_grow_op(layer, MOVED, pull)
+    with started() as session:
+        session.run(slot.assign(2 * values))
+        session.run(move)
+        np.testing.assert_array_equal(session.run(slot), 2 * session.run(values))
+
+
+def test_a_move_in_the_step_checks_its_gradient():
+    layer, optimizer = random_layer(), tf.train.MomentumOptimizer(0.1, 0.9)
+    with tf.variable_scope("training"):
+        optimizer.minimize(layer(tf.ones([5, 12])))
     layer.record_slot_var("momentum", optimizer)
     sparse_training.prune_and_grow_op(layer, 1, [tf.ones([12, 8])])
-    assert not [x for x in recwarn if "slots" in str(x.message)]
     with pytest.raises(UserError, match=r"shape \[12, 8\].* \[8, 12\]"):
         sparse_training.prune_and_grow_op(layer, 1, tf.ones([8, 12]))
     unknown = tf.placeholder(tf.float32)
