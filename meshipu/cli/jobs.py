@@ -178,9 +178,9 @@ class Job:
 
         with weightless():
             features, labels = (map_arrays(tf.constant, x) for x in batch)
-            given = (labels, TRAIN) if training else (None, PREDICT)
+            labels, mode = (labels, TRAIN) if training else (None, PREDICT)
             params = {**self.params, "batch_size": tf.nest.flatten(features)[0].shape[0]}
-            graph = build_model(self.model, features, *given, params).graph
+            graph = build_model(self.model, features, labels, mode, params).graph
         return variable_bytes(graph), len(graph.operations)
 
     def training_input(self, step: int) -> Any:
