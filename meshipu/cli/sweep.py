@@ -14,8 +14,9 @@ from typing import Any
 
 from absl import flags
 
-from meshipu.cli import console, explain, jobs, launch, options, plan, recipes, sweeping
+from meshipu.cli import console, explain, jobs, launch, options, plan, recipes, sizes, sweeping
 from meshipu.cli.console import log
+from meshipu.cluster.addresses import TfConfig
 from meshipu.errors import UserError, suggest
 from meshipu.plan.layout import Layout
 from meshipu.report import sweep_tables
@@ -67,6 +68,8 @@ def run(values: flags.FlagValues) -> int:
         log.info("A sweep times a few steps and keeps no model, so it ignores %s.", unused)
     no_layout: dict[str, Any] = dict.fromkeys(("layout", *options.PIPELINING))
     job = jobs.create(dataclasses.replace(wanted, seed=wanted.seed or 0, **no_layout))
+    if not (values.workers or TfConfig.read().workers):  # Only a trial learns their memory.
+        sizes.require_depth(job, training=True)
     folder = options.path(values, "sweep_dir") or Path("sweeps", job.name.replace(".py:", "_"))
     # The model and its data are the same for all layouts, so their mistakes are told once, here.
     job.train.batch(job.seed, 0, 1)

@@ -6,8 +6,12 @@ import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
+import meshipu
+from meshipu.models import gpt
 from meshipu.plan import room
 from meshipu.runtime import servers
 from tests.cli.runs import MESHIPU, SMALL_GPT
@@ -29,6 +33,7 @@ def needed(message):
         # Each layer keeps at least its input, queries, keys and values.
         ("train --model=gpt --batch_size=10000000", 1e7 * 64 * 128 * 2 * 4 * 4),
         ("train --model=gpt --batch_size=10000000 --micro_batches=2", 5e6 * 64 * 128 * 2 * 4 * 4),
+        ("sweep --model=gpt --try=recompute --params=layers=100000000", 1e8 * 12 * 128**2 * 3 * 4),
         ("check --model=gpt --params=width=10000000", 2 * 4 * 1e14 * 3 * 4),
         ("train --model=sales --params=hidden=10000000", 1e14 * 4),
         ("train --model=sales --params=layers=10000000000", 1e10 * 64**2 * 4),
@@ -53,6 +58,13 @@ def test_a_trained_model_is_refused_too_and_keeps_its_folder(cli, refusal):
     ):
         assert needed(refusal(*words.split(), "--model_dir=run")) > 1e12
     assert before and set(Path("run").glob("model.ckpt*")) == before
+
+
+def test_an_estimator_refuses_as_the_command_does(tmp_path):
+    estimator = meshipu.Estimator(gpt.model, model_dir=tmp_path, params={"width": 10**7})
+    tokens = np.zeros((2, 64), np.int32)
+    with pytest.raises(meshipu.UserError, match="needs at least"):
+        estimator.train(lambda: tf.data.Dataset.from_tensors((tokens, tokens)), max_steps=1)
 
 
 def test_explain_prices_what_cannot_run_here(cli):
