@@ -129,7 +129,8 @@ class Supply(tf.train.SessionRunHook):
 
     def _start(self, session: tf.Session) -> None:
         self._started, self._endless = True, session.run(self.is_endless)
-        if skip := self._batches_in(self._run.position.start if self._run.position else 0):
+        position = self._run.position
+        if skip := self._batches_in(position.start if position and position.is_skipping else 0):
             announce_skip(skip)
         feeds = {self._skip: skip, self._call_size: self._batches_in(self._run.next_steps)}
         session.run(self._stream if self._endless else self._start_reading, feeds)

@@ -51,6 +51,15 @@ def test_steps_reads_the_input_from_its_start_and_max_steps_goes_on(tmp_path):
     assert_allclose(estimator.get_variable_value("w"), descend(x[order], y[order])[0], **CLOSE)
 
 
+@pytest.mark.parametrize("passes", [1, -1])
+def test_an_input_that_takes_the_step_is_not_skipped_as_well(tmp_path, passes):
+    x, y = batches(6)
+    estimator = IPUEstimator(regression, config=config(tmp_path, 2))
+    for last in (2, 4):
+        estimator.train(lambda step: input_of(x, y)().repeat(passes).skip(step), max_steps=last)
+    assert_allclose(estimator.get_variable_value("w"), descend(x[:4], y[:4])[0], **CLOSE)
+
+
 @pytest.mark.parametrize("generated", [False, True])
 def test_max_steps_reads_another_input_from_its_start(tmp_path, generated):
     def reading(x, y):
