@@ -66,6 +66,22 @@ def is_local(path: PathLike) -> bool:
     return not re.search(r"^\w+://|[*?\[]", os.fsdecode(path))
 
 
+def is_ours_to_read(path: PathLike) -> bool:
+    """False if it is remote, in TensorFlow's first format, or a folder that points elsewhere."""
+    if not is_local(path):
+        return False
+    place = Path(os.fsdecode(path))
+    if place.is_dir():
+        return any(place.glob("*.index")) or not tf.train.latest_checkpoint(str(place))
+    if _PART.fullmatch(place.name) or not place.is_file():
+        return True
+    try:
+        tf.train.NewCheckpointReader(str(place))
+    except tf.errors.OpError:
+        return True  # Our own message says what is nearby.
+    return False
+
+
 def local_path(path: PathLike) -> Path:
     """Refuses a path on which locks, renames or TensorFlow's own reader would not work."""
     text = os.fsdecode(path)

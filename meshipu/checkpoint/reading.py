@@ -82,6 +82,12 @@ def latest(folder: PathLike) -> str | None:
     return find(folder) if list_run(local_path(folder)) else None
 
 
+def named_by_state(folder: PathLike) -> str | None:
+    """Returns the checkpoint that the folder's state file names, wherever it is, if it exists."""
+    path = tf.train.latest_checkpoint(str(folder))
+    return path and find(path)
+
+
 def hold(path: PathLike) -> Hold:
     """Finds a checkpoint as `find` does, and keeps a trainer from deleting it for now."""
     while True:

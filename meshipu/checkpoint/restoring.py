@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint import reading
 from meshipu.checkpoint.errors import CheckpointError
-from meshipu.checkpoint.files import is_local
+from meshipu.checkpoint.files import is_ours_to_read
 from meshipu.compat import savers
 from meshipu.compat.graphs import redirect
 from meshipu.errors import suggest
@@ -59,7 +59,7 @@ def check_restores(saver: Any, training: bool = False) -> None:
 
 def _restore(saver: tf.train.Saver, training: bool, sess: tf.Session, save_path: str) -> None:
     saver.build()  # An export restores without a scaffold to do this.
-    if not is_local(save_path):
+    if not is_ours_to_read(save_path):
         tf.train.Saver.restore(saver, sess, save_path)
         return
     path = reading.find(save_path)
@@ -113,10 +113,12 @@ def warm_start(settings: Any, path: str) -> None:
             widened to the model's others, such as batch norm's, if the checkpoint has them.
         path: The checkpoint that the settings lead to.
     """
-    renames = settings.var_name_to_prev_var_name
+    renames, stored = settings.var_name_to_prev_var_name, tf.train.NewCheckpointReader(path)
+    if stored.has_tensor(savers.OBJECT_GRAPH) and not renames:
+        tf.train.warm_start(path, *settings[1:])  # It finds the names in the graph of objects.
+        return
     chosen = _chosen(settings.vars_to_warm_start, settings.var_name_to_vocab_info)
     if settings.vars_to_warm_start == ".*":
-        stored = tf.train.NewCheckpointReader(path)
         for variable in [*tf.model_variables(), *tf.global_variables(_STATISTICS)]:
             if stored.has_tensor(renames.get(variable.op.name, variable.op.name)):
                 chosen[variable.op.name] = variable
@@ -214,11 +216,12 @@ def _refuse_mismatch(
     extra = sorted(shapes.keys() - sources.values() - {"global_step"})
     problems = []
     for name, variable in sorted(variables.items()):
-        source, shape = sources[name], variable.shape.as_list()
+        source = sources[name]
+        shape = None if variable.shape.rank is None else variable.shape.as_list()
         if source not in shapes:
             alike = [other for other in extra if shapes[other] == shape]
             problems.append(f"missing: {source} {shape}.{suggest(source, alike)}")
-        elif shapes[source] != shape:
+        elif not variable.shape.is_compatible_with(shapes[source]):
             problems.append(f"misshapen: {name} is {shape}, and {shapes[source]} is stored.")
         elif dtypes[source].is_floating != variable.dtype.is_floating:
             types = variable.dtype.base_dtype.name, dtypes[source].name

@@ -213,6 +213,10 @@ class Store:
         if not listed and state.is_file() and state.stat().st_size:
             _warn_of_damage(state, self._move_aside(STATE_FILE, [state]))
         if self.newest is None:
+            # Programs start from another folder's checkpoint by naming it here. It is never listed.
+            if listed and (elsewhere := reading.named_by_state(self.folder)):
+                self.newest = elsewhere
+                return []
             if listed:
                 raise CheckpointError(
                     f"'{self.folder / STATE_FILE}' names the checkpoint {listed[-1]}, whose files "

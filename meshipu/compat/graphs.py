@@ -232,6 +232,42 @@ def redirect(old: Any, new: Any) -> None:
                 consumer._update_input(index, new)
 
 
+def substitute(swaps: Mapping[Any, Any]) -> None:
+    """Has each new tensor stand for an old one: for the ops that read it, a fetch and a feed.
+
+    A graph that is written out still reads the old one.
+    """
+    graph = tf.get_default_graph()
+    find = graph.as_graph_element
+    for old, new in swaps.items():
+        redirect(old, new)
+    graph.as_graph_element = lambda *args, **kwargs: swaps.get(x := find(*args, **kwargs), x)
+    _write_inputs_as({_input_name(new): _input_name(old) for old, new in swaps.items()})
+
+
+def hide_waits_for(op: Any) -> None:
+    """In a graph that is written out, nothing waits for `op`."""
+    _write_inputs_as({f"^{op.name}": ""})
+
+
+def _input_name(tensor: Any) -> str:
+    return tensor.name.removesuffix(":0")
+
+
+def _write_inputs_as(names: Mapping[str, str]) -> None:
+    graph = tf.get_default_graph()
+    describe = graph.as_graph_def
+
+    def as_graph_def(*args: Any, **kwargs: Any) -> Any:
+        definition = describe(*args, **kwargs)
+        for node in definition.node:
+            if not names.keys().isdisjoint(node.input):
+                node.input[:] = [new for x in node.input if (new := names.get(x, x))]
+        return definition
+
+    graph.as_graph_def = as_graph_def
+
+
 def serial_number(op: Any) -> int:
     """A number that is higher for each op that is added to a graph."""
     return int(op._id)

@@ -62,6 +62,11 @@ def retention_of(candidate: Any) -> list[tuple[int | None, float | None]]:
     return [(asked.max_to_keep, asked.keep_checkpoint_every_n_hours)]
 
 
+def give_to(scaffold: Any, chosen: Any) -> None:
+    """Sets a scaffold's saver."""
+    scaffold._saver = chosen
+
+
 def slice_keys(reader: Any) -> dict[str, list[bytes]]:
     """For each tensor that is stored in slices, the keys under which `get_tensor` finds them."""
     keys = collections.defaultdict(list)

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
-from meshipu.checkpoint.files import is_local
+from meshipu.checkpoint.files import is_local, is_ours_to_read
 from meshipu.checkpoint.reading import hold
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, check_restores
 from meshipu.compat import estimator as stock_estimator
@@ -57,7 +57,7 @@ def _train(
     saving_listeners: Any = None,
 ) -> Any:
     # Programs often divide to get these, and stock stops at the first step that is no smaller.
-    more, last = (None if count is None else math.ceil(count) for count in (steps, max_steps))
+    more, last = (None if x is None or x == math.inf else math.ceil(x) for x in (steps, max_steps))
     request = Request(input_fn, list(hooks or ()), more, last, list(saving_listeners or ()), None)
     training.train(estimator, request)
     return estimator
@@ -146,7 +146,7 @@ def _warm_start(stock: Method, estimator: Any, checkpoint_path: str | None) -> N
 
 
 def _latest_checkpoint(stock: Method, estimator: Any) -> str | None:
-    return checkpoint.latest(estimator.model_dir)
+    return checkpoint.latest(estimator.model_dir) or stock(estimator)
 
 
 def _get_variable_names(stock: Method, estimator: Any) -> list[str]:
@@ -161,7 +161,7 @@ def _get_variable_value(stock: Method, estimator: Any, name: str) -> Any:
 @contextlib.contextmanager
 def _reading(estimator: Any, given: Any) -> Iterator[str | None]:
     """Holds the given checkpoint, or else the folder's newest intact one, if it has any."""
-    if given and not is_local(given):
+    if given and not is_ours_to_read(given):
         yield given
     elif given or checkpoint.latest(estimator.model_dir):
         with hold(given or estimator.model_dir) as held:

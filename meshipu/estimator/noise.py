@@ -26,7 +26,7 @@ _ALGORITHM = tf.random.Algorithm.PHILOX.value
 
 
 def drawing_ops() -> list[tf.Operation]:
-    """The graph's stateful random ops, but for those of initializers and of IPU programs."""
+    """The graph's stateful random ops, but for those of initializers, queues and IPU programs."""
     ops = [
         op
         for op in tf.get_default_graph().get_operations()
@@ -37,6 +37,7 @@ def drawing_ops() -> list[tf.Operation]:
     variables = [*tf.global_variables(), *tf.local_variables()]
     once = [x for variable in variables for x in graphs.initial_values(variable)]
     once += [op for op in tf.get_default_graph().get_operations() if op.type == "MakeIterator"]
+    once += [op for x in tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS) for op in x.enqueue_ops]
     initializing = set(ancestors(once))
     return [op for op in ops if op not in initializing]
 
@@ -66,11 +67,13 @@ class Noise:
             self._assign = tf.raw_ops.AssignVariableOp(resource=handle, value=self._value)
             self._count = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
             draw = tf.raw_ops.ResourceCountUpTo(resource=handle, limit=2**62, T=tf.int64)
+        twins = {}
         for ordinal, op in enumerate(replaced):
             seeds = op.get_attr("seed"), op.get_attr("seed2")
             # Ops that were given the same seed draw the same numbers, as they do in TensorFlow.
             words = (op.graph.seed, "op", ordinal) if seeds in unseeded else seeds
-            _replace(op, key_from(*words) >> 1, draw)
+            twins[op.outputs[0]] = _twin(op, key_from(*words) >> 1, draw)
+        graphs.substitute(twins)
 
     def start(self, session: tf.Session, draws: int) -> None:
         if self._count is not None:
@@ -80,7 +83,7 @@ class Noise:
         return None if self._count is None else int(session.run(self._count))
 
 
-def _replace(op: tf.Operation, key: int, draw: tf.Tensor) -> None:
+def _twin(op: tf.Operation, key: int, draw: tf.Tensor) -> tf.Tensor:
     twin, inputs, attributes = _TWINS[op.type]
     arguments = dict(zip(inputs, op.inputs)) | {name: op.get_attr(name) for name in attributes}
     with tf.device(op.device), tf.control_dependencies(op.control_inputs):
@@ -90,4 +93,4 @@ def _replace(op: tf.Operation, key: int, draw: tf.Tensor) -> None:
             arguments |= {"key": key, "counter": counter, "alg": _ALGORITHM}
         else:
             arguments["seed"] = seed
-        graphs.redirect(op.outputs[0], getattr(tf.raw_ops, twin)(**arguments))
+        return getattr(tf.raw_ops, twin)(**arguments)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.record import Bookmark, Record
+from meshipu.compat.graphs import hide_waits_for
 from meshipu.compat.variables import named_handle
 from meshipu.estimator.inputs import initializer_of, readers_of, tensors_in
 from meshipu.runtime.host_ops import ancestors
@@ -119,10 +120,15 @@ class Position:
         self._note = self._noting(self._read)
         self._skip = tf.placeholder(tf.int64, [], "skip")
         self._restarts, self._length = self._restarting()
+        hide_waits_for(self._note)  # A program that imports the graph feeds the model itself.
+
+        def noted(x: Any) -> Any:
+            if isinstance(x, tf.SparseTensor | tf.RaggedTensor):
+                return tf.nest.map_structure(noted, x, expand_composites=True)
+            return tf.identity(x) if any(x is y for y in self._read) else x
+
         with tf.control_dependencies([self._note]):
-            return tf.nest.map_structure(
-                lambda x: tf.identity(x) if any(x is y for y in self._read) else x, batch
-            )
+            return tf.nest.map_structure(noted, batch)
 
     def follow_in_loop(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """For an on-device loop that reads `dataset` for itself, from `start` on."""

@@ -70,8 +70,8 @@ class Saving(NamedTuple):
         how = next(iter(taken.values()), how)._replace(listeners=list(dict.fromkeys(told)))
         if steps := [hook.steps for hook in taken.values() if hook.steps]:
             how = how._replace(steps=min(steps))
-        scaffold = tf.train.Scaffold(saver=restorer, copy_from_scaffold=given)
-        return cls(how, Retention.most_generous(asked), scaffold, others)
+        savers.give_to(given, restorer)  # Not to a copy, since the program's hooks may hold this.
+        return cls(how, Retention.most_generous(asked), given, others)
 
 
 def _saves_in(folder: str, hook: Any) -> bool:

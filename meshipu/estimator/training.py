@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import logging
+from types import SimpleNamespace
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
 from meshipu.checkpoint import restoring
-from meshipu.checkpoint.files import is_local
+from meshipu.checkpoint.files import is_ours_to_read
 from meshipu.checkpoint.reading import hold
 from meshipu.compat import estimator as stock
 from meshipu.compat.input_state import CheckpointInputPipelineHook
@@ -52,7 +53,7 @@ def warm_start(estimator: Any, run: Run) -> None:
     """Applies the Estimator's `warm_start_from`, if it has one, to the current graph."""
     if not (settings := stock.warm_start_of(estimator)):
         return
-    if is_local(settings.ckpt_to_initialize_from):
+    if is_ours_to_read(settings.ckpt_to_initialize_from):
         run.holds.append(hold(settings.ckpt_to_initialize_from))
         restoring.warm_start(settings, run.holds[-1].path)
     else:
@@ -87,7 +88,7 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> None
 
         hooks = [*spec.training_chief_hooks, *request.hooks, *spec.training_hooks]
         saving = Saving.gather(config, spec.scaffold, hooks, request.listeners)
-        spec, run.save_every = spec._replace(scaffold=saving.scaffold), saving.how.steps
+        run.save_every = saving.how.steps
         described = checkpoint.Record(seed=seed, settings=care.settings)
         saver = CheckpointHook(
             guard,
@@ -102,10 +103,10 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> None
         log = logger if care.is_ours else tf.get_logger()
         pacer = Pacer(config, spec, run, request, _events(care, guard, saving), log)
         draws = start if not record or record.draws is None else record.draws
-        counters = _Counters(position, noise, draws)
+        counters = _Counters(spec.scaffold, position, noise, draws)
         with tf.train.SingularMonitoredSession(
-            [counters, *input_hooks, pacer, *saving.other_hooks, saver],
-            spec.scaffold,
+            [*input_hooks, pacer, *saving.other_hooks, saver],
+            counters,
             config.master,
             config.session_config,
             checkpoint_filename_with_path=store.newest,
@@ -126,13 +127,30 @@ def _open_input(
     return position.follow(batch, is_shuffled=bool(seeds.given)), hooks
 
 
-class _Counters(tf.train.SessionRunHook):
-    """Starts the counts of batches and of random draws, before another hook can run the model."""
+class _Counters:
+    """Stands for a scaffold, and starts the counts of batches and of random draws before it acts.
 
-    def __init__(self, position: Position, noise: Noise, draws: int) -> None:
-        self.position, self._noise, self._draws = position, noise, draws
+    No hook is early enough: an initializer or a queue's thread may read the input, or draw.
+    """
 
-    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+    def __init__(self, scaffold: Any, position: Position, noise: Noise, draws: int) -> None:
+        self._scaffold, self.position, self._noise, self._draws = scaffold, position, noise, draws
+        self.init_op, self.saver = None, SimpleNamespace(restore=self._restore)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._scaffold, name)
+
+    def init_fn(self, session: tf.Session) -> None:
+        self._begin(session)
+        session.run(self._scaffold.init_op, self._scaffold.init_feed_dict)
+        if self._scaffold.init_fn:
+            self._scaffold.init_fn(session)
+
+    def _restore(self, session: tf.Session, path: str) -> None:
+        self._begin(session)
+        self._scaffold.saver.restore(session, path)
+
+    def _begin(self, session: tf.Session) -> None:
         self.position.begin(session)
         self._noise.start(session, self._draws)
 
