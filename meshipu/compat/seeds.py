@@ -1,7 +1,8 @@
 """Chooses the seeds that TensorFlow's random ops and shuffles are built with."""
 
 import contextlib
-from collections.abc import Iterator
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -11,6 +12,11 @@ from meshipu.compat.patching import replace
 
 # Each function numbers its random ops from 0, so two functions would draw the same numbers.
 _OPS_IN_A_FUNCTION = 2**16
+
+_stock = random_seed.get_seed
+# Several threads may each be building a graph.
+_chooser = contextvars.ContextVar[Callable[..., Any]]("seed_chooser", default=_stock)
+replace(random_seed, "get_seed", lambda op_seed: _chooser.get()(op_seed))
 
 
 class Seeds:
@@ -35,19 +41,18 @@ class Seeds:
     @contextlib.contextmanager
     def moved_by(self, offset: int, explicit_in_functions: bool = False) -> Iterator[None]:
         """Adds `offset` to the graph's seed for the unseeded ops that are built inside."""
-        stock = random_seed.get_seed
 
         def get_seed(op_seed: int | None) -> Any:
             graph = tf.get_default_graph()
             seed, nested = graph.seed, graph.building_function
             if tf.executing_eagerly() or seed is None or not (nested or graph is self._graph):
-                return stock(op_seed)
+                return _stock(op_seed)
             if op_seed is None:
                 graph.seed = seed + offset
             elif seed == self._seed:
                 graph.seed = self._explicit
             try:
-                first, second = stock(op_seed)
+                first, second = _stock(op_seed)
             finally:
                 graph.seed = seed
             if op_seed is not None:
@@ -59,8 +64,8 @@ class Seeds:
             self.given.add((first, second))
             return first, second
 
-        undo = replace(random_seed, "get_seed", get_seed)
+        before = _chooser.set(get_seed)
         try:
             yield
         finally:
-            undo()
+            _chooser.reset(before)

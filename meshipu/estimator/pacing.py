@@ -64,11 +64,12 @@ class Pacer(tf.train.SessionRunHook):
         if not any(x.op.name == "loss" for x in tf.get_collection(tf.GraphKeys.SUMMARIES)):
             tf.summary.scalar("loss", self._spec.loss)
 
-    def after_create_session(self, session: tf.Session, coord: Any) -> None:
+    def start(self, session: tf.Session) -> None:
         self._step = self._summarized = int(session.run(self._global_step))
-        # A warm start may have set the step, so only now is the last one known.
+        # A warm start or a hook may have set the step, so only now is the last one known.
         steps = self._request.steps
         self._last_step = self._step + steps if steps else self._request.max_steps
+        self._run.last_step = self._last_step
         # Tells TensorBoard to drop what a killed run wrote beyond its last checkpoint.
         self._events.add(session_log={"status": "START"}, step=self._step + 1)
 

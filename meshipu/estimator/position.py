@@ -35,12 +35,12 @@ class Pipeline(NamedTuple):
 
     Attributes:
         digest: Of the ops and their constants. None if the batches come from a Python generator.
-        runs_python: So the same ops may give other batches.
+        varies: It runs Python or reads a variable, so the same ops may give other batches.
         races: Threads share a random op, so that no two readings are alike.
     """
 
     digest: str | None
-    runs_python: bool
+    varies: bool
     races: bool
 
     @classmethod
@@ -54,9 +54,11 @@ class Pipeline(NamedTuple):
         is_parallel = any("Parallel" in kind or "MapAndBatch" in kind for kind in kinds)
         is_random = any(kind.startswith(("Random", "Sample", "Truncated")) for kind in inner)
         is_fed = bool(kinds & {"GeneratorDataset", "QueueEnqueueManyV2"})
+        starts = [op for op in tf.get_default_graph().get_operations() if op.type == "MakeIterator"]
+        reads = any(op.type in ("VarHandleOp", "VariableV2") for op in ancestors(starts))
         return cls(
             None if is_fed else hashlib.sha256(b"".join(digests)).hexdigest()[:16],
-            any("PyFunc" in kind for kind in kinds),
+            reads or any("PyFunc" in kind for kind in kinds),
             is_parallel and is_random,
         )
 
@@ -255,9 +257,9 @@ class Position:
         """Returns the bookmark, if this is the input that training last read."""
         if self._is_trusted:
             return Bookmark(first, None, None) if self.start else None
-        digest, runs_python, races = self._pipeline
+        digest, varies, races = self._pipeline
         if bookmark := self._bookmark:
-            is_sure = digest is not None and digest == bookmark.pipeline and not runs_python
+            is_sure = digest is not None and digest == bookmark.pipeline and not varies
             if bookmark.first == first or (is_sure and races):
                 return dataclasses.replace(bookmark, last=None) if is_sure else bookmark
         if self._is_shuffled and digest in self._pipelines:

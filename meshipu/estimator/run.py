@@ -26,6 +26,7 @@ class Run:
         steps_per_run: The most steps that one host call may take; None for no fixed limit.
         steps: Once the model function has asked for it, the length of its on-device loop.
         next_steps: How many steps the coming host call is to take.
+        last_step: Where this call of `train` is to stop, once that is known.
         period: If set, a host call also ends on each multiple of this step.
         save_every: The steps between checkpoints, if they go by steps.
         position: Training's place in its input.
@@ -41,6 +42,7 @@ class Run:
     steps_per_run: int | None = 1
     steps: tf.Tensor | None = None
     next_steps: int = 1
+    last_step: int | None = None
     period: int | None = None
     save_every: int | None = None
     position: Position | None = None

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,12 +130,22 @@ class CheckpointHook(tf.train.SessionRunHook):
             self._record = dataclasses.replace(self._record, dimensions=kept)
         self._saved: tuple[int, bool] | None = None
         if resumed := self._store.resumed:
+            if self._step < (resumed.step or 0) and Path(resumed.path).parent == self._store.folder:
+                raise checkpoint.CheckpointError(
+                    f"The program has set the step back to {self._step}, so '{resumed.path}' would "
+                    "stay the newest checkpoint. Train in a new folder, and warm-start from this."
+                )
             logger.info("Resuming from '%s'.", resumed.path)
             self._saved = (self._step, False) if resumed.step == self._step else None
         if self._how.saves_graph:
             with writing("graph.pbtxt", self._store.folder):
                 tf.io.write_graph(session.graph, str(self._store.folder), "graph.pbtxt")
         self._checkpoint(session)
+
+    @property
+    def steps(self) -> int:
+        """How many have been taken since `start`."""
+        return self._step - self._first_step
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         self._is_running = True
@@ -186,12 +197,11 @@ class CheckpointHook(tf.train.SessionRunHook):
         for listener in self._how.listeners:
             listener.before_save(session, self._step)
         if self._is_unsaved():
-            steps = self._step - self._first_step
             record = dataclasses.replace(
                 self._record,
                 step=self._step,
                 draws=self._noise.draws(session),
-                **self._position.fields(session, self._step, steps, self.input_ended),
+                **self._position.fields(session, self._step, self.steps, self.input_ended),
             )
             # A program may train without moving the step.
             self._store.save(record, write, changed=self.calls != self._saved_calls)

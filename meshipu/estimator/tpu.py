@@ -347,6 +347,7 @@ class _Loop(tf.train.SessionRunHook):
         step = session.run(self._step)
         ends = [step + self._count, *tpu.last_steps(self._hooks), self._max_steps or math.inf]
         ends += [self._start + self._steps] if self._steps else []
+        ends.append(self._run.last_step or math.inf)
         if period := self._run.save_every or self._config.save_checkpoints_steps:
             ends.append(step + period - step % period)
         if self._run.position and self._run.position.held:

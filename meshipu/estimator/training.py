@@ -42,11 +42,14 @@ def train(estimator: Any, request: Request) -> None:
         if max_steps and _resumed_step(guard) >= max_steps:
             return
         try:
-            _train(estimator, request, guard, afresh)
-            return
+            owed = _train(estimator, request, guard, afresh)
         except StartOver:
             logger.info("The input starts again at its start.")
-        _train(estimator, request, guard, afresh=True)
+            owed = None
+        if owed is None:
+            owed = _train(estimator, request, guard, afresh=True)
+    if owed:
+        train(estimator, request._replace(steps=owed))
 
 
 def warm_start(estimator: Any, run: Run) -> None:
@@ -61,7 +64,8 @@ def warm_start(estimator: Any, run: Run) -> None:
     restoring.cast_initializers(tf.get_default_graph())
 
 
-def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> None:
+def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
+    """Returns how many of the request's steps are left for the input's next pass."""
     config, care, store = estimator.config, care_of(estimator), guard.store
     start, seed = _resumed_step(guard), care.seed_in(estimator)
     record = store.resumed and store.resumed.record
@@ -113,6 +117,10 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> None
         ) as session:
             run.holds.clear()
             _take_steps(session, spec.train_op, guard, counters, pacer, saver)
+    # A stock program counts on `steps` steps from any input that has so many, as for an epoch.
+    owed = (request.steps or 0) - saver.steps
+    is_cut_short = saver.input_ended and position.is_skipping and 0 < owed <= position.start
+    return owed if is_cut_short and not care.is_ours else 0
 
 
 def _open_input(
@@ -175,6 +183,7 @@ def _take_steps(
             raise StartOver from None
         is_empty = True
     saver.start(raw)
+    pacer.start(raw)
     guard.watch_signals()
     try:
         while not (is_empty or pacer.is_done or session.should_stop()):

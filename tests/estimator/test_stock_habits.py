@@ -1,11 +1,15 @@
 """What programs rely on in TensorFlow's own training loop still holds in ours."""
 
 import math
+import threading
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
+import meshipu
+from meshipu.compat.seeds import Seeds
+from meshipu.estimator.tpu import LogicalTPUEstimator
 from tests.estimator.plain import fed, numbers, steps_saved
 
 
@@ -134,3 +138,60 @@ def test_a_state_file_may_name_a_checkpoint_in_another_folder(tmp_path):
     assert fed(new, lambda: numbers(10, 20), config=config, max_steps=5) == [10, 11]
     assert value_in(new) == 0 + 1 + 2 + 10 + 11
     assert (steps_saved(old), steps_saved(new)) == ([0, 3], [5])
+
+
+def test_each_call_takes_its_steps_from_an_input_that_has_so_many(tmp_path):
+    calls = [fed(tmp_path, lambda: numbers(5), steps=steps) for steps in (4, 4, 9)]
+    assert calls == [[0, 1, 2, 3], [4, 0, 1, 2], [3, 4]]
+
+
+def test_a_loop_of_steps_stops_where_the_call_does_in_the_next_pass(tmp_path):
+    def model_fn(features, mode, params):
+        with tf.control_dependencies([features]):
+            step = tf.assign_add(tf.train.get_global_step(), 1)
+        return tf.estimator.EstimatorSpec(mode, loss=tf.constant(0.0), train_op=step)
+
+    config = tf.estimator.tpu.RunConfig(tpu_config=tf.estimator.tpu.TPUConfig(100))
+    estimator = LogicalTPUEstimator(model_fn, str(tmp_path), config, train_batch_size=1)
+    for _ in range(2):
+        estimator.train(lambda params: numbers(6), steps=4)
+    assert estimator.get_variable_value("global_step") == 8
+
+
+def test_an_input_that_seeks_by_the_step_variable_is_not_skipped_twice(tmp_path):
+    def input_fn():
+        noisy = endless().map(lambda x: x + tf.random.uniform([1], 0, 1, tf.int64), 2)
+        return noisy.skip(tf.train.get_global_step())
+
+    assert fed(tmp_path, input_fn, steps=3) + fed(tmp_path, input_fn, steps=3) == list(range(6))
+
+
+def test_steps_count_from_where_a_hook_puts_the_step_which_may_not_go_back(tmp_path):
+    class Load(tf.train.SessionRunHook):
+        def begin(self):
+            self.load = tf.assign(tf.train.get_global_step(), 100)
+
+        def after_create_session(self, session, coord):
+            session.run(self.load)
+
+    assert fed(tmp_path, endless, hooks=[Load()], steps=3) == [0, 1, 2]
+    with pytest.raises(meshipu.CheckpointError, match="step back to 100"):
+        fed(tmp_path, endless, hooks=[Load()], steps=1)
+    assert steps_saved(tmp_path) == [100, 103]
+
+
+@pytest.mark.timeout(120)
+def test_a_graph_in_another_thread_keeps_its_own_seeds():
+    def build():
+        with tf.Graph().as_default():
+            tf.set_random_seed(1)
+            endless().map(lambda _: tf.random.normal([], seed=3))
+            (function,) = tf.get_default_graph().as_graph_def().library.function
+            found.extend(x.attr["seed"].i for x in function.node_def if "seed" in x.attr)
+
+    found = []
+    with tf.Graph().as_default(), Seeds(1, None).moved_by(7):
+        thread = threading.Thread(target=build)
+        thread.start()
+        thread.join()
+    assert found == [1]
