@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _FEW, _MANY = 32, 100
 # Less than the Python objects of one operation take.
 _OPERATION_BYTES = 1000
+# Less than the shuffle holds for each example of a batch, while it works out which they are.
+_SHUFFLE_BYTES = 64
 
 
 def require_batches(job: "Job", count: int = 1) -> None:
@@ -25,13 +27,13 @@ def require_batches(job: "Job", count: int = 1) -> None:
     import tensorflow as tf
 
     example = tf.nest.flatten(job.train.batch(job.seed, 0, 1))
-    each = sum(x.nbytes for x in example if x is not None)
+    each = max(count * sum(x.nbytes for x in example if x is not None), _SHUFFLE_BYTES)
     available = room.of_process()
     room.require(
         available,
         f"--batch_size={job.batch_size}",
-        {f"{count * job.batch_size:,} examples": count * job.batch_size * each},
-        f"Lower it to well under {int(available.bytes) // max(count * each, 1):,}. The model's "
+        {f"{count * job.batch_size:,} examples": job.batch_size * each},
+        f"Lower it to well under {int(available.bytes) // each:,}. The model's "
         f"default is {job.recipe.batch_size}.",
     )
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import meshipu
+from meshipu.data.order import shuffled
 from meshipu.models import gpt
 from meshipu.plan import room
 from meshipu.runtime import servers
@@ -45,6 +47,15 @@ def test_it_is_refused_with_what_it_needs_and_leaves_nothing(refusal, words, lea
     assert least <= needed(message) < 20 * least
     assert str(room.of_process()) in message and "Lower" in message
     assert not os.listdir()
+
+
+def test_a_batch_that_fits_is_refused_if_shuffling_it_does_not(refusal, monkeypatch):
+    tracemalloc.start()
+    shuffled(3600, 0, 0, 10**5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    monkeypatch.setattr(room, "of_process", lambda: room.Room(24e9, "here"))
+    assert 24e9 < needed(refusal("train", "--model=toy", "--batch_size=1000000000")) < peak * 10**4
 
 
 def test_a_trained_model_is_refused_too_and_keeps_its_folder(cli, refusal):
