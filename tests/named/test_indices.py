@@ -133,3 +133,31 @@ def test_a_stock_mesh_checks_too():
         value = mtf.Lowering(m.graph, {m.mesh: impl}).export_to_tf_tensor(loss)
         with started(None) as session, pytest.raises(Refused, match="label 3"):
             session.run(value)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda z, y: mtf.reduce_logsumexp(z, CLASSES) - mtf.gather(z, y, CLASSES),
+        lambda z, y: -mtf.gather(z, y, CLASSES) + mtf.reduce_logsumexp(z, CLASSES),
+        lambda z, y: -mtf.gather(mtf.log(mtf.softmax(z, CLASSES) + 1e-9), y, CLASSES),
+        lambda z, y: (
+            -mtf.reduce_sum(
+                mtf.one_hot(y, CLASSES) * mtf.log(mtf.softmax(z, CLASSES)), reduced_dim=CLASSES
+            )
+        ),
+    ],
+)
+def test_a_cross_entropy_that_is_written_out_refuses_a_label_too(loss_of):
+    logits, right = normal(5, 3), [2, 1, 0, 1, 2]
+    with Model() as m:
+        fed = tf.placeholder(tf.int32, [5])
+        z = mtf.import_tf_tensor(m.mesh, logits, [BATCH, CLASSES])
+        loss = loss_of(z, mtf.import_tf_tensor(m.mesh, fed, [BATCH]))
+        lowering, config = lower(m.mesh, "x:2", "classes:x")
+        value = lowering.export_to_tf_tensor(loss)
+        with started(config) as session:
+            expected = np.log(np.exp(logits).sum(1)) - logits[range(5), right]
+            assert_allclose(session.run(value, {fed: right}), expected, rtol=1e-5)
+            with pytest.raises(Refused, match="label 3, "):
+                session.run(value, {fed: [1, 2, 3, 1, 2]})

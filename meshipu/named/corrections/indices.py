@@ -94,10 +94,29 @@ def check_lookups(product: Any, name: str) -> None:
     for one_hot in filter(None, map(one_hot_behind, product.inputs)):
         dim = one_hot._output_dim
         for x in (x for x in product.inputs if dim in x.shape.dims):
-            if getattr(x.operation, "classes", None) == dim:
+            if _classes_of(x) == dim:
                 check(one_hot, name, "the label")
             elif dim not in product.outputs[0].shape.dims and (table := _table_of(x)):
                 check(one_hot, f"{name}, which looks up {table},", "the index")
+
+
+def note_logits(x: Any, dim: Any) -> None:
+    """Has whatever picks from `x` along `dim` be a label, also if it has been built already."""
+    x.operation.classes = dim
+    for op in x.graph.operations:
+        if isinstance(op, mtf.EinsumOperation) and any(y is x for y in op.inputs):
+            for one_hot in filter(None, map(one_hot_behind, op.inputs)):
+                if one_hot._output_dim == dim and not range_of(one_hot):
+                    check(one_hot, op.name, "the label")
+
+
+def _classes_of(x: Any) -> Any:
+    """The dimension of the classes, if `x` is logits or log-probabilities."""
+    if getattr(x.operation, "_tf_fn", None) is not tf.math.log:
+        return getattr(x.operation, "classes", None)
+    op = x.operation.inputs[0].operation
+    op = op.inputs[0].operation if isinstance(op, mtf.ScalarAddOperation) else op
+    return getattr(op, "probabilities_of", None)
 
 
 def _table_of(tensor: Any) -> str | None:

@@ -14,7 +14,13 @@ from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.named.corrections.common import as_tensor, called_by_library, widen
 from meshipu.named.corrections.dimensions import require_dimensions
-from meshipu.named.corrections.indices import check, is_within, one_hot_behind, unchecked
+from meshipu.named.corrections.indices import (
+    check,
+    is_within,
+    note_logits,
+    one_hot_behind,
+    unchecked,
+)
 from meshipu.named.operations import WithGradient
 
 
@@ -61,6 +67,8 @@ def reduce_logsumexp(
 ) -> Any:
     """Returns log(sum(exp(x))) over `reduced_dim`, with `extra_logit` as one more term."""
     require_dimensions("reduce_logsumexp", x, reduced_dim=reduced_dim)
+    if not called_by_library():
+        note_logits(x, mtf.convert_to_dimension(reduced_dim))
     with tf.variable_scope(name, default_name="reduce_logsumexp"):
         rows = _Exponentials(x, reduced_dim, extra_logit)
         return mtf.cast(rows.log(rows.total) + rows.shift, x.dtype)
@@ -86,7 +94,9 @@ def softmax(x: Any, reduced_dim: Any, extra_logit: Any = None, name: str | None 
             return [y * (dy - mtf.reduce_sum(dy * y, reduced_dim=rows.dim))]
 
         y = WithGradient(rows.values / rows.divisor, [rows.x], gradient, "softmax").outputs[0]
-        return mtf.cast(y, x.dtype)
+        y = mtf.cast(y, x.dtype)
+    y.operation.probabilities_of = rows.dim
+    return y
 
 
 def softmax_cross_entropy_with_logits(
