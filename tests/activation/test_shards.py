@@ -5,6 +5,9 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import meshipu
+from meshipu import mtf
+
+assert mtf, "This brings `tf.estimator` back."
 
 pytestmark = pytest.mark.usefixtures("active")
 
