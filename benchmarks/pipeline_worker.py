@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf  # noqa: E402
 
 import meshipu  # noqa: E402
 from benchmarks.serving import serve  # noqa: E402
-from meshipu.engine.labels import labelling  # noqa: E402
+from meshipu.backends.tensorflow.labels import labelling  # noqa: E402
 from meshipu.estimator.model import TRAIN, build_model  # noqa: E402
 from meshipu.models import gpt  # noqa: E402
 from meshipu.report import trace  # noqa: E402

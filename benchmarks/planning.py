@@ -24,10 +24,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshipu.cli import explain, jobs, options, trial
+from meshipu.cli import options
+from meshipu.cli.commands import explain, trial
+from meshipu.cli.work import jobs
 from meshipu.compat.process import load_tensorflow, prepare_process
-from meshipu.plan.hardware import Hardware, Link
-from meshipu.plan.layout import Layout
+from meshipu.cost.hardware import Hardware, Link
+from meshipu.ir.layout import Layout
 from meshipu.report import profiles, sweep_tables, text
 from meshipu.report.explanation import Choice
 from meshipu.report.sweep import OK, Sweep, Trial, describe, fields_of

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from meshipu import checkpoint, data, ipu
     from meshipu.activation import activate
     from meshipu.checkpoint import CheckpointError, NonFiniteError
-    from meshipu.cli.recipes import TrainingLoop, recipe
+    from meshipu.cli.work.recipes import TrainingLoop, recipe
+    from meshipu.cost.hardware import Hardware, Link
     from meshipu.estimator.check import check_layouts
     from meshipu.estimator.estimator import Estimator, run_config
     from meshipu.estimator.hooks import RestoreHook, SaverListener
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from meshipu.named.loss_scale import LossScaleOptimizer
     from meshipu.named.lowering import Lowering
     from meshipu.named.mesh_impl import MeshImpl
-    from meshipu.plan.hardware import Hardware, Link
     from meshipu.report.explaining import explain
     from meshipu.report.measuring import measure_hardware
     from meshipu.report.planning import plan_layouts
@@ -73,8 +73,8 @@ __all__ = [
 _HOMES = {
     "CheckpointError": "meshipu.checkpoint",
     "Estimator": "meshipu.estimator.estimator",
-    "Hardware": "meshipu.plan.hardware",
-    "Link": "meshipu.plan.hardware",
+    "Hardware": "meshipu.cost.hardware",
+    "Link": "meshipu.cost.hardware",
     "LossScaleOptimizer": "meshipu.named.loss_scale",
     "Lowering": "meshipu.named.lowering",
     "MeshImpl": "meshipu.named.mesh_impl",
@@ -84,7 +84,7 @@ _HOMES = {
     "RestoreHook": "meshipu.estimator.hooks",
     "SafeEstimator": "meshipu.estimator.safe",
     "SaverListener": "meshipu.estimator.hooks",
-    "TrainingLoop": "meshipu.cli.recipes",
+    "TrainingLoop": "meshipu.cli.work.recipes",
     "activate": "meshipu.activation",
     "check_layouts": "meshipu.estimator.check",
     "checked_indices": "meshipu.named.corrections.indices",
@@ -93,7 +93,7 @@ _HOMES = {
     "model_fn": "meshipu.estimator.spec",
     "mtf": "meshipu.named",
     "plan_layouts": "meshipu.report.planning",
-    "recipe": "meshipu.cli.recipes",
+    "recipe": "meshipu.cli.work.recipes",
     "run_config": "meshipu.estimator.estimator",
     "session_config": "meshipu.runtime.devices",
     "stage_boundary": "meshipu.marks",

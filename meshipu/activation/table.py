@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from meshipu.compat import exporting, grappler, moved, sessions, summaries, tf1, tpu
+from meshipu.compat import moved, summaries, tf1, tpu
 from meshipu.compat.aliases import alias
+from meshipu.compat.internals import exporting, grappler, sessions
 from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import stock as stock_hooks
 from meshipu.estimator.tpu import TPUEstimator, logical_estimator, with_any_topology

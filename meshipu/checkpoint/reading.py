@@ -16,7 +16,7 @@ from meshipu.checkpoint.errors import CheckpointError, summarize
 from meshipu.checkpoint.files import Checkpoint, PathLike, list_checkpoints, list_run, local_path
 from meshipu.checkpoint.lock import Hold
 from meshipu.checkpoint.record import Record, from_json
-from meshipu.compat.savers import slice_keys
+from meshipu.compat.internals.savers import slice_keys
 
 logger = logging.getLogger("meshipu")
 

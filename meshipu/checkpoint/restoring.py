@@ -12,8 +12,8 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint import reading
 from meshipu.checkpoint.errors import CheckpointError
 from meshipu.checkpoint.files import is_ours_to_read
-from meshipu.compat import savers
-from meshipu.compat.graphs import redirect
+from meshipu.compat.internals import savers
+from meshipu.compat.internals.graphs import redirect
 from meshipu.errors import suggest
 from meshipu.runtime.saveables import SLICEABLE, slice_spec
 from meshipu.runtime.variables import SlicedVariable

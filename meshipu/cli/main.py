@@ -14,7 +14,9 @@ from typing import Protocol, cast
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, flag_files, launch, recipes, run
+from meshipu.cli import console, flag_files
+from meshipu.cli.commands import launch, run
+from meshipu.cli.work import recipes
 from meshipu.compat.process import prepare_process
 from meshipu.errors import UserError, suggest
 
@@ -143,7 +145,7 @@ def _dispatch(words: list[str], connect: Callable[[], None] | None) -> int | run
 def _load(name: str) -> tuple[Command, flags.FlagValues]:
     """A command and its flags. One that takes a mesh also takes the flags of `launch`."""
     module = f"{name}_" if keyword.iskeyword(name) else name
-    command = cast(Command, importlib.import_module(f"meshipu.cli.{module}"))
+    command = cast(Command, importlib.import_module(f"meshipu.cli.commands.{module}"))
     values = flags.FlagValues()
     command.define_flags(values)
     if "mesh_shape" in values and getattr(command, "USES_DEVICES", True):
@@ -189,7 +191,7 @@ def _as_mistake(error: Exception) -> UserError | None:
     if isinstance(error, UserError):
         return error
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
-        from meshipu.plan.room import of_process  # It loads NumPy.
+        from meshipu.cost.room import of_process  # It loads NumPy.
 
         reason = "".join(f" {line.rstrip('.')}." for line in str(error).splitlines()[:1])
         known = f"{reason} There is {of_process()}." if isinstance(error, MemoryError) else ""

@@ -10,11 +10,11 @@ from typing import Any
 
 from absl import flags
 
-from meshipu.cli import recipes
+from meshipu.cli.work import recipes
 from meshipu.errors import LayoutError, UserError
-from meshipu.plan.layout import Layout
-from meshipu.plan.state_sharding import LEVELS
-from meshipu.plan.timetable import SCHEDULES
+from meshipu.ir.layout import Layout
+from meshipu.ir.timetable import SCHEDULES
+from meshipu.passes.options import SHARDING_LEVELS
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 PIPELINING = ("micro_batches", "schedule", "recompute", "shard_state")
@@ -156,7 +156,7 @@ def define_layout(values: flags.FlagValues) -> None:
     text = "Compute activations again going backward, instead of storing them."
     flags.DEFINE_bool("recompute", None, text, flag_values=values)
     text = "Split the optimizer's state among the replicas, or the weights too."
-    flags.DEFINE_enum("shard_state", None, ["none", *LEVELS], text, flag_values=values)
+    flags.DEFINE_enum("shard_state", None, ["none", *SHARDING_LEVELS], text, flag_values=values)
 
 
 def given(values: flags.FlagValues, *names: str) -> list[str]:

@@ -101,7 +101,7 @@ class _Supervisor:
         with contextlib.ExitStack() as stack:
             workers = []
             for index, (address, cores) in enumerate(zip(cluster.workers, self._shares)):
-                command = ["meshipu.cli.worker", str(address.port)]
+                command = ["meshipu.cli.commands.worker", str(address.port)]
                 # In a process group of its own, a worker is spared the terminal's Ctrl-C.
                 worker = _start(stack, command, cores, stdin=subprocess.DEVNULL, process_group=0)
                 workers.append(worker)

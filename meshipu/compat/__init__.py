@@ -1,1 +1,1 @@
-"""Every private or removed TensorFlow name that meshipu needs."""
+"""Puts back the names that old programs import. `internals` has those that we use."""

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import warnings
 
-from meshipu.plan.rewrites import has_lanes, usable_cores
+from meshipu.cores import has_lanes, usable_cores
 
 # Name: (value, what is lost without it).
 _ENVIRONMENT = {

@@ -13,14 +13,14 @@ import tensorflow.compat.v1 as tf
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.batches import refusals
 from meshipu.estimator.model import TRAIN, Model, add_training, call_model, optimizer_of, widen
+from meshipu.ir.layout import Layout
 from meshipu.named import mtf
-from meshipu.named.check import compare, default_tolerance
-from meshipu.named.check_layouts import covering_layouts
-from meshipu.named.check_report import CheckReport
-from meshipu.named.check_run import Run, Step
+from meshipu.named.checking.check import compare, default_tolerance
+from meshipu.named.checking.layouts import covering_layouts
+from meshipu.named.checking.report import CheckReport
+from meshipu.named.checking.step import Run, Step
 from meshipu.named.corrections.indices import checked_indices
-from meshipu.plan.layout import Layout
-from meshipu.plan.passes import Pipelining
+from meshipu.passes.options import Options
 
 logger = logging.getLogger("meshipu")
 
@@ -61,7 +61,7 @@ def check_layouts(
     count = batches.cardinality() if isinstance(batches, tf.compat.v2.data.Dataset) else 0
     if count == tf.data.INFINITE_CARDINALITY:
         raise UserError("The batches never end. Give one for each step, as by dataset.take(3).")
-    pipelining = Pipelining.parse(micro_batches, schedule, recompute, shard_state)
+    pipelining = Options.parse(micro_batches, schedule, recompute, shard_state)
     wanted = None if layouts is None else [_parse(pair) for pair in layouts]
     batches = list(batches)
     arrays = _arrays(batches)
@@ -70,7 +70,7 @@ def check_layouts(
         with checked_indices() if check_indices else contextlib.nullcontext():
             return _build_step(model, batches[0], params)
 
-    one = Run(build, Layout(), seed, Pipelining())
+    one = Run(build, Layout(), seed, Options())
     tolerance = tolerance or default_tolerance(one.step.mesh.graph)
     wanted = covering_layouts(one.step.mesh.graph) if wanted is None else wanted
     if not wanted or any(layout.mesh.size == pipelining.micro_batches == 1 for layout in wanted):

@@ -15,7 +15,7 @@ from meshipu import checkpoint
 from meshipu.checkpoint.files import is_local, is_ours_to_read
 from meshipu.checkpoint.reading import hold
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, check_restores
-from meshipu.compat import estimator as stock_estimator
+from meshipu.compat.internals import estimator as stock_estimator
 from meshipu.compat.patching import replace
 from meshipu.estimator import training
 from meshipu.estimator.batches import refusals

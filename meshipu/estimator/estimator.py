@@ -12,7 +12,7 @@ from meshipu.estimator.model import Model
 from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.safe import SafeEstimator
 from meshipu.estimator.spec import model_fn
-from meshipu.plan.layout import Pairs
+from meshipu.ir.layout import Pairs
 from meshipu.runtime.devices import session_config
 
 

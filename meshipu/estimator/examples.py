@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from meshipu.compat.estimator import imported_tensor, shifted_dimension
+from meshipu.compat.internals.estimator import imported_tensor, shifted_dimension
 from meshipu.estimator.inputs import tensors_in
 from meshipu.named import mtf
 from meshipu.named.operations import Cumsum, WithGradient

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import cast_initializers, checkpoint_initializers
 from meshipu.checkpoint.store import diverged
-from meshipu.compat.estimator import is_training_graph
+from meshipu.compat.internals.estimator import is_training_graph
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.run import Run
 from meshipu.estimator.untrained import untrained

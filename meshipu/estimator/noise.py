@@ -8,8 +8,8 @@ from collections.abc import Collection
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
-from meshipu.compat.variables import named_handle
+from meshipu.compat.internals import graphs
+from meshipu.compat.internals.variables import named_handle
 from meshipu.runtime.host_ops import ancestors
 from meshipu.runtime.random import key_from
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.estimator import imported_tensor
+from meshipu.compat.internals.estimator import imported_tensor
 from meshipu.named import mtf
 from meshipu.named.corrections.indices import is_cast, is_within
 

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint.errors import writing
 from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.reading import hold
-from meshipu.compat.estimator import OpenEstimator
+from meshipu.compat.internals.estimator import OpenEstimator
 from meshipu.errors import UserError, check_count
 from meshipu.estimator import training
 from meshipu.estimator.arguments import as_json, call_with, warm_start_settings

@@ -17,8 +17,8 @@ from meshipu.checkpoint.files import BASENAME
 from meshipu.checkpoint.restoring import CheckedSaver, check_restores
 from meshipu.checkpoint.retention import Retention
 from meshipu.checkpoint.store import diverged
-from meshipu.compat import savers
-from meshipu.compat.estimator import SaverHook
+from meshipu.compat.internals import savers
+from meshipu.compat.internals.estimator import SaverHook
 from meshipu.errors import UserError
 from meshipu.estimator.guard import Guard
 from meshipu.estimator.noise import Noise

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
+from meshipu.compat.internals import graphs
 
 # As on a TPU, what the first shard writes by itself, such as a moving mean, is what is kept.
 _WRITES = re.compile(r"Assign|(Resource)?(Sparse)?Apply|(Resource)?Scatter(?!Nd$)")

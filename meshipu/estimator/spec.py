@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.estimator import hide_missing_params_warning
+from meshipu.compat.internals.estimator import hide_missing_params_warning
 from meshipu.errors import LayoutWarning, UserError, check_count
 from meshipu.estimator import batches, inputs, padding
 from meshipu.estimator import features as feature_records
@@ -28,12 +28,12 @@ from meshipu.estimator.model import (
     widen,
 )
 from meshipu.estimator.run import Run, recorded
+from meshipu.ir.layout import Layout, Pairs
 from meshipu.named import mtf
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.room import require_room, require_weights
-from meshipu.plan.layout import Layout, Pairs
-from meshipu.plan.passes import Pipelining
+from meshipu.passes.options import Options
 from meshipu.runtime.random import pick_seed
 
 logger = logging.getLogger("meshipu")
@@ -78,7 +78,7 @@ def model_fn(
         check_count("batch_size", batch_size),
         strict,
         skip_input,
-        Pipelining.parse(micro_batches, schedule, recompute, shard_state),
+        Options.parse(micro_batches, schedule, recompute, shard_state),
     )
 
     def named_model_fn(features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
@@ -99,7 +99,7 @@ class _Options:
     batch_size: int | None
     strict: bool
     skip_input: bool
-    pipelining: Pipelining
+    pipelining: Options
 
 
 class _SpecBuilder:
@@ -204,7 +204,7 @@ class _SpecBuilder:
     def _lower(self, built: BuiltModel) -> Lowering:
         require_weights(built.graph, self._impl)
         meshes = {built.mesh: self._impl}
-        pipelining = Pipelining() if self._exporting else self._options.pipelining
+        pipelining = Options() if self._exporting else self._options.pipelining
         options = {"seed": self._seed, **dataclasses.asdict(pipelining)}
         if self._hooks:  # A further copy of the model, which has nothing new to warn of.
             with warnings.catch_warnings(action="ignore", category=LayoutWarning):

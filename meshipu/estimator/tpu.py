@@ -17,8 +17,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import exporting, graphs, tpu
-from meshipu.compat.estimator import with_signature_of
+from meshipu.compat import tpu
+from meshipu.compat.internals import exporting, graphs
+from meshipu.compat.internals.estimator import with_signature_of
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.run import Run
 from meshipu.estimator.shards import Shards

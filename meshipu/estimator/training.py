@@ -12,9 +12,9 @@ from meshipu import checkpoint
 from meshipu.checkpoint import restoring
 from meshipu.checkpoint.files import is_ours_to_read
 from meshipu.checkpoint.reading import hold
-from meshipu.compat import estimator as stock
 from meshipu.compat.input_state import CheckpointInputPipelineHook
-from meshipu.compat.seeds import Seeds
+from meshipu.compat.internals import estimator as stock
+from meshipu.compat.internals.seeds import Seeds
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.batches import is_bad_batch, refusals
 from meshipu.estimator.care import Care, care_of

@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.graphs import colocated_with
-from meshipu.compat.tags import forward_op
+from meshipu.compat.internals.graphs import colocated_with
+from meshipu.compat.internals.tags import forward_op
 from meshipu.errors import UserError
 from meshipu.ipu import sharding
 from meshipu.ipu._core import binding, markers, tags
-from meshipu.plan.cuts import balanced_cuts, pieces_between
+from meshipu.passes.pipeline.cuts import balanced_cuts, sections_between
 
 __all__ = ["automatic_sharding", "ipu_autoshard"]
 
@@ -64,7 +64,7 @@ def automatic_sharding(
     def may_cut(source: _Op, destination: _Op) -> bool:
         return not (edge_filter and edge_filter((source.name, destination.name)))
 
-    pieces = pieces_between(sources, _entry(sources, input_ts), loss, may_cut, frozen_inference)
+    pieces = sections_between(sources, _entry(sources, input_ts), loss, may_cut, frozen_inference)
     if len(pieces) < num_shards:
         raise UserError(
             f"There are fewer subgraphs ({len(pieces)}) than available shards ({num_shards}). A "

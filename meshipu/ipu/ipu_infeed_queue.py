@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.datasets import next_element, with_own_threads
-from meshipu.compat.variables import named_handle
+from meshipu.compat.internals.datasets import next_element, with_own_threads
+from meshipu.compat.internals.variables import named_handle
 from meshipu.errors import UserError
 from meshipu.ipu._core import arguments, binding, feeds, tracing
 from meshipu.ipu._core.markers import Feed, mark

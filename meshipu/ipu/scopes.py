@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.tags import attribute_scope
+from meshipu.compat.internals.tags import attribute_scope
 from meshipu.errors import UserError
-from meshipu.ipu._core import binding, host, tags, tracing
+from meshipu.ipu._core import binding, tags, tracing
+from meshipu.ipu._translation import host
 
 __all__ = [
     "frontend_attribute",

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import tags as attributes
-from meshipu.compat.graphs import colocated_with
+from meshipu.compat.internals import tags as attributes
+from meshipu.compat.internals.graphs import colocated_with
 from meshipu.ipu._core import tags
 from meshipu.runtime.host_ops import ancestors
 

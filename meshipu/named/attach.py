@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.averages import start_averages_at_the_value
+from meshipu.compat.internals.averages import start_averages_at_the_value
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.runtime.variables import SlicedVariable

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutWarning
-from meshipu.plan.layout import Layout
+from meshipu.ir.layout import Layout
 
 
 def all_operations(operations: Iterable[Any]) -> Iterator[Any]:

@@ -1,15 +1,14 @@
 """Turns a mesh on the workers so that the axis with the most traffic crosses the fewest of them."""
 
-import collections
 import logging
 from collections.abc import Callable, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.cost.hardware import quietest_first
+from meshipu.cost.traffic import Collective, bytes_by_axis
+from meshipu.ir.layout import Mesh
 from meshipu.named.mesh_impl import MeshImpl
-from meshipu.plan.hardware import quietest_first
-from meshipu.plan.layout import Mesh
-from meshipu.plan.traffic import Collective
 from meshipu.runtime.devices import spread, task_of
 
 _LOG = logging.getLogger("meshipu")
@@ -32,10 +31,7 @@ def keep_busiest_inside(impl: MeshImpl, traffic: Callable[[], Sequence[Collectiv
     if not impl.is_spread or mesh in _orders():
         return
     axes = [axis for axis, size in mesh.axes if size > 1]
-    sent: dict[str, int] = collections.Counter()
-    for collective in traffic() if len(axes) > 1 else ():
-        for axis in collective.axes:
-            sent[axis] += collective.bytes * collective.times
+    sent = bytes_by_axis(traffic() if len(axes) > 1 else ())
     _orders()[mesh] = axes = list(quietest_first(impl.plan, sent).sizes)
     follow_earlier(impl)
     if len(axes) > 1:

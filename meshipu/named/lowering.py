@@ -6,19 +6,18 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
+from meshipu.compat.internals import graphs
 from meshipu.compat.mesh_tensorflow import mtf
-from meshipu.engine.steps import GroupedSteps, repeat_steps
+from meshipu.cost.traffic import Collective
 from meshipu.errors import LayoutError, UserError
 from meshipu.named.graph import layout_problems
 from meshipu.named.mesh_impl import MeshImpl
-from meshipu.named.program import MeshProgram
-from meshipu.plan.passes import Pipelining
-from meshipu.plan.program import Value
-from meshipu.plan.traffic import Collective
+from meshipu.named.placed import PlacedProgram
+from meshipu.passes.options import Options
 from meshipu.runtime.devices import require_devices
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.random import pick_seed
+from meshipu.runtime.steps import GroupedSteps, repeat_steps
 
 _LOG = logging.getLogger("meshipu")
 
@@ -65,7 +64,7 @@ class Lowering(mtf.Lowering):
     ) -> None:
         if not isinstance(mesh_to_impl, Mapping):
             raise UserError("Give the meshes as a dict: Lowering(graph, {mesh: impl}).")
-        options = Pipelining.parse(micro_batches, schedule, recompute, shard_state)
+        options = Options.parse(micro_batches, schedule, recompute, shard_state)
         self.graph, self.seed = graph, _choose_seed(seed)
         self._home = graphs.Context()
         self._saw_global_step = tf.train.get_global_step() is not None
@@ -78,7 +77,7 @@ class Lowering(mtf.Lowering):
         if problems:
             raise LayoutError(*problems)
         self._programs = {
-            impl: MeshProgram(graph, own, impl, self.seed, options)
+            impl: PlacedProgram(graph, own, impl, self.seed, options)
             for impl, own in operations.items()
         }
         self._exports: dict[Any, Tensor] = {}
@@ -109,10 +108,8 @@ class Lowering(mtf.Lowering):
                 )
         for program in dict.fromkeys(map(self._program, tensors)):
             new = [y for y in tensors if y not in self._exports and self._program(y) is program]
-            values = program.provide([program.value(y) for y in new], alone=False)
             with self._home.reenter():
-                for tensor, value, slices in zip(new, values, program.run.slices(values)):
-                    self._exports[tensor] = program.run.join(value, slices)
+                self._exports.update(zip(new, program.export(new)))
         return tf.nest.map_structure(self._exports.get, x)
 
     def lowered_operation(self, op: Any) -> Any:
@@ -120,7 +117,7 @@ class Lowering(mtf.Lowering):
         if op not in self._lowered:
             program = self._program(op)
             with self._home.reenter():
-                ready, self._lowered[op], _ = program.step(program.run, [op], [], alone=False)
+                ready, self._lowered[op], _ = program.step(program.execution, [op], [], alone=False)
             self._grouped_steps.add(ready, self._lowered[op])
         return self._lowered[op]
 
@@ -146,7 +143,7 @@ class Lowering(mtf.Lowering):
         if len(programs) != 1:
             raise UserError("A training step needs updates or fetches, all on one MeshImpl.")
         (program,) = programs
-        if program.whole.keys and not self._saw_global_step:
+        if program.draws and not self._saw_global_step:
             raise UserError(
                 "The model's random numbers depend on the global step, so it has to exist before "
                 "the Lowering is made. Call tf.train.get_or_create_global_step() first."
@@ -155,16 +152,16 @@ class Lowering(mtf.Lowering):
 
         reads = graphs.global_step_reads() if steps is None and self._home.is_current else []
 
-        def step(run: Any) -> tuple[Any, list[Tensor]]:
-            _, written, values = program.step(run, update_ops, fetches, alone=True)
+        def step(execution: Any) -> tuple[Any, list[Tensor]]:
+            _, written, values = program.step(execution, update_ops, fetches, alone=True)
             with tf.control_dependencies([written, *reads]):
                 return tf.group(tf.assign_add(global_step, 1), name="train_step"), values
 
         if steps is None:
             # Inside a branch or under control dependencies of its own, a step shares no ops.
-            return step(program.run if self._home.is_current else program.new_run())
+            return step(program.execution if self._home.is_current else program.executable.start())
         specs = [tf.TensorSpec(x.shape.to_integer_list, x.dtype) for x in fetches]
-        return repeat_steps(lambda outer: step(program.new_run(outer)), steps, specs)
+        return repeat_steps(lambda outer: step(program.executable.start(outer)), steps, specs)
 
     def copy_masters_to_slices(self) -> Any:
         """There is nothing to copy. Calling this makes each `tf.group` of updates atomic."""
@@ -187,12 +184,9 @@ class Lowering(mtf.Lowering):
         """
         found = []
         for program in dict.fromkeys(map(self._program, wanted)):
-            values: list[Value] = []
-            for x in (x for x in wanted if self._program(x) is program):
-                values += (
-                    [program.value(x)] if isinstance(x, mtf.Tensor) else program.write(x).inputs
-                )
-            found += program.traffic(values)
+            own = [x for x in wanted if self._program(x) is program]
+            tensors = [x for x in own if isinstance(x, mtf.Tensor)]
+            found += program.traffic([x for x in own if not isinstance(x, mtf.Tensor)], tensors)
         return found
 
     @property
@@ -208,7 +202,9 @@ class Lowering(mtf.Lowering):
     @property
     def stages(self) -> dict[str, int]:
         """The pipeline stage that holds each variable."""
-        return {v.name: stage for p in self._programs.values() for v, stage in p.stages.items()}
+        return {
+            v.name: x.place for p in self._programs.values() for v, x in p.compiled.reads.items()
+        }
 
     def _operations_by_impl(self) -> dict[MeshImpl, list[Any]]:
         operations: dict[MeshImpl, list[Any]] = {impl: [] for impl in self.mesh_to_impl.values()}
@@ -218,7 +214,7 @@ class Lowering(mtf.Lowering):
             operations[self.mesh_to_impl[op.mesh]].append(op)
         return operations
 
-    def _program(self, x: Any) -> MeshProgram:
+    def _program(self, x: Any) -> PlacedProgram:
         if getattr(x, "mesh", None) not in self.mesh_to_impl:
             raise UserError(f"{x!r} is not an mtf tensor or assignment on a mesh of this lowering.")
         return self._programs[self.mesh_to_impl[x.mesh]]
@@ -226,8 +222,8 @@ class Lowering(mtf.Lowering):
     def _assign_now(self) -> None:
         """Under eager execution lowering is running, as in stock Mesh TensorFlow."""
         for program in self._programs.values():
-            if assignments := list(program.whole.writes):
-                program.step(program.run, assignments, [], alone=False)
+            if assignments := program.whole.assignments:
+                program.step(program.execution, assignments, [], alone=False)
                 self._lowered.update(dict.fromkeys(assignments))
 
     def _list_variables(self, path: str) -> None:
@@ -245,12 +241,8 @@ class _LaidOutTensors(Mapping[Any, Any]):
 
     def __getitem__(self, x: Any) -> Any:
         program = self._lowering._program(x)
-        (value,) = program.provide([program.value(x)], alone=False)
         with self._lowering._home.reenter():
-            (slices,) = program.run.slices([value])
-        for tensor in slices:
-            tensor.set_shape(value.shape)
-        return program.impl.LaidOutTensor(list(slices))
+            return program.impl.LaidOutTensor(list(program.slices(x)))
 
     def __iter__(self) -> Iterator[Any]:
         return (x for op in self._lowering.graph.operations for x in op.outputs)

@@ -7,10 +7,10 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
+from meshipu.backends import Transport
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutError
-from meshipu.plan.layout import Layout, Pairs
-from meshipu.runtime.collectives import Transport
+from meshipu.ir.layout import Layout, Pairs
 from meshipu.runtime.devices import assign_devices, goes_to_workers
 
 _LOG = logging.getLogger("meshipu")

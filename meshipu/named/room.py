@@ -1,23 +1,17 @@
 """Refuses a lowered step that cannot fit in the memory of its devices."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import tensorflow.compat.v1 as tf
-
+from meshipu.cost import room
+from meshipu.ir import ops
+from meshipu.ir.program import needed
+from meshipu.ir.types import Value
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
-from meshipu.plan import room
-from meshipu.plan.program import Instruction, Value, needed
-from meshipu.plan.rules.convolution import ROLES
-from meshipu.plan.schedule import steps_for
-from meshipu.plan.timing import is_view, steps_of
-from meshipu.plan.traffic import Scheduler
 from meshipu.runtime import servers
 
-# Any other kind may hand on the memory of an operand.
-_ALLOCATING = frozenset({"contract", "fused", "gather", "map", "pieces", "scatter", *ROLES})
 _ADVICE = (
     "Lower the batch size or the model's sizes. Micro-batches and recomputation shrink a step's "
     "tensors, and a mesh over more hosts adds memory. `meshipu explain` predicts what each needs."
@@ -44,12 +38,10 @@ def require_room(lowering: Lowering, updates: Sequence[Any], fetches: Iterable[A
     (program,) = lowering._programs.values()
     if not _is_on_cpus(program.impl):
         return
-    written = [x for op in updates for x in program.write(op).inputs]
-    wanted = program.provide([*written, *map(program.value, fetches)], alone=bool(updates))
-    steps = [step.instruction for step in steps_for(program.schedule.provide(wanted))]
-    inputs = [x.output for x in steps if x.kind == "input"]
-    batch = max((_whole_bytes(x) for x in inputs), default=0)
-    programs = _programs(steps, wanted, program._executor.schedule)
+    request = program.compiled.request(updates, fetches, alone=bool(updates)).program
+    work = needed(request.instructions, request.results)
+    batch = max((_whole_bytes(x.output) for x in work if isinstance(x.op, ops.Input)), default=0)
+    programs = program.executable.plan.kernels(request)
     room.require_for_step(servers.room(), variable_bytes(lowering.graph), batch, programs, _ADVICE)
 
 
@@ -59,37 +51,4 @@ def _is_on_cpus(impl: MeshImpl) -> bool:
 
 
 def _whole_bytes(x: Value) -> int:
-    return math.prod(dim.size for dim in x.dims) * tf.as_dtype(x.dtype).size
-
-
-def _programs(
-    steps: Sequence[Instruction], results: Sequence[Value], scheduler: Scheduler
-) -> Iterator[list[room.Kernel]]:
-    """The kernels of the steps, those of each task of a pipeline, and those of a stage's piece."""
-    opened = [x for step in steps for x in (step.attrs["body"] if step.kind == "stage" else [step])]
-    # A value that fusion has dissolved may be computed twice, so each making gets its own number.
-    numbers: dict[Value, tuple[int, int]] = {}
-    buffers: dict[tuple[int, int], tuple[int, int]] = {}
-    kernels = []
-
-    def operands(values: Iterable[Value]) -> list[tuple[int, int]]:
-        known = [numbers[x] for x in values if x in numbers]
-        return known + [buffers[x] for x in known if x in buffers]
-
-    for position, kernel in enumerate(needed(opened, results)):
-        inputs = operands(kernel.inputs)
-        outputs = [(position, i) for i in range(len(kernel.outputs))]
-        if is_view(kernel):
-            viewed = ((numbers[x], y) for x, y in zip(kernel.inputs, outputs) if x in numbers)
-            buffers.update((y, buffers.get(x, x)) for x, y in viewed)
-        numbers.update(zip(kernel.outputs, outputs))
-        sizes = (y.bytes for y in kernel.outputs if kernel.kind in _ALLOCATING)
-        kernels.append(room.Kernel(inputs, outputs, dict(zip(outputs, sizes))))
-        if kernel.kind == "pieces":
-            piece = kernel.attrs["piece"]
-            yield from _programs([piece], piece.outputs, scheduler)
-        for task in kernel.attrs["work"].values() if kernel.kind == "pipeline" else ():
-            yield from _programs(steps_of(task.block, scheduler), task.block.results, scheduler)
-    # Nothing is written until every result exists.
-    ends = operands(results)
-    yield [*kernels, room.Kernel(ends, ["ready"], {}), room.Kernel([*ends, "ready"], [], {})]
+    return math.prod(dim.size for dim in x.dims) * x.dtype.bytes

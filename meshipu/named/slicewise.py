@@ -8,53 +8,46 @@ from typing import Any, NamedTuple, NoReturn
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.graphs import trace
+from meshipu.compat.internals.graphs import trace
 from meshipu.errors import UserError
-from meshipu.plan.algebra import Algebra
-from meshipu.plan.program import Instruction, Value
+from meshipu.ir.algebra import Algebra
+from meshipu.ir.elementwise import Fn
+from meshipu.ir.instruction import Instruction
+from meshipu.ir.types import DType, Value
+from meshipu.runtime.elementwise import FUNCTIONS
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.host_ops import ancestors
 
-# Ops whose result at each position depends only on their operands at that position.
-_ELEMENTWISE = frozenset(
-    """
-    Abs Acos Acosh AddV2 Asin Asinh Atan Atan2 Atanh Cast Ceil Cos Cosh DivNoNan Elu EluGrad Equal
-    Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsFinite IsInf IsNan LeakyRelu
-    LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul
-    MulNoNan Neg NotEqual Pow RealDiv Reciprocal ReciprocalGrad Relu ReluGrad Rint
-    Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus Softsign
-    Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlogy
-    """.split()
-)
-_SYNONYMS = {"Add": "AddV2", "AddN": "AddV2", "Select": "SelectV2"}
 # On the scalars with which gradients are traced, these change nothing.
 _SHAPE_OPS = frozenset({"BroadcastTo", "Reshape", "Sum"})
 
 
 class _Term(NamedTuple):
-    """One op of a formula. Operands count the arguments first, then the terms before."""
+    """One function of a formula, or with None a constant, which is its parameter.
 
-    op: str
+    Operands count the arguments first, then the terms before.
+    """
+
+    fn: Fn | None
     operands: tuple[int, ...]
-    dtype: str
-    attrs: tuple[tuple[str, Any], ...] = ()
+    dtype: DType
+    parameters: tuple[Any, ...] = ()
 
 
 class Formula(NamedTuple):
-    """An element-wise function, as ops that the plan can fuse and apply to padding."""
+    """An element-wise function, as ops that the compiler can fuse and apply to padding."""
 
     terms: tuple[_Term, ...]
     results: tuple[int, ...]
 
     def apply(self, algebra: Algebra, arguments: Sequence[Value]) -> list[Value]:
         values = list(arguments)
-        for op, operands, dtype, attrs in self.terms:
-            if op == "Const":
-                values.append(algebra.literal(dict(attrs)["value"], dtype))
+        for fn, operands, dtype, parameters in self.terms:
+            inputs = (values[i] for i in operands)
+            if fn is None:
+                values.append(algebra.literal(parameters[0], dtype))
             else:
-                values.append(
-                    algebra.map(op, *(values[i] for i in operands), dtype=dtype, **dict(attrs))
-                )
+                values.append(algebra.map(fn, *inputs, dtype=dtype, parameters=parameters))
         return [values[i] for i in self.results]
 
 
@@ -108,27 +101,25 @@ def _read_formula(traced: Any, scalars: bool) -> Formula | None:
     numbers = {x.op: i for i, x in enumerate(traced.inputs)}
     terms: list[_Term] = []
     for op in ancestors(traced.outputs):
-        kind = _SYNONYMS.get(op.type, op.type)
-        if op in numbers or len(op.outputs) != 1:
+        fn = Fn.ADD if op.type == "AddN" and len(op.inputs) == 2 else FUNCTIONS.get(op.type)
+        if op in numbers or len(op.outputs) != 1 or op.outputs[0].dtype.name not in list(DType):
             continue
-        dtype = op.outputs[0].dtype.name
+        dtype = DType(op.outputs[0].dtype.name)
         value = tf.get_static_value(op.outputs[0]) if op.type in ("Const", "Fill") else None
         sizes = op.inputs[0].op if op.type == "Fill" else None
         if sizes is not None and sizes.type == "Shape" and sizes.inputs[0].op in numbers:
             value = tf.get_static_value(op.inputs[1])  # `tf.ones_like`, on an unknown shape.
-        if kind in ("Identity", "StopGradient") or (scalars and kind in _SHAPE_OPS):
+        if op.type in ("Identity", "StopGradient") or (scalars and op.type in _SHAPE_OPS):
             if op.inputs[0].op in numbers:
                 numbers[op] = numbers[op.inputs[0].op]
             continue
-        if kind in ("OnesLike", "ZerosLike"):
-            terms.append(_Term("Const", (), dtype, (("value", int(kind == "OnesLike")),)))
+        if op.type in ("OnesLike", "ZerosLike"):
+            terms.append(_Term(None, (), dtype, (int(op.type == "OnesLike"),)))
         elif value is not None and getattr(value, "shape", None) == ():
-            terms.append(_Term("Const", (), dtype, (("value", value.item()),)))
-        elif kind in _ELEMENTWISE and all(x.op in numbers for x in op.inputs):
-            if op.type == "AddN" and len(op.inputs) != 2:
-                continue
-            attrs = (("alpha", op.get_attr("alpha")),) if kind.startswith("LeakyRelu") else ()
-            terms.append(_Term(kind, tuple(numbers[x.op] for x in op.inputs), dtype, attrs))
+            terms.append(_Term(None, (), dtype, (value.item(),)))
+        elif fn and all(x.op in numbers for x in op.inputs):
+            slope = (op.get_attr("alpha"),) if fn in (Fn.LEAKY_RELU, Fn.LEAKY_RELU_GRAD) else ()
+            terms.append(_Term(fn, tuple(numbers[x.op] for x in op.inputs), dtype, slope))
         else:
             continue
         numbers[op] = len(traced.inputs) + len(terms) - 1
@@ -161,7 +152,7 @@ def _no_variables(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class SliceFunction:
-    """The kernel of a `call` instruction: a user's function, or its gradient.
+    """The kernel of a `Call` instruction: a user's function, or its gradient.
 
     A gradient takes the function's `arity` arguments, then the gradients of its results.
     """
@@ -174,16 +165,16 @@ class SliceFunction:
 
     def __call__(self, instruction: Instruction, *operands: Tensor) -> list[Tensor]:
         xs, dys = operands[: self.arity], operands[self.arity :]
-        with _no_variables(instruction.origin):
+        with _no_variables(instruction.origin.name):
             found = _gradients(self.function, xs, dys) if dys else self.function(*xs)
         draws = (
             op for op in tf.get_default_graph().get_operations() if "seed2" in op.node_def.attr
         )
         if dys and (draw := next(draws, None)):
             raise UserError(
-                f"The gradient {instruction.origin!r} runs its function again, where {draw.type} "
-                "would draw other numbers. Draw them with mtf.random_uniform or mtf.dropout, "
-                "and pass them in."
+                f"The gradient {instruction.origin.name!r} runs its function again, where "
+                f"{draw.type} would draw other numbers. Draw them with mtf.random_uniform or "
+                "mtf.dropout, and pass them in."
             )
         results = [
             tf.convert_to_tensor(x) for x in (found if isinstance(found, list | tuple) else [found])
@@ -193,8 +184,9 @@ class SliceFunction:
             map(tf.TensorSpec.is_compatible_with, expected, results)
         ):
             raise UserError(
-                f"The function of operation {instruction.origin!r} returned {_describe(results)}, "
-                f"but output_shape and output_dtype call for {_describe(expected)} on each device."
+                f"The function of operation {instruction.origin.name!r} returned "
+                f"{_describe(results)}, but output_shape and output_dtype call for "
+                f"{_describe(expected)} on each device."
             )
         return [tf.ensure_shape(x, want.shape) for x, want in zip(results, expected)]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import exporting, grappler, sessions, tpu
+from meshipu.compat import tpu
+from meshipu.compat.internals import exporting, grappler, sessions
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutWarning
 from meshipu.named.lowering import Lowering

@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat import patching
+from meshipu.compat.internals.variable_scopes import graph_for_many_scopes
 from meshipu.compat.mesh_tensorflow import mtf
-from meshipu.compat.variable_scopes import graph_for_many_scopes
 
 
 class _Master:

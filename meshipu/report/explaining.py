@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,24 +10,23 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from meshipu.cost.clock import Clock, Load
+from meshipu.cost.hardware import Hardware, Hosting, quietest_first
+from meshipu.cost.traffic import bytes_by_axis
 from meshipu.errors import LayoutError, LayoutWarning, UserError
 from meshipu.estimator.model import TRAIN, Model, build_model
-from meshipu.named import pipelines
+from meshipu.ir import ops
+from meshipu.ir.instruction import Instruction
+from meshipu.ir.layout import Layout, Mesh, Pairs
+from meshipu.ir.program import Program, needed
+from meshipu.named.compiled import Compiled
 from meshipu.named.graph import layout_problems
-from meshipu.named.mesh_plan import MeshPlan
+from meshipu.named.placed import BACKEND
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
-from meshipu.plan.footprint import ALLOCATOR_SLACK, Footprint
-from meshipu.plan.hardware import Hardware, Hosting, quietest_first
-from meshipu.plan.layout import Layout, Mesh, Pairs
-from meshipu.plan.passes import Pipelining
-from meshipu.plan.program import Instruction, needed
-from meshipu.plan.rewrites import Rewrites
-from meshipu.plan.schedule import Schedule, steps_for
-from meshipu.plan.staging import Outline
-from meshipu.plan.timing import Clock, Load, Timer, flops
-from meshipu.plan.traffic import traffic
+from meshipu.passes import compile_program
+from meshipu.passes.options import Context, Options
 from meshipu.report.explanation import (
     Choice,
     Explanation,
@@ -42,6 +40,9 @@ from meshipu.report.garbage import no_collection
 from meshipu.report.profiles import Profile, resolve
 
 __all__ = ["explain"]
+
+# The allocator hands out a free block of up to twice the size asked for, rather than split it.
+ALLOCATOR_SLACK = 0.2
 
 _LOOP_NOTE = (
     "The step has an mtf.while_loop. Its body is counted once, however often it runs, and its "
@@ -77,7 +78,7 @@ def explain(
     `micro_batches`, `schedule`, `recompute` and `shard_state` are as for `Lowering`.
     """
     parsed = Layout.parse(mesh_shape, layout)
-    options = Pipelining.parse(micro_batches, schedule, recompute, shard_state)
+    options = Options.parse(micro_batches, schedule, recompute, shard_state)
     return Explainer(model, batch, params, hardware).explain(choice_for(parsed, options))
 
 
@@ -106,60 +107,56 @@ class Explainer:
             if isinstance(params, Mapping) and "batch_size" in params:
                 params = {**params, "batch_size": tf.nest.flatten(features)[0].shape[0]}
             self._built = built = build_model(model, features, labels, TRAIN, params)
-            self._whole = whole = Translation(built.graph, None, TABLE)
-            whole.add(built.graph.operations)
-        self._updates = list(dict.fromkeys(built.updates))
-        self._fetches = [built.loss, *whole.summaries.values()]
-        wanted = [*map(whole.writes.__getitem__, self._updates), *map(whole.value, self._fetches)]
-        self.program = needed(whole.instructions, wanted)
-        self._flops = sum(map(flops, self.program))
-        self.roles = dict.fromkeys(whole.stored, "optimizer")
+            translation = Translation(built.graph, built.graph.operations, None, TABLE)
+        self._updates, self._fetches = built.updates, [built.loss, *translation.summaries.values()]
+        self.whole = whole = translation.finish(self._fetches)
+        results = [
+            whole.program.results[whole.positions[x]] for x in (*built.updates, *self._fetches)
+        ]
+        self._step = whole.program.with_results(results)
+        self.program = needed(self._step.instructions, results)
+        self._flops = sum(x.flops for x in self.program)
+        self.roles = dict.fromkeys(whole.variables, "optimizer")
         self.roles.update((v, "weight" if v.trainable else "statistic") for v in built.variables)
 
     @property
     def operations(self) -> Sequence[Any]:
         return self._built.graph.operations
 
-    @functools.cached_property
-    def outline(self) -> Outline:
-        return pipelines.outline_of(self._built.graph, self.operations)
-
     def explain(self, choice: Choice, strict: bool = False) -> Explanation:
         """Raises LayoutError if the engine would. `strict` is as for `Lowering`."""
-        layout = Layout.parse(choice.mesh_shape, choice.layout)
-        options = Pipelining.parse(*dataclasses.astuple(choice)[2:])
+        context = _context(choice)
+        layout = context.layout
         with no_collection():
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", LayoutWarning)
                 if problems := layout_problems(layout, self.operations, strict, warn=True):
                     raise LayoutError(*problems)
-                plan = MeshPlan(self._whole, lambda: self.outline, layout, options, {})
-            explanation = self._describe(plan, choice, layout, [str(x.message) for x in caught])
-            del plan  # Before the collector wakes up and searches it.
+                compiled = Compiled(self.whole, context, BACKEND)
+            explanation = self._describe(compiled, choice, layout, [str(x.message) for x in caught])
+            del compiled  # Before the collector wakes up and searches it.
         return explanation
 
+    def local_program(self, choice: Choice) -> Program:
+        """What each device runs in a step, before the back end's own passes."""
+        context = _context(choice)
+        if problems := layout_problems(context.layout, self.operations, strict=False, warn=True):
+            raise LayoutError(*problems)
+        with no_collection():
+            return compile_program(self._step, context)
+
     def _describe(
-        self, plan: MeshPlan, choice: Choice, layout: Layout, notes: list[str]
+        self, compiled: Compiled, choice: Choice, layout: Layout, notes: list[str]
     ) -> Explanation:
         mesh = layout.mesh
-        scheduler = _Scheduler(Hosting(self.hardware, mesh).rewrites)
-        schedule = plan.scheduled(scheduler)
-        written = [x for op in self._updates for x in plan.write(op).inputs]
-        wanted = plan.provide([*written, *map(plan.value, self._fetches)], alone=True)
-        steps = [step.instruction for step in steps_for(schedule.provide(wanted))]
-        collectives = traffic(plan.instructions, schedule, wanted, scheduler)
-        for op in self._updates:
-            write = plan.write(op)
-            place = plan.stages[write.attrs["targets"][0][0]]
-            steps.append(dataclasses.replace(write, place=place))
-
-        sent: collections.Counter[str] = collections.Counter()
-        for collective in collectives:
-            sent.update(dict.fromkeys(collective.axes, collective.bytes * collective.times))
-        clock = Clock(self.hardware, quietest_first(layout, sent))
-        timing = Timer(clock, mesh.stages, scheduler).time(steps, collectives)
-        peaks = Footprint(clock, scheduler).peaks(steps, wanted)
-        variables = tuple(self._slice(v, read, mesh) for v, read in plan.reads.items())
+        plan = BACKEND.plan(compiled.local, Hosting(self.hardware, mesh))
+        plan.prepare(compiled.training())
+        request, writes, _ = compiled.request(self._updates, self._fetches, alone=True)
+        collectives = plan.traffic(request)
+        clock = Clock(self.hardware, quietest_first(layout, bytes_by_axis(collectives)))
+        timing, predicted = plan.predict(request, writes, clock)
+        peaks = collections.Counter(predicted)
+        variables = tuple(self._slice(v, read, mesh) for v, read in compiled.reads.items())
         held = [[0, 0] for _ in timing.loads]
         for variable in variables:
             held[variable.stage][variable.role == "optimizer"] += variable.bytes
@@ -201,21 +198,13 @@ class Explainer:
                 f"{sharers} logical devices share one host's cores and memory, so they add no "
                 "speed to that of its cores, and work that they repeat slows them down."
             )
-        if any(instruction.kind == "loop" for instruction in self.program):
+        if any(isinstance(instruction.op, ops.Loop) for instruction in self.program):
             yield _LOOP_NOTE
 
 
-class _Scheduler:
-    """Schedules each list of instructions once, though traffic, time and memory all ask."""
-
-    def __init__(self, rewrites: Rewrites) -> None:
-        self._rewrites = rewrites
-        self._schedules: dict[int, Schedule] = {}
-
-    def __call__(self, program: Sequence[Instruction]) -> Schedule:
-        if id(program) not in self._schedules:
-            self._schedules[id(program)] = Schedule(program, self._rewrites)
-        return self._schedules[id(program)]
+def _context(choice: Choice) -> Context:
+    options = Options.parse(*dataclasses.astuple(choice)[2:])
+    return Context(Layout.parse(choice.mesh_shape, choice.layout), options)
 
 
 def _placeholder(x: Any) -> Any:

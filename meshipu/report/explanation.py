@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from meshipu.plan.layout import Layout
-from meshipu.plan.passes import Pipelining
-from meshipu.plan.program import Dim
-from meshipu.plan.timetable import Span
-from meshipu.plan.traffic import Collective
+from meshipu.cost.traffic import Collective
+from meshipu.ir.layout import Layout
+from meshipu.ir.timetable import Span
+from meshipu.ir.types import Dim
+from meshipu.passes.options import Options
 
 FORMAT = "meshipu-explanation"
 VERSION = 1
@@ -39,7 +39,7 @@ class Choice:
         return flags
 
 
-def choice_for(layout: Layout, options: Pipelining) -> Choice:
+def choice_for(layout: Layout, options: Options) -> Choice:
     return Choice(str(layout.mesh), layout.rules_text, **dataclasses.asdict(options))
 
 

@@ -9,11 +9,13 @@ from dataclasses import replace
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.plan.hardware import Hardware, Link, assumed_hardware
-from meshipu.plan.layout import Mesh
-from meshipu.plan.program import Dim, Instruction, Value
-from meshipu.plan.rewrites import has_lanes, usable_cores
-from meshipu.runtime.collectives import Collectives
+from meshipu.backends.tensorflow.collectives import Collectives
+from meshipu.cores import has_lanes, usable_cores
+from meshipu.cost.hardware import Hardware, Link, assumed_hardware
+from meshipu.ir import ops
+from meshipu.ir.instruction import Instruction
+from meshipu.ir.layout import Mesh
+from meshipu.ir.types import Dim, DType, Value
 from meshipu.runtime.devices import session_config
 from meshipu.runtime.functions import DeviceFunction, Style, Tensor
 
@@ -83,9 +85,10 @@ def _polynomial(x: Tensor) -> Tensor:
 
 def _all_reduce(x: Tensor) -> Tensor:
     """The first device's result, as the second receives it."""
-    value = Value(tuple(Dim("entries", size) for size in x.shape), "float32")
-    instruction = Instruction("all_reduce", (value,), (value,), {"axes": ("x",), "how": "sum"})
-    ((_, total),) = Collectives(Mesh((("x", 2),)), _DEVICES).emit(instruction, [[x, x]])
+    value = Value(tuple(Dim("entries", size) for size in x.shape), DType.FLOAT32)
+    op = ops.AllReduce(("x",), ops.Reduction.SUM)
+    instruction = Instruction(op, (value,), (value.twin(),))
+    ((_, total),) = Collectives(Mesh((("x", 2),)), _DEVICES).emit(instruction, op, [[x, x]])
     with tf.device(_DEVICES[1]):
         return tf.identity(total)
 

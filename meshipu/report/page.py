@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
-from meshipu.plan.layout import STAGE_AXIS, Mesh
-from meshipu.plan.program import Dim, volume
+from meshipu.ir.layout import STAGE_AXIS, Mesh
+from meshipu.ir.types import Dim, volume
 from meshipu.report import pictures, text
 from meshipu.report.explanation import Explanation, Slice
 from meshipu.report.markup import Content, tag

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element
 
-from meshipu.plan.program import Dim
-from meshipu.plan.timetable import Span
+from meshipu.ir.timetable import Span
+from meshipu.ir.types import Dim
 from meshipu.report import text
 from meshipu.report.markup import Content, tag
 

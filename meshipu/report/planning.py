@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from meshipu.cost import candidates
+from meshipu.cost.hardware import Hosting
+from meshipu.cost.search import Agenda
+from meshipu.cost.sketch import Sketch
 from meshipu.errors import LayoutError, UserError, check_count
 from meshipu.estimator.model import Model
+from meshipu.ir.layout import Layout, Mesh, Pairs
+from meshipu.ir.types import BATCH
 from meshipu.named.graph import all_operations
-from meshipu.plan import candidates
-from meshipu.plan.hardware import Hosting
-from meshipu.plan.layout import Layout, Mesh, Pairs
-from meshipu.plan.micro_batches import BATCH, largest_batch
-from meshipu.plan.passes import Pipelining
-from meshipu.plan.search import Agenda
-from meshipu.plan.sketch import Sketch
-from meshipu.plan.state_sharding import LEVELS
+from meshipu.passes.options import SHARDING_LEVELS, Options
+from meshipu.passes.pipeline.micro_batches import largest_batch
 from meshipu.report.explaining import Explainer
 from meshipu.report.explanation import Explanation, Ranking, choice_for
 from meshipu.report.profiles import Profile
@@ -70,16 +70,16 @@ class Fixed:
     recompute: bool | None = None
     shard_state: str | None = None
 
-    def options(self, batch: int) -> list[Pipelining]:
+    def options(self, batch: int) -> list[Options]:
         level = None if self.shard_state == "none" else self.shard_state
-        given = Pipelining.parse(self.micro_batches, self.schedule, self.recompute, level)
+        given = Options.parse(self.micro_batches, self.schedule, self.recompute, level)
         counts = {1, *candidates.divisors(batch), *(2**n for n in range(batch.bit_length()))}
         return [
-            Pipelining(count, given.schedule, recompute, sharded)
+            Options(count, given.schedule, recompute, sharded)
             for count, recompute, sharded in itertools.product(
                 [given.micro_batches] if self.micro_batches else sorted(counts),
                 [False, True] if self.recompute is None else [given.recompute],
-                [level] if self.shard_state else [None, *LEVELS],
+                [level] if self.shard_state else [None, *SHARDING_LEVELS],
             )
         ]
 
@@ -102,7 +102,8 @@ def search(
     hosting = Hosting(hardware, mesh)
     limit = hardware.memory / hosting.sharers if memory is None else _checked(memory)
 
-    sketch = Sketch(program, explainer.outline.gradients, explainer.roles)
+    roles, variables = explainer.roles, explainer.whole.variables
+    sketch = Sketch(program, {variables[v] for v in roles if roles[v] == "optimizer"})
     layouts = list(_layouts(explainer, sketch, mesh.size if is_count else mesh))
     if not layouts:
         raise LayoutError(
@@ -112,7 +113,7 @@ def search(
     batch = largest_batch(program)
     options = (fixed or Fixed()).options(batch)
     costs = [sketch.costs(layout, hardware) for layout in layouts]
-    agenda = Agenda(costs, options, batch or 1, limit, _pieces(explainer), hosting.hides_waiting)
+    agenda = Agenda(costs, options, batch or 1, limit, _sections(explainer), hosting.hides_waiting)
 
     fitting: dict[int, Explanation] = {}  # The best for each layout, by its position.
     nearest, refusal, explained = None, None, 0
@@ -171,11 +172,11 @@ def _layouts(explainer: Explainer, sketch: Sketch, devices: int | Mesh) -> Itera
         {name: lengths[name] for name in names[: candidates.MOST_DIMENSIONS]},
         [[dim.name for dim in shape] for shape in shapes],
         devices,
-        most_stages=_pieces(explainer),
+        most_stages=_sections(explainer),
     )
 
 
-def _pieces(explainer: Explainer) -> int:
+def _sections(explainer: Explainer) -> int:
     """At most this many stages can have work."""
-    marks = explainer.outline.marks
+    marks = explainer.whole.program.boundaries
     return len(marks) + 1 if marks else sum(role == "weight" for role in explainer.roles.values())

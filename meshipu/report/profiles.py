@@ -8,9 +8,9 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from meshipu.cost.hardware import Hardware, Link, assumed_hardware
 from meshipu.data import read_text
 from meshipu.errors import UserError, suggest
-from meshipu.plan.hardware import Hardware, Link, assumed_hardware
 
 Profile = Hardware | str | os.PathLike[str] | None
 

@@ -5,9 +5,9 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from meshipu.plan import timetable
-from meshipu.plan.layout import Mesh
-from meshipu.plan.program import Dim, volume
+from meshipu.ir import timetable
+from meshipu.ir.layout import Mesh
+from meshipu.ir.types import Dim, volume
 from meshipu.report.explanation import Choice, Explanation, Ranking
 from meshipu.report.markup import printable
 

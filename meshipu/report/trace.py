@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.engine.labels import Label, Labels
+from meshipu.backends.tensorflow.labels import Label, Labels
 from meshipu.estimator.run import Run
-from meshipu.plan.program import COLLECTIVES
+from meshipu.ir import ops
 from meshipu.runtime import servers
 from meshipu.runtime.devices import describe
 
@@ -63,11 +63,11 @@ def _of_device(stats: Any, labels: Labels) -> Iterator[Event]:
             continue
         span = node.all_start_micros, node.all_start_micros + node.all_end_rel_micros
         # The pipeline's own ops run in every round, whether the slot has work or not.
-        if label and label.kind != "pipeline" and (slot := _SLOT.search(node.node_name)):
+        if label and label.kind is not ops.Pipeline and (slot := _SLOT.search(node.node_name)):
             slots[slot.groups()].setdefault(node.node_name, []).append(span)
         # The kernels inside a call are listed too. Those of a collective have no label, so its
         # call stands for them.
-        if match[1] != _CALL or (label and label.kind in COLLECTIVES):
+        if match[1] != _CALL or (label and issubclass(label.kind, ops.Collective)):
             kernels.append(_kernel(device, node.node_name, match[1], label, span))
     meetings = [x for x in kernels if x.details["kernel"] == _CALL]
     for x in kernels:
@@ -82,12 +82,12 @@ def _kernel(
 ) -> Event:
     if label is None:  # Input, summaries and writes to variables.
         return Event(device, "compute", name, *span, {"kernel": kernel})
-    details = {"kernel": kernel, "instruction": label.kind}
+    details = {"kernel": kernel, "instruction": label.kind.name}
     if label.members:
         details |= {"kernel": "compiled block", "operations": ", ".join(label.members)}
-    if label.kind in COLLECTIVES:
-        return Event(device, "collective", f"{label.kind} {label.operation}", *span, details)
-    return Event(device, "compute", label.operation or label.kind, *span, details)
+    if issubclass(label.kind, ops.Collective):
+        return Event(device, "collective", f"{label.kind.name} {label.operation}", *span, details)
+    return Event(device, "compute", label.operation or label.kind.name, *span, details)
 
 
 def _passes(

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import control_flow, graphs
+from meshipu.compat.internals import control_flow, graphs
 from meshipu.runtime.functions import Tensor
 
 _PLUMBING = frozenset({"Enter", "Exit", "Identity", "LoopCond", "Merge", "NextIteration", "Switch"})

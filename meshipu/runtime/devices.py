@@ -10,9 +10,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.cluster.addresses import TfConfig
 from meshipu.compat.process import honour_thread_counts
+from meshipu.cores import has_lanes, usable_cores
 from meshipu.errors import LayoutError, UserError
-from meshipu.plan.layout import STAGE_AXIS, Mesh, Pairs
-from meshipu.plan.rewrites import has_lanes, usable_cores
+from meshipu.ir.layout import STAGE_AXIS, Mesh, Pairs
 from meshipu.runtime import servers
 
 _LOG = logging.getLogger("meshipu")

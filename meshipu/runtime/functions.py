@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
-from meshipu.plan.program import Value
+from meshipu.compat.internals import graphs
+from meshipu.ir.types import DType, Value
 
 Tensor = Any
 # One tensor for each device of the mesh.
@@ -23,7 +23,7 @@ HANDLE = tf.TensorSpec([], tf.resource)
 
 def spec(value: Value) -> Any:
     """The type of one device's slice of `value`."""
-    dtype = "bool" if value.dtype == "token" else value.dtype
+    dtype = DType.BOOL if value.dtype == DType.TOKEN else value.dtype
     return tf.TensorSpec(value.shape if value.static else None, dtype)
 
 

@@ -1,11 +1,11 @@
 """Looks at, and repeats, the ordinary TensorFlow ops that feed a program."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
+from meshipu.compat.internals import graphs
 from meshipu.errors import UserError
 from meshipu.runtime.functions import Tensor
 
@@ -29,7 +29,7 @@ def ancestors(roots: Iterable[Any]) -> list[Any]:
     return ordered
 
 
-def needs_of(tensor: Tensor) -> frozenset[Hashable]:
+def needs_of(tensor: Tensor) -> frozenset[str]:
     """Names what computing `tensor` must be fed, may use up, or may fail to find."""
     if not tf.is_symbolic_tensor(tensor):
         return frozenset()

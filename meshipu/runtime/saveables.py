@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.variables import SaveableObject, SaveSpec
-from meshipu.plan.program import Dims
+from meshipu.compat.internals.variables import SaveableObject, SaveSpec
+from meshipu.ir.types import Dims
 from meshipu.runtime import slicing
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.slicing import Part

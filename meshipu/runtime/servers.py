@@ -20,12 +20,12 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.cluster import health, processes
 from meshipu.cluster.addresses import Address, Cluster
-from meshipu.compat.kernels import has_onednn
-from meshipu.compat.servers import pin_python_ops, redirect_sessions, watch_runs
-from meshipu.compat.sessions import CPU_DEVICES
-from meshipu.compat.variables import named_handle
+from meshipu.compat.internals.kernels import has_onednn
+from meshipu.compat.internals.servers import pin_python_ops, redirect_sessions, watch_runs
+from meshipu.compat.internals.sessions import CPU_DEVICES
+from meshipu.compat.internals.variables import named_handle
+from meshipu.cost.room import Room, of_machine, of_process
 from meshipu.errors import UserError
-from meshipu.plan.room import Room, of_machine, of_process
 
 # The controller's devices keep the names that they have in a process of their own.
 _CONTROLLER_JOB = "localhost"

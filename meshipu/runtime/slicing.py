@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.plan.layout import Mesh
-from meshipu.plan.program import Dims, Piece
+from meshipu.ir.layout import Mesh
+from meshipu.ir.ops import Copy
+from meshipu.ir.types import Dims
 from meshipu.runtime.functions import Tensor
 
 # Which part of each dimension a slice holds.
@@ -69,18 +70,18 @@ def run_of(x: Tensor, shape: Sequence[int], position: int, start: int, length: i
 
 
 def splice(
-    runs: Sequence[tuple[Piece, Tensor]], shape: Sequence[int], position: int, dtype: str
+    runs: Sequence[tuple[Copy, Tensor]], shape: Sequence[int], position: int, dtype: str
 ) -> Tensor:
-    """Puts each run where its piece says, with zeros in the gaps."""
+    """Puts each run where its copy says, with zeros in the gaps."""
 
     def gap(length: int) -> list[Tensor]:
         sizes = [*shape[:position], length, *shape[position + 1 :]]
         return [tf.zeros(sizes, dtype)] if length else []
 
     tensors, filled = [], 0
-    for piece, run in runs:
-        tensors += [*gap(piece.target - filled), run]
-        filled = piece.target + piece.length
+    for copy, run in runs:
+        tensors += [*gap(copy.target - filled), run]
+        filled = copy.target + copy.length
     tensors += gap(shape[position] - filled)
     if not tensors:
         return tf.zeros(shape, dtype)

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.variables import assign_all, new_handles
-from meshipu.plan.layout import Mesh
-from meshipu.plan.program import Dims
+from meshipu.compat.internals.variables import assign_all, new_handles
+from meshipu.ir.layout import Mesh
+from meshipu.ir.types import Dims
 from meshipu.runtime import slicing
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.slicing import Part

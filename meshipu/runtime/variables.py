@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
-from meshipu.compat.variables import VariableProtocol, new_handles
+from meshipu.compat.internals import graphs
+from meshipu.compat.internals.variables import VariableProtocol, new_handles
 from meshipu.errors import LayoutError, UserError
-from meshipu.plan.layout import Mesh
-from meshipu.plan.program import Dim
+from meshipu.ir.layout import Mesh
+from meshipu.ir.types import Dim
 from meshipu.runtime import initializers, random, slicing
 from meshipu.runtime.devices import is_remote
 from meshipu.runtime.functions import Tensor

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from meshipu import checkpoint
-from meshipu.plan.hardware import assumed_hardware
+from meshipu.cost.hardware import assumed_hardware
 from tests.planning.support import PROFILE
 
 TOY = ["--model=toy", "--params=hidden=3000", "--batch_size=4", f"--hardware={PROFILE}"]

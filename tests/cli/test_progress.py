@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from meshipu.cli.console import ProgressBar
-from meshipu.cli.metrics_log import MetricsLog
+from meshipu.cli.work.metrics_log import MetricsLog
 
 
 @pytest.mark.parametrize(

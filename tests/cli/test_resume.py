@@ -13,9 +13,9 @@ import pytest
 
 from meshipu.checkpoint import Record
 from meshipu.checkpoint.store import Store
-from meshipu.cli import jobs
 from meshipu.cli.main import main
-from meshipu.cli.settings import Settings
+from meshipu.cli.work import jobs
+from meshipu.cli.work.settings import Settings
 from tests.checkpoint.test_store import writer
 from tests.cli.runs import MESHIPU, SMALL_GPT, losses, weights
 

@@ -12,9 +12,9 @@ import pytest
 import tensorflow as tf
 
 import meshipu
+from meshipu.cost import room
 from meshipu.data.order import shuffled
 from meshipu.models import gpt
-from meshipu.plan import room
 from meshipu.runtime import servers
 from tests.cli.runs import MESHIPU, SMALL_GPT
 

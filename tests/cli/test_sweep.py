@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshipu.cli import sweeping
+from meshipu.cli.work import sweeping
 from meshipu.report.sweep import Trial
 from tests.cli.runs import MESHIPU
 from tests.planning.support import PROFILE

@@ -14,8 +14,8 @@ from meshipu.cli.main import main
 from meshipu.cluster import health
 from meshipu.cluster.addresses import Address, TfConfig
 from meshipu.cluster.processes import share_cores
+from meshipu.ir.layout import Mesh
 from meshipu.models import toy
-from meshipu.plan.layout import Mesh
 from meshipu.runtime import servers
 from meshipu.runtime.devices import spread
 from tests.cluster.running import tf_config
@@ -30,7 +30,9 @@ EVALUATOR = ("evaluator", 0)
 def nothing_starts(monkeypatch):
     monkeypatch.delenv("TF_CONFIG", raising=False)
     monkeypatch.setattr(os, "execv", lambda *_: pytest.fail("A launch began."))
-    monkeypatch.setattr("meshipu.cli.worker.require_free", lambda _: pytest.fail("A port opened."))
+    monkeypatch.setattr(
+        "meshipu.cli.commands.worker.require_free", lambda _: pytest.fail("A port opened.")
+    )
 
 
 @pytest.mark.parametrize(

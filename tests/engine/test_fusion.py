@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
-from meshipu.plan import fusion
+from meshipu.passes import fusible
 
 ROWS, COLUMNS = mtf.Dimension("rows", 64), mtf.Dimension("columns", 48)
 X = np.random.default_rng(0).normal(size=(64, 48)).astype(np.float32) * 3
@@ -26,7 +26,7 @@ FUNCTIONS = [
 
 
 def evaluate(build, large, monkeypatch):
-    monkeypatch.setattr(fusion, "LARGE", large)
+    monkeypatch.setattr(fusible, "LARGE", large)
     with tf.Graph().as_default():
         mesh = mtf.Mesh(mtf.Graph(), "mesh")
         results = build(mtf.import_tf_tensor(mesh, X, [ROWS, COLUMNS]) * 0.5 + 0.0)

@@ -7,8 +7,8 @@ import tensorflow.compat.v2 as tf2
 
 import meshipu
 from meshipu import mtf
-from meshipu.compat.kernels import has_onednn
-from meshipu.plan import fusion
+from meshipu.compat.internals.kernels import has_onednn
+from meshipu.passes import fusible
 from tests.engine.network import BATCH, HIDDEN, session
 
 X = np.random.default_rng(1).normal(size=(12, 18)).astype(np.float32)
@@ -210,7 +210,7 @@ def test_only_training_graphs_name_onednn_kernels(mesh, trains):
 
 
 def test_an_assignment_that_is_depended_on_twice_applies_once(mesh, monkeypatch):
-    monkeypatch.setattr(fusion, "LARGE", 1)
+    monkeypatch.setattr(fusible, "LARGE", 1)
     w, fed = variable(mesh), tf.placeholder(tf.float32, [])
     step = imported(mesh) * 2 + 1
     add = mtf.assign_add(w, step)

@@ -10,8 +10,8 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
-from meshipu.plan import rewrites
-from meshipu.plan.rewrites import Rewrites
+from meshipu.backends.tensorflow.passes.rewrites import Rewrites
+from meshipu.cores import has_lanes
 from tests.engine.network import traced
 from tests.engine.rewriting import rewriting
 from tests.named.running import Model, dim, lower, normal, started
@@ -55,7 +55,7 @@ def plain_attention(arrays):
 
 
 @pytest.mark.parametrize(
-    "batch, count, piece, fuse, layout",
+    "batch, count, tile, fuse, layout",
     [
         (2, 1, 560, True, ""),
         (1, 1, 140, False, ""),
@@ -63,8 +63,8 @@ def plain_attention(arrays):
         (4, 1, 140, False, "heads:all"),
     ],
 )
-def test_attention_runs_in_pieces_forward_and_backward(batch, count, piece, fuse, layout):
-    with Model() as model, rewriting(count, piece, fuse):
+def test_attention_runs_in_tiles_forward_and_backward(batch, count, tile, fuse, layout):
+    with Model() as model, rewriting(count, tile, fuse):
         arrays, weights, results = attention(model, batch)
         lowering, config = lower(model.mesh, "all:2" if layout else "all:1", layout)
         exported = lowering.export_to_tf_tensor(results)
@@ -73,7 +73,7 @@ def test_attention_runs_in_pieces_forward_and_backward(batch, count, piece, fuse
             found, made = session.run([*exported, late]), shapes_made(session, exported)
     for ours, expected in zip(found, plain_attention(arrays), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-4)
-    assert largest(made) == max(piece, arrays[1].size)
+    assert largest(made) == max(tile, arrays[1].size)
 
 
 def test_the_backward_pass_repeats_the_dropout_of_the_forward_pass():
@@ -85,9 +85,9 @@ def test_the_backward_pass_repeats_the_dropout_of_the_forward_pass():
             exported = lowering.export_to_tf_tensor(results)
             with started(config) as session:
                 found.append((session.run(exported), largest(shapes_made(session, exported))))
-    (whole, before), (pieces, after) = found
+    (whole, before), (tiles, after) = found
     assert (before, after) == (2 * 3 * 20 * 28, 2 * 3 * 28 * 2)
-    for x, y in zip(whole, pieces):
+    for x, y in zip(whole, tiles):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4)
 
 
@@ -164,7 +164,7 @@ def test_a_mistyped_switch_is_refused(monkeypatch):
 )
 def test_lanes_fill_a_few_cores(devices, at_once, cores, lanes):
     assert Rewrites.for_cpus(devices, at_once, cores).lanes == lanes
-    assert rewrites.has_lanes(cores) == (cores < 16)
+    assert has_lanes(cores) == (cores < 16)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,14 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from meshipu import mtf
-from meshipu.plan.builder import Builder
-from meshipu.plan.program import Dim
-from meshipu.plan.rewrites import Rewrites
-from meshipu.plan.schedule import Schedule, steps_for
+from meshipu.backends.tensorflow.passes.rewrites import Rewrites
+from meshipu.backends.tensorflow.schedule import Schedule
+from meshipu.ir import ops
+from meshipu.ir.builder import Builder
+from meshipu.ir.elementwise import Fn
+from meshipu.ir.layout import Layout
+from meshipu.ir.program import Program
+from meshipu.ir.types import Dim, DType, Symbol
 from tests.engine.rewriting import rewriting
 from tests.named.running import Model, dim, lower, normal, started
 
@@ -33,17 +37,20 @@ def test_the_gradient_of_a_maximum_finds_every_winner(count, fuse, late):
 
 def test_a_row_total_may_visit_another_place_and_come_back():
     builder, rows, columns = Builder(), Dim("rows", 20), Dim("columns", 30)
-    a, b = (builder.source("input", (x, Dim("key", 2)), "float32") for x in (rows, columns))
-    scores = builder.emit("contract", [a, b], (rows, columns))
-    total = builder.emit("reduce", [scores], (rows,), how="sum")
-    builder.here = 1
-    factor = builder.map("Reciprocal", total)
-    builder.here = 0
-    result = builder.emit("reduce", [builder.map("Mul", scores, factor)], (rows,), how="max")
-    with rewriting(piece=10):
-        ports = Schedule(builder.instructions, Rewrites(pieces=True)).provide([result])
-    stages = [x.instruction for x in steps_for(ports) if x.instruction.kind == "stage"]
-    assert [stage.place for stage in stages] == [0, 1, 0]
+    a, b = (
+        builder.source(ops.Input(Symbol(x.name, number)), (x, Dim("key", 2)), DType.FLOAT32)
+        for number, x in enumerate([rows, columns])
+    )
+    scores = builder.emit(ops.Contract(), [a, b], (rows, columns))
+    total = builder.emit(ops.Reduce(ops.Reduction.SUM), [scores], (rows,))
+    factor = builder.map(Fn.RECIPROCAL, total)
+    scaled = builder.map(Fn.MUL, scores, factor)
+    result = builder.emit(ops.Reduce(ops.Reduction.MAX), [scaled], (rows,))
+    placed = tuple(x.moved(1, 0) if x.output is factor else x for x in builder.instructions)
+    program = Program(placed, (result,), mesh=Layout.parse("stage:2", "").mesh)
+    with rewriting(tile=10):
+        steps = Schedule(program, Rewrites(tiles=True)).steps(program)
+    assert [x.place for x in steps if isinstance(x.op, ops.Function)] == [0, 1, 0]
 
 
 def test_writes_to_one_table_keep_their_order_and_spare_a_reader():

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
-from meshipu.plan import fusion
+from meshipu.passes import fusible
 from tests.engine.network import IMAGES, WEIGHTS, network, reference, session, traced
 
 TWO_BY_TWO = ("replica:2,ipu:2", "batch:replica,hidden:ipu")
@@ -32,7 +32,7 @@ def assert_weights(actual, expected):
 )
 def test_losses_equal_plain_tensorflow(layout, options, compiled, monkeypatch):
     if compiled:
-        monkeypatch.setattr(fusion, "LARGE", 1)
+        monkeypatch.setattr(fusible, "LARGE", 1)
     losses, weights = reference(4)
     with network(*layout, **options) as net:
         train, (loss,) = net.lowering.train_step(net.updates, [net.loss])
@@ -85,7 +85,7 @@ def test_the_program_does_not_grow_with_the_mesh():
         with network(f"replica:{replicas}", "batch:replica") as net:
             net.lowering.train_step(net.updates)
             functions = tf.get_default_graph().as_graph_def().library.function
-        return sum(len(f.node_def) for f in functions if "_stage_" in f.signature.name)
+        return sum(len(f.node_def) for f in functions if "_function_" in f.signature.name)
 
     assert traced_ops(6) == traced_ops(2) > 0
 
@@ -94,7 +94,7 @@ def test_the_program_does_not_grow_with_the_mesh():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_any_subset_may_be_fetched(transport, compiled, monkeypatch):
     if compiled:
-        monkeypatch.setattr(fusion, "LARGE", 1)
+        monkeypatch.setattr(fusible, "LARGE", 1)
     (expected_loss,), _ = reference(1)
     hidden = np.tanh(IMAGES[0] @ WEIGHTS[0])
     with network(*TWO_BY_TWO, transport=transport) as net, session(net.config) as opened:

@@ -8,9 +8,9 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import meshipu
+from meshipu.ir.timetable import SCHEDULES
 from meshipu.models import gpt
-from meshipu.plan import passes
-from meshipu.plan.timetable import SCHEDULES
+from meshipu.passes.pipeline import forming
 
 STEPS, BATCH = 20, 8
 MESH = ("stage:2,replica:2,ipu:2", "batch:replica,heads:ipu,d_ff:ipu")
@@ -54,7 +54,7 @@ def train(trainee, small, last_step):
 @pytest.fixture
 def pipelines():
     """Each pipeline's schedule, stages and micro-batches. The numbers alone cannot show them."""
-    with mock.patch.object(passes, "pipeline", wraps=passes.pipeline) as build:
+    with mock.patch.object(forming, "pipeline", wraps=forming.pipeline) as build:
         yield lambda: {
             (timetable.name, len(timetable.places), count.literal)
             for timetable, count, *_ in (call.args for call in build.call_args_list)

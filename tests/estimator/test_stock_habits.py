@@ -8,7 +8,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import meshipu
-from meshipu.compat.seeds import Seeds
+from meshipu.compat.internals.seeds import Seeds
 from meshipu.estimator.tpu import LogicalTPUEstimator
 from tests.estimator.plain import fed, numbers, steps_saved
 

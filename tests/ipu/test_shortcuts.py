@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from meshipu.ipu._core import shortcuts
+from meshipu.ipu._translation import shortcuts
 
 
 def filter_gradient(padding, stride):

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import checkpoint, mtf
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers
-from meshipu.compat.savers import slice_keys
+from meshipu.compat.internals.savers import slice_keys
 from meshipu.runtime import saveables
 from tests.named.running import Model, lower, normal, started
 

@@ -8,8 +8,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu import mtf
 from meshipu.cli.main import main
-from meshipu.plan import recomputation, state_sharding
-from meshipu.plan.layout import Layout
+from meshipu.ir.layout import Layout
+from meshipu.passes.memory import rematerialization
+from meshipu.passes.partition import state
 from tests.cli.runs import SMALL_GPT, losses
 from tests.library import models
 from tests.named.operation_kinds import KINDS
@@ -32,8 +33,8 @@ class Saving(Pipelined):
             return [i for i in range(len(forward) - 1) if self.chance(0.2)]
 
         with (
-            mock.patch.object(state_sharding, "_BATCHES", names),
-            mock.patch.object(recomputation, "choose_cuts", cuts),
+            mock.patch.object(state, "_BATCHES", names),
+            mock.patch.object(rematerialization, "choose_cuts", cuts),
         ):
             return self.run_pipelined()
 
@@ -112,10 +113,10 @@ def test_the_flags_keep_the_curve_and_stay_with_the_run(tmp_path):
     train("plain", 8)
     flags = "--mesh_shape=r:2", "--layout=batch:r", "--shard_state=weights", "--recompute"
     train("saving", 4, *flags)
-    spy = mock.patch("meshipu.named.memory.ShardedState", wraps=state_sharding.ShardedState)
+    spy = mock.patch("meshipu.passes.partition.shard_state", wraps=state.shard_state)
     with spy as sharded:
         train("saving", 6)
-        assert sharded.call_args.args[2] == "weights"
+        assert sharded.call_args.kwargs == {"weights": True}
         sharded.reset_mock()
         train("saving", 8, "--shard_state=none")
         sharded.assert_not_called()

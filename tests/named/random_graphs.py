@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu import mtf
-from meshipu.plan import fusion
+from meshipu.passes import fusible
 from tests.named.running import Model, lower, started
 
 NAMES = "abcdefghijkl"
@@ -256,8 +256,8 @@ class Case:
     def run(self, values, one_device=False):
         """Returns what `values` hold, and what the assigned variables hold after the updates."""
         # The engine compiles element-wise chains only for large tensors, unless told otherwise.
-        threshold = 1 if self.fused and not one_device else fusion.LARGE
-        with self.model, mock.patch.object(fusion, "LARGE", threshold):
+        threshold = 1 if self.fused and not one_device else fusible.LARGE
+        with self.model, mock.patch.object(fusible, "LARGE", threshold):
             placement = () if one_device else (self.mesh_shape, self.layout)
             lowering, config = lower(self.mesh, *placement, **self.options)
             exported = [lowering.export_to_tf_tensor(v.tensor) for v in values]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from meshipu.cli import jobs
 from meshipu.cli.options import JobOptions
+from meshipu.cli.work import jobs
 from meshipu.estimator.model import TRAIN, build_model
 from tests.named.running import lower, started
 

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
-from meshipu.plan import passes
+from meshipu.passes.pipeline import forming
 from tests.named import staged
 from tests.named.running import Model, lower, normal, started
 from tests.named.staged import Tied, executed
@@ -107,7 +107,7 @@ def test_a_weight_that_is_used_many_times_has_one_running_total():
 
     with Model() as m:
         expected = m.train(model(m), 2)[1]["w"]
-    with Model() as m, mock.patch.object(passes, "pipeline", wraps=passes.pipeline) as built:
+    with Model() as m, mock.patch.object(forming, "pipeline", wraps=forming.pipeline) as built:
         found = m.train(model(m), 2, [], "x:2", "batch:x", micro_batches=2)[1]["w"]
     np.testing.assert_allclose(found, expected, atol=1e-6)
     assert [x.after.size for x in built.call_args.args[4]] == [25]

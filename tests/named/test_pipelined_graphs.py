@@ -4,9 +4,8 @@ from unittest import mock
 
 import pytest
 
-from meshipu.named import pipelines
-from meshipu.plan import micro_batches
-from meshipu.plan.timetable import SCHEDULES
+from meshipu.ir.timetable import SCHEDULES
+from meshipu.passes.pipeline import micro_batches, stages, totals
 from tests.named import compound_kinds  # noqa: F401  (Registers its kinds.)
 from tests.named.operation_kinds import KINDS
 from tests.named.random_graphs import Case, error_of
@@ -44,11 +43,11 @@ class Pipelined(Case):
         with (
             mock.patch.object(micro_batches, "BATCH", self.batch),
             mock.patch.object(
-                micro_batches.MicroBatches, "_has_weights", lambda *_: self.chance(0.7)
+                micro_batches._MicroBatches, "_has_weights", lambda *_: self.chance(0.7)
             ),
-            mock.patch.object(pipelines, "largest_batch", return_value=8),
-            mock.patch.object(pipelines, "check_stages"),
-            mock.patch.object(pipelines, "check_passes"),
+            mock.patch.object(micro_batches, "largest_batch", return_value=8),
+            mock.patch.object(stages, "_check_work"),
+            mock.patch.object(totals, "_check_sweeps"),
         ):
             return self.run(self.results)
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import meshipu
 from meshipu import LayoutError, LayoutWarning, UserError, mtf
-from meshipu.plan import timetable
+from meshipu.ir import timetable
 from tests.named import staged
 from tests.named.running import Model, dim, lower, normal, started
 from tests.named.staged import WEIGHTS, Tied, executed, pipelines_among, plain_sgd

@@ -45,8 +45,8 @@ def test_values_and_gradients_match_the_oracle(seed):
 @pytest.mark.parametrize(
     "seed", [*range(len(KINDS)), *(pytest.param(s, marks=pytest.mark.full) for s in FULL[:400])]
 )
-def test_so_do_those_in_lanes_and_pieces(seed):
-    with rewriting(count=2 + seed % 2, piece=8, fuse=seed % 8 == 0, seed=seed):
+def test_so_do_those_in_lanes_and_tiles(seed):
+    with rewriting(count=2 + seed % 2, tile=8, fuse=seed % 8 == 0, seed=seed):
         test_values_and_gradients_match_the_oracle(seed)
 
 

@@ -7,10 +7,12 @@ import math
 import pytest
 import tensorflow.compat.v1 as tf
 
-from meshipu.cli import explain, jobs, options, recipes
-from meshipu.plan.layout import Layout
+from meshipu.backends.tensorflow.collectives import Collectives
+from meshipu.cli import options
+from meshipu.cli.commands import explain
+from meshipu.cli.work import jobs, recipes
+from meshipu.ir.layout import Layout
 from meshipu.report.explanation import Choice
-from meshipu.runtime.collectives import Collectives
 from meshipu.runtime.variables import SlicedVariable
 
 SIZES = {
@@ -125,14 +127,14 @@ def issued(monkeypatch):
     """Counts each collective as it runs, with the size of the arrays that one device offers."""
     counts, emit = collections.Counter(), Collectives.emit
 
-    def counting(self, instruction, inputs):
+    def counting(self, instruction, op, inputs):
         def count(*arrays):
             size = sum(x.nbytes for x in arrays)
-            counts[instruction.kind, instruction.attrs["axes"], instruction.place, size] += 1
+            counts[op.name, op.axes, instruction.place, size] += 1
             return True
 
         with tf.control_dependencies([tf.py_func(count, [x[0] for x in inputs], tf.bool)]):
-            return emit(self, instruction, [[tf.identity(y) for y in x] for x in inputs])
+            return emit(self, instruction, op, [[tf.identity(y) for y in x] for x in inputs])
 
     monkeypatch.setattr(Collectives, "emit", counting)
     return counts
@@ -198,7 +200,7 @@ def test_sends_are_what_crosses_between_the_stages_devices(model, choice, tmp_pa
 @pytest.mark.full
 def test_peak_memory_is_near_the_allocators(tmp_path):
     """In a process of its own, whose allocator counts every tensor."""
-    from meshipu.cli.sweeping import run_sweep
+    from meshipu.cli.work.sweeping import run_sweep
 
     job = jobs.create(options.JobOptions("gpt"))
     layouts, predict = [Choice("a:2", "batch:a")], explain.explainer(job).explain

@@ -11,10 +11,9 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import LayoutError, UserError, mtf
-from meshipu.compat.variable_scopes import graph_for_many_scopes
-from meshipu.plan.footprint import ALLOCATOR_SLACK
+from meshipu.compat.internals.variable_scopes import graph_for_many_scopes
 from meshipu.report import text
-from meshipu.report.explaining import Explainer
+from meshipu.report.explaining import ALLOCATOR_SLACK, Explainer
 from meshipu.report.explanation import Choice
 from tests.planning.support import CLUSTER, chain, rows
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from meshipu.cli.main import main
-from meshipu.plan import timetable
-from meshipu.plan.program import Dim
-from meshipu.plan.traffic import Collective
+from meshipu.cost.traffic import Collective
+from meshipu.ir import timetable
+from meshipu.ir.types import Dim
 from meshipu.report import page, pictures
 from meshipu.report.explanation import Choice, Explanation, Pipeline, Slice, Stage, StepTime
 

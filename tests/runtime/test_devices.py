@@ -2,7 +2,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import meshipu
-from meshipu.plan.layout import Mesh
+from meshipu.ir.layout import Mesh
 from meshipu.runtime import devices
 
 MESH = Mesh.parse("a:2,b:2")

@@ -13,7 +13,9 @@ import typing
 from pathlib import Path
 
 import meshipu
-from meshipu.cli import flag_files, main, recipes, run
+from meshipu.cli import flag_files, main
+from meshipu.cli.commands import run
+from meshipu.cli.work import recipes
 from meshipu.estimator import corrections
 
 PROMISED = Path(__file__).with_name("promised.txt")
@@ -22,8 +24,8 @@ ROOT = Path(__file__).parents[2]
 # Classes that the manual knows only as what a call returns.
 RESULTS = {
     "predictor": "meshipu.estimator.predictor:Predictor",
-    "check_layouts": "meshipu.named.check_report:CheckReport",
-    "collectives": "meshipu.plan.traffic:Collective",
+    "check_layouts": "meshipu.named.checking.report:CheckReport",
+    "collectives": "meshipu.cost.traffic:Collective",
     "explain": "meshipu.report.explanation:Explanation",
     "plan_layouts": "meshipu.report.explanation:Ranking",
 }

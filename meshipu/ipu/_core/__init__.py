@@ -1,1 +1,1 @@
-"""Turns traced IPU programs into programs of the engine. Nothing here is public."""
+"""Traces IPU programs, and binds them to devices. Nothing here is public."""

@@ -9,16 +9,17 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs, sessions
-from meshipu.engine.executor import Executor, Run
+from meshipu.backends import Devices
+from meshipu.backends.tensorflow import TensorFlowBackend
+from meshipu.compat.internals import graphs, sessions
 from meshipu.errors import UserError
 from meshipu.ipu._core import system, template
 from meshipu.ipu._core.markers import mark
 from meshipu.ipu._core.placement import Placement, detach_from_shards, place_loose_ops
 from meshipu.ipu._core.program import Program
 from meshipu.ipu._core.replicas import Variables
-from meshipu.ipu._core.translation import Translation
-from meshipu.plan.layout import Mesh
+from meshipu.ipu._translation.translation import Translation
+from meshipu.ir.layout import Mesh
 from meshipu.runtime import control_flow
 from meshipu.runtime.devices import assign_devices
 from meshipu.runtime.functions import Tensor
@@ -120,11 +121,10 @@ class _Binding:
 
     def _place(self, program: Program, placement: Placement) -> None:
         translation = Translation(program, placement, self._variables)
-        executor = Executor(placement.mesh, placement.devices, "auto", seed=0, trains=False)
+        local, devices = translation.local, Devices(placement.devices)
+        executable = TensorFlowBackend().load(local, devices, translation.symbols)
         with tf.name_scope(f"{program.start.name}/"):
-            schedule = executor.schedule(translation.instructions)
-            run = Run(executor, schedule, {}, lambda tensor: tensor, translation.given())
-            *results, done = run.slices(translation.results)
+            *results, done = executable.start(given=translation.given()).slices(local)
             end = control_flow.token(done)
         for output, tensor in zip(program.outputs, [*(slices[0] for slices in results), end]):
             graphs.replace_input(output.op, 0, tensor)

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import control_flow, graphs
+from meshipu.compat.internals import control_flow, graphs
 from meshipu.errors import UserError
 from meshipu.runtime.functions import Slices, Tensor
 
@@ -41,9 +41,9 @@ class Given:
 
 @dataclass(frozen=True)
 class Collective:
-    """An "all_reduce" or "all_gather" over each run of `group_size` replicas (None: all)."""
+    """Sums, or else `gathers`, over each run of `group_size` replicas (None: all)."""
 
-    kind: str
+    gathers: bool
     group_size: int | None
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import control_flow, graphs
+from meshipu.compat.internals import control_flow, graphs
 from meshipu.ipu._core import system, tags
 from meshipu.ipu._core.markers import walk
-from meshipu.plan.layout import Mesh
+from meshipu.ir.layout import Mesh
 
 AXIS = "replica"
 

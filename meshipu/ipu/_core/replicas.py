@@ -11,9 +11,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
-from meshipu.compat.control_flow import inner_graphs
-from meshipu.compat.variables import new_handles, read_all
+from meshipu.compat.internals import graphs
+from meshipu.compat.internals.control_flow import inner_graphs
+from meshipu.compat.internals.variables import new_handles, read_all
 from meshipu.errors import UserError
 from meshipu.ipu._core import system
 from meshipu.ipu._core.placement import Placement, shard_of

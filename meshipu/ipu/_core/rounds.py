@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
+from meshipu.compat.internals import graphs
 from meshipu.compat.keras import is_keras_input
 from meshipu.errors import UserError
 from meshipu.ipu._core import arguments, randomness, tracing

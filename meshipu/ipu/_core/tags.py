@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from meshipu.compat import tags
+from meshipu.compat.internals import tags
 from meshipu.ipu._core.system import ordinal_of
 
 ATTRIBUTE = "_XlaSharding"

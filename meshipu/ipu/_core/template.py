@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import graphs
+from meshipu.compat.internals import graphs
 from meshipu.errors import UserError
 from meshipu.ipu._core.markers import Feed, Initializer, meaning_of, walk
 from meshipu.ipu._core.program import FUNCTIONAL, READS, Program, needed_ops, sources

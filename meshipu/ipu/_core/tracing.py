@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat import control_flow, graphs
+from meshipu.compat.internals import control_flow, graphs
 from meshipu.errors import UserError
 from meshipu.ipu._core import binding, template
 from meshipu.ipu._core.markers import (

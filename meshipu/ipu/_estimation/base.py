@@ -11,7 +11,7 @@ from typing import Any, Self
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.files import PathLike
-from meshipu.compat.graphs import set_device
+from meshipu.compat.internals.graphs import set_device
 from meshipu.errors import UserError, check_count
 from meshipu.estimator import features as feature_records
 from meshipu.estimator.arguments import parameters_of

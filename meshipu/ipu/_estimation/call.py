@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.control_flow import inner_graphs
+from meshipu.compat.internals.control_flow import inner_graphs
 from meshipu.errors import UserError
 from meshipu.ipu._core import markers, tags
 from meshipu.ipu._estimation.supply import Supply

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.variables import named_handle
+from meshipu.compat.internals.variables import named_handle
 from meshipu.errors import UserError
 from meshipu.estimator.position import announce_skip, rest_of_pass
 from meshipu.estimator.run import Run

@@ -18,7 +18,7 @@ def all_gather(x: Any, replication_factor: int, name: str | None = None) -> Any:
 
     def gather(x: Tensor) -> Tensor:
         spec = tf.TensorSpec(tf.TensorShape([replication_factor]).concatenate(x.shape), x.dtype)
-        return mark(Collective("all_gather", replication_factor), [x[None]], [spec]).outputs[0]
+        return mark(Collective(True, replication_factor), [x[None]], [spec]).outputs[0]
 
     def own_share(gradient: Tensor) -> Tensor:
         position = tracing.given("replica", tf.int32) % replication_factor

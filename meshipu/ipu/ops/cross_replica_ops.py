@@ -46,7 +46,7 @@ def _reduce(x: Any, group_size: int | None, name: str, mean: bool) -> Tensor:
 
     def on_each_replica(x: Tensor) -> Tensor:
         wide = tf.cast(x, tf.float32) if x.dtype in (tf.float16, tf.bfloat16) else x
-        total = mark(Collective("all_reduce", group_size), [wide], [wide], "sum").outputs[0]
+        total = mark(Collective(False, group_size), [wide], [wide], "sum").outputs[0]
         if mean:
             size = tf.cast(group_size or tracing.given("replicas", tf.int32), total.dtype)
             total = tf.truncatediv(total, size) if x.dtype.is_integer else total / size

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.variables import initial_accumulator
+from meshipu.compat.internals.variables import initial_accumulator
 from meshipu.errors import UserError
 from meshipu.ipu.sparse import _earlier, _products, _stored, sparse
 from meshipu.ipu.sparse._layer import FcLayer

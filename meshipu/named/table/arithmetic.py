@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshipu.errors import UserError
+from meshipu.ir import ops
+from meshipu.ir.elementwise import Fn
+from meshipu.ir.types import Dims, Value, among, union, without
 from meshipu.named.corrections.indices import range_of
 from meshipu.named.slicewise import SliceFunction
-from meshipu.named.translation import Translation, dim_of, dims_of
-from meshipu.plan.algebra import accumulator
-from meshipu.plan.program import Dims, Value, among, union, without
+from meshipu.named.translation import Translation, dim_of, dims_of, dtype_of
 
 
 def einsum(t: Translation, op: Any) -> Value:
@@ -19,7 +20,9 @@ def einsum(t: Translation, op: Any) -> Value:
 def reduce(t: Translation, op: Any) -> Value:
     (x,), dims = op.inputs, dims_of(op.outputs[0])
     _require_subset(op, dims, dims_of(x))
-    return t.reduce(t.value(x), without(dims_of(x), dims), op._reduction_fn_string.lower())
+    return t.reduce(
+        t.value(x), without(dims_of(x), dims), ops.Reduction(op._reduction_fn_string.lower())
+    )
 
 
 def _require_subset(op: Any, dims: Dims, available: Dims) -> None:
@@ -31,11 +34,11 @@ def _require_subset(op: Any, dims: Dims, available: Dims) -> None:
 
 
 def scalar_add(t: Translation, op: Any) -> Value:
-    return t.map("AddV2", *t.operands(op), _scalar(t, op))
+    return t.map(Fn.ADD, *t.operands(op), _scalar(t, op))
 
 
 def scalar_multiply(t: Translation, op: Any) -> Value:
-    return t.map("Mul", *t.operands(op), _scalar(t, op))
+    return t.map(Fn.MUL, *t.operands(op), _scalar(t, op))
 
 
 def _scalar(t: Translation, op: Any) -> Value:
@@ -88,21 +91,17 @@ def _same_shapes(op: Any) -> bool:
 
 
 def _call(t: Translation, op: Any, forward: Any, inputs: Sequence[Value]) -> Sequence[Value]:
-    return t.effect(
-        "call",
-        inputs,
-        [Value(dims_of(x), x.dtype.name) for x in op.outputs],
-        function=SliceFunction(forward._tf_fn, len(forward.inputs)),
-        splittable=frozenset(forward.splittable_dims),
-        gradient=op is not forward,
-    )
+    function = SliceFunction(forward._tf_fn, len(forward.inputs))
+    symbol = t.symbols.add(forward.name, function, key=function)
+    call = ops.Call(symbol, frozenset(forward.splittable_dims), is_gradient=op is not forward)
+    return t.effect(call, inputs, [Value(dims_of(x), dtype_of(x.dtype)) for x in op.outputs])
 
 
 def one_hot(t: Translation, op: Any) -> Value:
     on, off = (t.outer(x, op.outputs[0].dtype) for x in (op._on_value, op._off_value))
     (indices,) = t.operands(op)
     if allowed := range_of(op):
-        indices = t.emit("check", [indices], indices.dims, allowed=allowed)
+        indices = t.emit(ops.CheckRange(*allowed), [indices], indices.dims)
     return t.one_hot(indices, dim_of(op._output_dim), on, off)
 
 
@@ -113,6 +112,6 @@ def top_k(t: Translation, op: Any) -> Sequence[Value]:
 def cumsum(t: Translation, op: Any) -> Value:
     (x,), dim = t.operands(op), dim_of(op.dim)
     dims = among(dims_of(op.outputs[0]), (*x.dims, dim))
-    wide = t.arrange(t.cast(x, accumulator(x.dtype)), dims)
-    sums = t.emit("cumsum", [wide], dims, dim=dim, exclusive=op.exclusive, reverse=op.reverse)
+    wide = t.arrange(t.cast(x, x.dtype.accumulator), dims)
+    sums = t.emit(ops.Cumsum(dims.index(dim), op.exclusive, op.reverse), [wide], dims)
     return t.cast(sums, x.dtype)

@@ -1,30 +1,37 @@
 """Assignments, loops, and other operations that are more than their result."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutError, UserError
+from meshipu.ir import ops
+from meshipu.ir.builder import close
+from meshipu.ir.elementwise import Fn
+from meshipu.ir.instruction import Instruction
+from meshipu.ir.types import DType, Symbol, Value, new_token, without
 from meshipu.named.graph import all_operations
-from meshipu.named.translation import Translation, dims_of
-from meshipu.plan.algebra import accumulator
-from meshipu.plan.builder import close
-from meshipu.plan.program import Instruction, Value, without
+from meshipu.named.translation import Translation, dims_of, dtype_of
 from meshipu.runtime.functions import Slices
 
-_MODES = {mtf.assign_slice: "set", mtf.assign_add_slice: "add", mtf.assign_sub_slice: "sub"}
+_MODES = {
+    mtf.assign_slice: ops.Mode.SET,
+    mtf.assign_add_slice: ops.Mode.ADD,
+    mtf.assign_sub_slice: ops.Mode.SUB,
+}
 
 
 def assign(t: Translation, op: Any) -> Sequence[Value]:
     """Inside a loop an assignment takes effect through `mtf.depend`."""
     if not t.counters:
         modes = [
-            _MODES.get(op.assign_fn) or functools.partial(op.assign_fn, v) for v in op.variables
+            _MODES.get(op.assign_fn) or t.symbols.add(op.name, functools.partial(op.assign_fn, v))
+            for v in op.variables
         ]
-        t.writes[op] = _write(t, op.variables, modes, _assigned(t, op))
+        t.writes[op] = _write(t, op, op.variables, modes, _assigned(t, op))
     return []
 
 
@@ -40,14 +47,15 @@ def _assigned(t: Translation, op: Any) -> list[Value]:
                     f"which is {variable.shape}."
                 )
             value = t.regroup(value, dims_of(x), dims)
-        values.append(t.arrange(t.cast(value, variable.slice_dtype.name), dims))
+        values.append(t.arrange(t.cast(value, dtype_of(variable.slice_dtype)), dims))
     return values
 
 
 def _write(
-    t: Translation, variables: Sequence[Any], modes: Sequence[Any], inputs: Sequence[Value]
+    t: Translation, op: Any, variables: Sequence[Any], modes: Sequence[Any], inputs: Sequence[Value]
 ) -> Value:
-    return t.effect("write", inputs, [Value((), "token")], targets=tuple(zip(variables, modes)))[0]
+    targets = tuple(ops.Target(t.variables[v], mode) for v, mode in zip(variables, modes))
+    return t.effect(ops.Write(t.symbols.add(op.name, op), targets), inputs, [new_token()])[0]
 
 
 def depend(t: Translation, op: Any) -> Sequence[Value]:
@@ -60,7 +68,7 @@ def depend(t: Translation, op: Any) -> Sequence[Value]:
         else:
             awaited += [t.value(x) for x in getattr(dependency, "outputs", [dependency])]
     (x,) = t.operands(op)
-    return t.effect("after", [x, *awaited], [Value(x.dims, x.dtype)])
+    return t.effect(ops.After(), [x, *awaited], [Value(x.dims, x.dtype)])
 
 
 def _follow(t: Translation, assignment: Any) -> None:
@@ -71,8 +79,8 @@ def _follow(t: Translation, assignment: Any) -> None:
     if mode is None and t.counters:
         raise UserError(f"Assignment {assignment.name!r} is in a loop, so it takes no assign_fn.")
     for variable, value in zip(assignment.variables, _assigned(t, assignment)):
-        if mode in ("add", "sub"):
-            value = t.map("AddV2" if mode == "add" else "Sub", t.current[variable], value)
+        if mode in (ops.Mode.ADD, ops.Mode.SUB):
+            value = t.map(Fn.ADD if mode == ops.Mode.ADD else Fn.SUB, t.current[variable], value)
         if mode is not None:
             t.current[variable] = t.arrange(value, dims_of(variable))
 
@@ -87,7 +95,11 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
     ]
     variables = list(dict.fromkeys(v for a in assignments for v in a.variables))
     carried = len(op.inputs)
-    initial = [t.literal(0, "int64"), *map(t.full, op.inputs), *(t.current[v] for v in variables)]
+    initial = [
+        t.literal(0, DType.INT64),
+        *map(t.full, op.inputs),
+        *(t.current[v] for v in variables),
+    ]
 
     def block(inputs: Sequence[Any], operations: Sequence[Any], results: Any) -> Any:
         parameters = [Value(x.dims, x.dtype) for x in initial]
@@ -96,18 +108,17 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
         t.counters.append(parameters[0])
         with t.inside_loop(parameters) as scope:
             t.add(operations)
-            t.origin = op.name
+            t.origin = t.origin_of(op)
             first, *others = results()
             prints = [
                 t.value(x.outputs[0]) for x in operations if isinstance(x, mtf.PrintOperation)
             ]
             if prints:  # Nothing outside can ask for them, so they run even if they are unused.
-                (first,) = t.effect("after", [first, *prints], [first.twin()])
+                (first,) = t.effect(ops.After(), [first, *prints], [first.twin()])
             closed = close(scope, parameters, [first, *others])
         t.counters.pop()
-        for inner in operations:
-            for x in inner.outputs:
-                del t.values[x]
+        for x in (*inputs, *(x for inner in operations for x in inner.outputs)):
+            t.values.pop(x, None)
         return closed
 
     def next_values() -> list[Value]:
@@ -118,15 +129,15 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
                     f"but continues it as {after.dtype.name}."
                 )
         results = [t.full(x) for x in op._body_outputs]
-        terms = [t.cast(x, accumulator(x.dtype)) for x in results[carried:]]
+        terms = [t.cast(x, x.dtype.accumulator) for x in results[carried:]]
         terms += [x for inner in summaries for x in t.tallies[inner]]
-        count = t.map("AddV2", t.counters[-1], 1)
+        count = t.map(Fn.ADD, t.counters[-1], 1)
         return [count, *results[:carried], *(t.current[v] for v in variables), *terms]
 
     condition = block(op._cond_inputs, op._cond_ops, lambda: [t.value(op._cond_output)])
     body = block(op._body_inputs, op._body_ops, next_values)
     options = {name: x for name, x in op._tf_kwargs.items() if name != "back_prop"}
-    _, *outputs = t.loop(initial, condition, body, options=tuple(options.items()))
+    _, *outputs = t.loop(initial, condition, body, _options(t, op, options))
     finals, totals = (
         outputs[carried : carried + len(variables)],
         outputs[carried + len(variables) :],
@@ -137,16 +148,16 @@ def while_loop(t: Translation, op: Any) -> Sequence[Value]:
         if not t.counters:
             (x,) = inner.outputs
             t.summaries[inner.name] = mean = mtf.Tensor(inner, x.shape, tf.as_dtype(total.dtype))
-            t.values[mean] = t.map("RealDiv", total, times)
+            t.values[mean] = t.map(Fn.DIVIDE, total, times)
     results = [
         *outputs[:carried],
-        *(t.cast(x, y.dtype.name) for x, y in zip(totals, op.outputs[carried:])),
+        *(t.cast(x, dtype_of(y.dtype)) for x, y in zip(totals, op.outputs[carried:])),
     ]
     t.current.update(zip(variables, finals))
     if not variables or t.counters:
         return results
-    token = _write(t, variables, ["set"] * len(variables), finals)
-    return [t.effect("after", [x, token], [Value(x.dims, x.dtype)])[0] for x in results]
+    token = _write(t, op, variables, [ops.Mode.SET] * len(variables), finals)
+    return [t.effect(ops.After(), [x, token], [Value(x.dims, x.dtype)])[0] for x in results]
 
 
 def _refuse_lost_effects(loop: Any, awaited: Sequence[Any]) -> None:
@@ -169,7 +180,7 @@ def summary(t: Translation, op: Any) -> Value:
     """Inside a loop it gives the mean over the iterations."""
     (x,) = t.operands(op)
     if t.counters:
-        dtype = "float64" if x.dtype == "float64" else "float32"
+        dtype = DType.FLOAT64 if x.dtype == DType.FLOAT64 else DType.FLOAT32
         t.tallies[op] = t.cast(x, dtype), t.literal(1, dtype)
     else:
         t.summaries[op.name] = op.outputs[0]
@@ -177,9 +188,13 @@ def summary(t: Translation, op: Any) -> Value:
 
 
 def print_values(t: Translation, op: Any) -> Sequence[Value]:
-    (x,), options = t.operands(op), tuple(op._kwargs.items())
+    (x,), printing = t.operands(op), ops.Print(op._message, _options(t, op, op._kwargs))
     inputs = [x, *map(t.full, op._data)]
-    return t.effect("print", inputs, [Value(x.dims, x.dtype)], message=op._message, options=options)
+    return t.effect(printing, inputs, [Value(x.dims, x.dtype)])
+
+
+def _options(t: Translation, op: Any, options: Mapping[str, Any]) -> Symbol | None:
+    return t.symbols.add(op.name, options) if options else None
 
 
 def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
@@ -201,5 +216,5 @@ def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
         op.lower(lowering)
         return [lowering.tensors[x].to_laid_out_tensor().tensor_list for x in op.outputs]
 
-    outputs = [Value(dims_of(x), x.dtype.name) for x in op.outputs]
-    return t.effect("foreign", [t.full(x) for x in op.inputs], outputs, function=lower)
+    outputs = [Value(dims_of(x), dtype_of(x.dtype)) for x in op.outputs]
+    return t.effect(ops.Foreign(t.symbols.add(op.name, lower)), [*map(t.full, op.inputs)], outputs)

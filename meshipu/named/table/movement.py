@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshipu.errors import UserError
+from meshipu.ir.ops import Copy
+from meshipu.ir.types import Dim, Value, without
 from meshipu.named.translation import Translation, dim_of, dims_of
-from meshipu.plan.program import Dim, Piece, Value, without
 
 
 def unchanged(t: Translation, op: Any) -> Value:
@@ -69,9 +70,9 @@ def stack(t: Translation, op: Any) -> Value:
 def _join(t: Translation, op: Any, operands: Sequence[Value], along: Sequence[Dim]) -> Value:
     dims = dims_of(op.outputs[0])
     starts = itertools.accumulate((dim.size for dim in along), initial=0)
-    pieces = [Piece(i, 0, dim.size, start) for i, (dim, start) in enumerate(zip(along, starts))]
+    copies = [Copy(i, 0, dim.size, start) for i, (dim, start) in enumerate(zip(along, starts))]
     target = next(dim for dim in dims if dim.name == along[0].name)
-    return t.window(operands, (*along, target), dims, pieces)
+    return t.window(operands, (*along, target), dims, copies)
 
 
 def shift(t: Translation, op: Any) -> Value:
@@ -79,5 +80,5 @@ def shift(t: Translation, op: Any) -> Value:
     if not op._wrap:
         return t.resize(x, dim, dim.size, -op._offset)
     offset = op._offset % dim.size
-    pieces = [Piece(0, dim.size - offset, offset, 0), Piece(0, 0, dim.size - offset, offset)]
-    return t.window([x], (dim, dim), dims_of(op.outputs[0]), pieces)
+    copies = [Copy(0, dim.size - offset, offset, 0), Copy(0, 0, dim.size - offset, offset)]
+    return t.window([x], (dim, dim), dims_of(op.outputs[0]), copies)

@@ -6,14 +6,16 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.named.translation import Translation, dims_of
-from meshipu.plan.program import Value
+from meshipu.ir import ops
+from meshipu.ir.elementwise import Fn
+from meshipu.ir.types import DType, Value
+from meshipu.named.translation import Translation, dims_of, dtype_of
 
 # The distribution of each function, and the names of its two parameters.
 _DISTRIBUTIONS = {
-    tf.random.uniform: ("uniform", "minval", "maxval"),
-    tf.random.normal: ("normal", "mean", "stddev"),
-    tf.random.truncated_normal: ("truncated_normal", "mean", "stddev"),
+    tf.random.uniform: (Fn.RANDOM_UNIFORM, "minval", "maxval"),
+    tf.random.normal: (Fn.RANDOM_NORMAL, "mean", "stddev"),
+    tf.random.truncated_normal: (Fn.RANDOM_TRUNCATED_NORMAL, "mean", "stddev"),
 }
 
 
@@ -30,13 +32,13 @@ def import_tensor(t: Translation, op: Any) -> Value:
 
 def index_range(t: Translation, op: Any) -> Value:
     (x,) = op.outputs
-    return t.cast(t.iota(dims_of(x)[0]), x.dtype.name)
+    return t.cast(t.iota(dims_of(x)[0]), dtype_of(x.dtype))
 
 
 def variable(t: Translation, op: Any) -> Value:
-    stored = t.source("read", dims_of(op), op.slice_dtype.name, variable=op)
-    t.stored[op] = t.current[op] = stored
-    return t.cast(stored, op.activation_dtype.name)
+    t.variables[op] = symbol = t.symbols.add(op.name, op)
+    t.current[op] = stored = t.source(ops.Read((symbol,)), dims_of(op), dtype_of(op.slice_dtype))
+    return t.cast(stored, dtype_of(op.activation_dtype))
 
 
 def stacked_variable(t: Translation, op: Any) -> Value:
@@ -47,7 +49,7 @@ def stacked_variable(t: Translation, op: Any) -> Value:
 
 
 def read_variable(t: Translation, op: Any) -> Value:
-    return t.cast(t.current[op._var], op._var.activation_dtype.name)
+    return t.cast(t.current[op._var], dtype_of(op._var.activation_dtype))
 
 
 def random(t: Translation, op: Any) -> Value:
@@ -57,25 +59,27 @@ def random(t: Translation, op: Any) -> Value:
             "layout. Derive them from mtf.random_uniform or mtf.random_normal."
         )
     (x,), (distribution, first, second) = op.outputs, _DISTRIBUTIONS[op._tf_fn]
-    options, dims, dtype = op._kwargs, dims_of(x), x.dtype.name
+    options, dims, dtype = op._kwargs, dims_of(x), dtype_of(x.dtype)
     if unknown := set(options) - {first, second, "dtype", "name", "seed"}:
         raise UserError(f"Operation {op.name!r} takes {first} and {second}, not {min(unknown)}.")
     if x.dtype.is_integer:
-        if distribution != "uniform" or options.get("maxval") is None:
+        if distribution != Fn.RANDOM_UNIFORM or options.get("maxval") is None:
             raise UserError(
                 f"Operation {op.name!r} draws integers: use random_uniform with maxval."
             )
-        distribution, dtype = "integer", "int64"
+        distribution, dtype = Fn.RANDOM_INTEGER, DType.INT64
     low = t.outer(options.get(first, 0), tf.as_dtype(dtype))
     scale = t.outer(1 if options.get(second) is None else options[second], tf.as_dtype(dtype))
     if first == "minval":
         known = low.literal is not None and scale.literal is not None
-        scale = t.literal(scale.literal - low.literal, dtype) if known else t.map("Sub", scale, low)
-    if distribution == "integer" and scale.literal is not None and scale.literal < 1:
+        scale = (
+            t.literal(scale.literal - low.literal, dtype) if known else t.map(Fn.SUB, scale, low)
+        )
+    if dtype.is_integer and scale.literal is not None and scale.literal < 1:
         raise UserError(f"Operation {op.name!r} needs a maxval above its minval.")
 
     inputs = [t.random_key(op, options.get("seed")), *(t.iota(dim) for dim in dims)]
     sizes = tuple(dim.size for dim in dims)
-    drawn = t.emit("map", inputs, dims, dtype, op="Random", distribution=distribution, sizes=sizes)
-    scaled = t.map("FloorMod" if distribution == "integer" else "Mul", drawn, scale)
-    return t.cast(scaled if low.literal == 0 else t.map("AddV2", scaled, low), x.dtype.name)
+    drawn = t.emit(ops.Map(distribution, sizes), inputs, dims, dtype)
+    scaled = t.map(Fn.FLOOR_MOD if dtype.is_integer else Fn.MUL, drawn, scale)
+    return t.cast(scaled if low.literal == 0 else t.map(Fn.ADD, scaled, low), dtype_of(x.dtype))

@@ -3,31 +3,31 @@
 from typing import Any
 
 from meshipu.errors import UserError
-from meshipu.named.translation import Translation, dims_of
-from meshipu.plan.algebra import accumulator
-from meshipu.plan.program import Dim, Dims, Value, volume
-from meshipu.plan.rules.convolution import ROLES
+from meshipu.ir import ops
+from meshipu.ir.elementwise import Fn
+from meshipu.ir.types import Dim, Dims, Value, volume
+from meshipu.named.translation import Translation, dims_of, dtype_of
 
 
 def convolution(t: Translation, op: Any) -> Value:
-    return _convolve(t, op, "conv", *op.inputs)
+    return _convolve(t, op, ops.Role.RESPONSE, *op.inputs)
 
 
 def transposed_convolution(t: Translation, op: Any) -> Value:
-    return _convolve(t, op, "conv_input", *op.inputs)
+    return _convolve(t, op, ops.Role.IMAGE, *op.inputs)
 
 
 def input_gradient(t: Translation, op: Any) -> Value:
-    return _convolve(t, op, "conv" if op._is_transpose else "conv_input", *op.inputs)
+    return _convolve(t, op, ops.Role.RESPONSE if op._is_transpose else ops.Role.IMAGE, *op.inputs)
 
 
 def filter_gradient(t: Translation, op: Any) -> Value:
-    return _convolve(t, op, "conv_filter", *(op.inputs[::-1] if op._is_transpose else op.inputs))
+    return _convolve(t, op, ops.Role.FILTER, *(op.inputs[::-1] if op._is_transpose else op.inputs))
 
 
-def _convolve(t: Translation, op: Any, kind: str, *inputs: Any) -> Value:
+def _convolve(t: Translation, op: Any, role: ops.Role, *inputs: Any) -> Value:
     (result,) = op.outputs
-    image, kernel, _ = (dims_of((*inputs, result)[i]) for i in ROLES[kind])
+    image, kernel, _ = map(dims_of, role.sorted((*inputs, result)))
     taps = kernel[:-2]
     strides = tuple(op._strides[1:-1]) if op._strides else (1,) * len(taps)
     if op._padding not in ("SAME", "VALID") or len(strides) != len(taps):
@@ -41,8 +41,8 @@ def _convolve(t: Translation, op: Any, kind: str, *inputs: Any) -> Value:
         * (op._padding == "SAME")
         for dim, stride, tap in zip(image[-1 - len(taps) :], strides, taps)
     )
-    operands, dtype = [t.full(x) for x in inputs], result.dtype.name
-    wide = t.emit(kind, operands, dims_of(result), accumulator(dtype), strides=strides, leads=leads)
+    operands, dtype = [t.full(x) for x in inputs], dtype_of(result.dtype)
+    wide = t.emit(ops.Convolve(role, strides, leads), operands, dims_of(result), dtype.accumulator)
     return t.cast(wide, dtype)
 
 
@@ -64,14 +64,14 @@ def _windows(t: Translation, op: Any, coarse: Dims) -> tuple[Value, Dims, Dims]:
 
 
 def _share(t: Translation, x: Value, inner: Dims) -> Value:
-    return t.map("RealDiv", x, volume(inner))
+    return t.map(Fn.DIVIDE, x, volume(inner))
 
 
 def pool(t: Translation, op: Any) -> Value:
     x, _, inner = _windows(t, op, dims_of(op.outputs[0]))
     if op._pool_fn_string.startswith("MAX"):
-        return t.reduce(x, inner, "max")
-    total = t.reduce(t.cast(x, accumulator(x.dtype)), inner, "sum")
+        return t.reduce(x, inner, ops.Reduction.MAX)
+    total = t.reduce(t.cast(x, x.dtype.accumulator), inner, ops.Reduction.SUM)
     return t.cast(_share(t, total, inner), x.dtype)
 
 
@@ -79,7 +79,7 @@ def pool_gradient(t: Translation, op: Any) -> Value:
     x, cropped, inner = _windows(t, op, dims_of(op.inputs[1]))
     _, y, dy = t.operands(op)
     if op._pool_fn_string.startswith("MAX"):
-        dx = t.select(t.map("Equal", x, y), dy, 0)
+        dx = t.select(t.map(Fn.EQUAL, x, y), dy, 0)
     else:
         dx = _share(t, dy, inner)
     dx = t.reshape(t.arrange(dx, x.dims), cropped)

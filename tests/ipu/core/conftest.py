@@ -1,10 +1,10 @@
 import pytest
 
-from meshipu.engine import executor
+from meshipu.backends.tensorflow import emitter
 
 
 @pytest.fixture(autouse=True, params=["copied", pytest.param("called", marks=pytest.mark.full)])
-def stage_style(request, monkeypatch):
-    """Short stages are copied into the graph. Long ones, which tests cannot afford, are called."""
+def function_style(request, monkeypatch):
+    """Short functions are copied into the graph. Long ones, too slow for tests, are called."""
     if request.param == "called":
-        monkeypatch.setattr(executor, "_FEW_OPS", 0)
+        monkeypatch.setattr(emitter, "_FEW_OPS", 0)

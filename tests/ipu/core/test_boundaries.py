@@ -5,7 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from meshipu import UserError, ipu
-from meshipu.compat import control_flow
+from meshipu.compat.internals import control_flow
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.pipelining_ops import OptimizerFunctionOutput, pipeline
 from tests.ipu.running import compiled, configure, infeed_of, started

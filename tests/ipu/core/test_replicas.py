@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from meshipu import UserError, ipu
-from meshipu.compat import control_flow
+from meshipu.compat.internals import control_flow
 from meshipu.ipu.cross_replica_ops import cross_replica_mean, cross_replica_sum
 from meshipu.ipu.replication_ops import replication_index
 from tests.ipu.running import compiled, configure, devices_of, infeed_of, started, traced
@@ -165,7 +165,7 @@ def test_a_program_may_be_added_after_the_session_has_run():
 
 
 def test_each_replica_multiplies_on_its_own_device_and_gradients_travel_together(monkeypatch):
-    monkeypatch.setattr("meshipu.engine.executor._FEW_OPS", 0)
+    monkeypatch.setattr("meshipu.backends.tensorflow.emitter._FEW_OPS", 0)
 
     def step(x):
         loss = tf.reduce_sum(tf.layers.dense(tf.layers.dense(x, 3), 2))

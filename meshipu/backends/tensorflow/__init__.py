@@ -1,0 +1,39 @@
+"""The back end that adds a local program's ops to a TensorFlow graph, for every device.
+
+`passes` and `cost` need no TensorFlow.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from meshipu.backends import Devices, Executable, Plan
+from meshipu.backends.tensorflow.passes.rewrites import Rewrites
+from meshipu.backends.tensorflow.passes.row_writes import write_rows
+from meshipu.backends.tensorflow.plan import StepPlan
+from meshipu.cost.hardware import Hosting
+from meshipu.ir.program import Program
+from meshipu.ir.types import Symbol
+from meshipu.passes.options import Context
+from meshipu.passes.running import run
+
+
+class TensorFlowBackend:
+    """A `Backend`."""
+
+    def optimize(self, program: Program, context: Context) -> Program:
+        return run([write_rows], program, context)
+
+    def plan(self, program: Program, hosting: Hosting | None = None) -> Plan:
+        return StepPlan(program, Rewrites.for_hosting(hosting) if hosting else Rewrites())
+
+    def load(
+        self,
+        program: Program,
+        devices: Devices,
+        symbols: Mapping[Symbol, Any],
+        seed: int = 0,
+        trains: bool = False,
+    ) -> Executable:
+        from meshipu.backends.tensorflow.executor import Executor  # It loads TensorFlow.
+
+        return Executor(program, devices, symbols, seed, trains)

@@ -1,0 +1,1 @@
+"""What the steps of a schedule cost on TensorFlow's executor."""

@@ -1,0 +1,56 @@
+"""Updates only the rows of a table that a step has looked up, where the others stay as they are."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from meshipu.cores import rewrites_enabled
+from meshipu.ir import ops
+from meshipu.ir.elementwise import Fn
+from meshipu.ir.instruction import Instruction
+from meshipu.ir.program import Program, makers_of
+from meshipu.ir.types import DType, Value
+from meshipu.passes.options import Context
+
+# Going through a smaller table takes less time than compiling the write would.
+LARGE_TABLE = 2**18
+
+
+def write_rows(program: Program, context: Context) -> Program:
+    """Writes by rows each target to which a multiple of a scatter is added.
+
+    That is what gradient descent does to an embedding, unless replicas have to sum its gradient.
+    """
+    if not (context.is_plain and rewrites_enabled()):
+        return program
+    makers = makers_of(program.instructions)
+    instructions: list[Instruction] = []
+    for instruction in program.instructions:
+        if isinstance(op := instruction.op, ops.Write):
+            targets, inputs = [], list[Value]()
+            for target, x in zip(op.targets, instruction.inputs, strict=True):
+                adds = target.mode in (ops.Mode.ADD, ops.Mode.SUB)
+                found = _scattered(x, makers, instructions) if adds else None
+                targets.append(target._replace(by_rows=bool(found)))
+                inputs += found or [x]
+            op = replace(op, targets=tuple(targets))
+            instruction = instruction.beside(op, inputs, instruction.outputs)
+        instructions.append(instruction)
+    return program.with_instructions(instructions)
+
+
+def _scattered(
+    x: Value, makers: Mapping[Value, Instruction], added: list[Instruction]
+) -> tuple[Value, Value] | None:
+    """The rows and the indices whose scatter is `x`. What scales the rows goes into `added`."""
+    maker = makers.get(x)
+    if maker is None or x.size < LARGE_TABLE or x.dtype not in (DType.FLOAT32, DType.FLOAT64):
+        return None
+    if maker.op == ops.Scatter(batch=0):
+        rows, indices = maker.inputs
+        return (rows, indices) if rows.size < x.size else None
+    if maker.op == ops.Map(Fn.MUL):
+        factor, table = sorted(maker.inputs, key=lambda operand: operand.size)
+        if not factor.dims and table.dims == x.dims and (found := _scattered(table, makers, added)):
+            added.append(maker.beside(maker.op, [found[0], factor], [found[0].twin()]))
+            return added[-1].output, found[1]
+    return None

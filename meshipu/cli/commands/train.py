@@ -1,0 +1,252 @@
+"""Trains a model up to --train_steps, then prints its held-out loss and metrics as JSON.
+
+If the model directory has a checkpoint, training resumes from it exactly, and flags that are left
+out keep the values that the run had.
+"""
+
+import dataclasses
+import numbers
+import re
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+import meshipu
+from meshipu.cli import console, options
+from meshipu.cli.commands import plan
+from meshipu.cli.commands.eval import evaluate
+from meshipu.cli.console import log
+from meshipu.cli.work import jobs, profile, recipes, sizes
+from meshipu.cli.work.metrics_log import MetricsLog
+from meshipu.cli.work.settings import Settings, model_name
+from meshipu.compat.process import load_tensorflow
+from meshipu.errors import LayoutError, UserError
+from meshipu.ir.layout import Layout
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_job(values)
+    options.define_training(values)
+    values["layout"].help += " 'auto' searches as `meshipu plan` does."
+    plan.define_search(values, "For --layout=auto. ")
+
+
+def run(values: flags.FlagValues) -> int:
+    wrong_rules: list[str] = []
+    request = plan.auto_request(values)
+    wanted = options.job(values, wrong_rules, auto=request is not None)
+    folder = options.path(values, "model_dir") or _default_folder(wanted.model)
+    options.check_model_dir(folder)
+    warm_start = _warm_start(values)
+    job, settings, step, is_new = _plan(values, wanted, folder)
+    if wrong_rules:
+        if not recipes.is_named(job.function):
+            raise UserError(f"Model {job.name} has no named dimensions, so drop --layout.")
+        raise LayoutError(*wrong_rules, *_misfits(job))
+    job.check_training()
+    if request:
+        job = plan.with_best_layout(job, request)
+        settings = job.settings(settings.train_steps)
+    train, held_out = job.splits
+    if step is not None and warm_start:
+        log.info("The run has its own checkpoint, so --warm_start_from no longer applies.")
+    estimator = job.estimator(
+        folder,
+        strict=True,
+        settings=settings.to_json(),
+        warm_start_from=warm_start,
+        run_options={
+            "save_checkpoints_steps": values.save_every,
+            **_retention(values),
+            "log_step_count_steps": None,  # The progress bar says it.
+            # Each host call ends on a multiple of this, which metrics.jsonl relies on.
+            "save_summary_steps": values.log_every,
+        },
+    )
+    if step is not None and step >= settings.train_steps:
+        log.info(
+            "%s is already at step %d. To go on, raise --train_steps. To start afresh, give "
+            "another --model_dir.",
+            folder,
+            step,
+        )
+        if values.profile:
+            log.warning("No step is left to take, so --profile writes no trace.")
+    else:
+        log.info(
+            "%s %s in %s, on %s examples of %s, in batches of %d, with seed %d.",
+            "Resuming" if step else "Training",
+            f"{job.name} from step {step}" if step else job.name,
+            folder,
+            f"{len(train):,}",
+            train.source,
+            job.batch_size,
+            job.seed,
+        )
+        with sizes.leaving_nothing(folder):
+            _keep_files(settings, folder)
+            if is_new:
+                MetricsLog(folder).make_way()
+            _train(estimator, job, folder, step or 0, settings.train_steps, values)
+    results = evaluate(job, estimator, [held_out])
+    what = "Evaluated" if job.recipe.evaluate else f"On {len(held_out):,} held-out examples"
+    log.info("%s: %s.", what, _summarize(results))
+    console.print_json(results)
+    return 0
+
+
+def _default_folder(model: str | None) -> Path:
+    if model is None:
+        raise UserError("--model is required, unless --model_dir names a run to resume.")
+    return Path("runs", model_name(model).replace(".py:", "_"))
+
+
+def _plan(
+    values: flags.FlagValues, wanted: options.JobOptions, folder: Path
+) -> tuple[jobs.Job, Settings, int | None, bool]:
+    """Returns the job, its settings, any step that it resumes from, and whether it is a new run."""
+    load_tensorflow()
+    from meshipu import checkpoint
+
+    prefix = checkpoint.latest(str(folder))
+    record = checkpoint.read_record(prefix) if prefix else None
+    stored = Settings.from_json(record.settings, folder) if record else None
+    if not (stored or wanted.model):
+        raise UserError(f"--model is required: {folder} has no run of `meshipu train` to resume.")
+    if stored and stored.is_import:
+        raise UserError(
+            f"{folder} holds an imported model, which training leaves as it is. Give another "
+            f"--model_dir, with --model={stored.model} --warm_start_from={folder}."
+        )
+    allow_changes = values.allow_changes
+    if stored and wanted.model and not allow_changes:
+        old, new = model_name(stored.model), model_name(wanted.model)
+        if old != new:
+            raise UserError(f"{folder} holds a run of {old}, not {new}. Give another --model_dir.")
+    if stored and wanted.layout is not None:  # These go with the mesh that they were for.
+        stored = dataclasses.replace(stored, schedule=None, recompute=None, shard_state=None)
+    if record and wanted.layout is None:
+        wanted = dataclasses.replace(wanted, layout=Layout.parse(record.mesh_shape, record.layout))
+    if record and not stored and wanted.seed is None:
+        wanted = dataclasses.replace(wanted, seed=record.seed)
+    defaults = stored if prefix else _inherited(options.path(values, "warm_start_from"), wanted)
+    job = jobs.create(wanted, defaults)
+    default_steps = defaults.train_steps if defaults else job.recipe.train_steps
+    settings = job.settings(values.train_steps or default_steps)
+    if stored and (changes := settings.changes_from(stored)):
+        listed = "".join(f"\n  - {change}" for change in changes)
+        if not allow_changes:
+            raise UserError(
+                f"{folder} holds a run with other settings:{listed}\n"
+                f"To start afresh, give another --model_dir (with --warm_start_from={folder} to "
+                "keep the weights). To go on with the new settings, add --allow_changes."
+            )
+        log.warning("The run goes on with other settings:%s", listed)
+    step = (record.step if record else checkpoint.inspect(prefix).step) if prefix else None
+    return job, settings, step, stored is None
+
+
+def _inherited(source: Path | None, wanted: options.JobOptions) -> Settings | None:
+    """The settings that a new run takes over with the weights of the same model."""
+    from meshipu import checkpoint
+
+    if source is None:
+        return None
+    found = checkpoint.inspect(source)
+    theirs = found.record and Settings.from_json(found.record.settings, Path(found.path).parent)
+    if not (theirs and wanted.model and model_name(theirs.model) == model_name(wanted.model)):
+        return None
+    own: dict[str, Any] = dict.fromkeys(("data", "seed", "loss_scale", *options.PIPELINING))
+    return dataclasses.replace(theirs, **own)
+
+
+def _misfits(job: jobs.Job) -> list[str]:
+    """What the model shows to be wrong with the rules that could be read."""
+    import tensorflow as tf
+
+    from meshipu.estimator.model import TRAIN, call_model
+    from meshipu.named.graph import layout_problems
+
+    with tf.Graph().as_default():
+        batch = job.train.batch(job.seed, 0, job.batch_size)
+        features, labels = tf.nest.map_structure(
+            lambda x: x if x is None else tf.constant(x), batch
+        )
+        graph = call_model(job.model, features, labels, TRAIN, job.model_params).graph
+    return layout_problems(job.layout, graph.operations, strict=True, warn=False)
+
+
+def _warm_start(values: flags.FlagValues) -> Any:
+    source = options.path(values, "warm_start_from")
+    details = options.given(values, "warm_start_only", "warm_start_renames")
+    if source is None and details:
+        raise UserError(f"--{details[0]} needs --warm_start_from.")
+    if not details:
+        return source and str(source)
+    pattern = values.warm_start_only or ".*"
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise UserError(f"--warm_start_only={pattern} is no regular expression: {error}.") from None
+    renames = options.pairs("warm_start_renames", values.warm_start_renames)
+
+    load_tensorflow()
+    import tensorflow as tf
+
+    from meshipu.compat.imports import mend_imports
+
+    mend_imports()
+    return tf.estimator.WarmStartSettings(str(source), pattern, var_name_to_prev_var_name=renames)
+
+
+def _retention(values: flags.FlagValues) -> dict[str, int]:
+    from meshipu.checkpoint.retention import Asked
+
+    count = values.keep_checkpoints
+    return {"keep_checkpoint_max": Asked(count)} if count else {}
+
+
+def _keep_files(settings: Settings, folder: Path) -> None:
+    from meshipu.checkpoint.errors import writing
+
+    with writing("the model's files", folder):
+        settings.keep_files(folder)
+
+
+def _train(
+    estimator: "meshipu.SafeEstimator",
+    job: jobs.Job,
+    folder: Path,
+    step: int,
+    last_step: int,
+    values: flags.FlagValues,
+) -> None:
+    metrics = MetricsLog(folder)
+    started = False
+
+    def on_progress(progress: "meshipu.Progress") -> None:
+        nonlocal started
+        if not started:
+            # Not sooner: only now is this process known to be the folder's one trainer.
+            metrics.rewind(progress.step - progress.steps)
+            started = True
+        if progress.step % values.log_every == 0 or progress.step == last_step:
+            metrics.append(progress.step, float(progress.loss))
+        bar.update(progress.step, progress.loss, progress.steps, progress.seconds)
+
+    def train(until: int, hooks: Any = ()) -> None:
+        estimator.train(job.training_input, hooks, max_steps=until, on_progress=on_progress)
+
+    with console.ProgressBar(last_step, job.batch_size) as bar:
+        if values.profile:
+            profile.trace_steps(train, folder, step, last_step)
+        train(last_step)
+
+
+def _summarize(results: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} {value:.2%}" if name == "accuracy" else f"{name.replace('_', ' ')} {value:.4g}"
+        for name, value in results.items()
+        if name not in ("step", "examples") and isinstance(value, numbers.Real)
+    )

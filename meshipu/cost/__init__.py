@@ -1,0 +1,1 @@
+"""Predicts time and memory, and searches layouts. It needs no TensorFlow."""

@@ -1,1 +1,0 @@
-"""Stages, and the one executor that places them on a mesh."""

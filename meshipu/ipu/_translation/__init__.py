@@ -1,0 +1,1 @@
+"""Translates traced IPU programs into local programs. Nothing here is public."""

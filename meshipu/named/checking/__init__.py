@@ -1,0 +1,1 @@
+"""Checks that a graph trains under other layouts as it does on one device."""

@@ -1,0 +1,1 @@
+"""Trades time for memory, by making values again just before their late uses."""

@@ -1,0 +1,65 @@
+"""What a program is compiled for."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshipu.errors import UserError, suggest
+from meshipu.ir import timetable
+from meshipu.ir.layout import Layout
+from meshipu.ir.types import Symbol
+
+SHARDING_LEVELS = ("optimizer", "weights")
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a batch goes through the stages, and how they save memory. None changes the answer."""
+
+    micro_batches: int = 1
+    schedule: str = "interleaved"
+    recompute: bool = False
+    shard_state: str | None = None
+
+    @classmethod
+    def parse(
+        cls, micro_batches: Any, schedule: Any, recompute: Any, shard_state: Any = None
+    ) -> "Options":
+        """Checks a user's arguments. None stands for the default."""
+        count = cls.micro_batches if micro_batches is None else micro_batches
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1:
+            raise UserError(f"micro_batches is {count!r}; it must be a whole number, at least 1.")
+        if recompute not in (None, False, True):
+            raise UserError(f"recompute is {recompute!r}; it must be True or False.")
+        name = timetable.check_name(cls.schedule if schedule is None else schedule)
+        if not (
+            shard_state is None or (isinstance(shard_state, str) and shard_state in SHARDING_LEVELS)
+        ):
+            raise UserError(
+                f"shard_state is {shard_state!r}.{suggest(str(shard_state), SHARDING_LEVELS)} Use "
+                "'optimizer' to split the optimizer's state among the replicas, or 'weights' to "
+                "split the weights too."
+            )
+        return cls(int(count), name, bool(recompute), shard_state)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every pass is told, besides its program.
+
+    Attributes:
+        layout: With the `stage` axis, if there is one.
+        homes: The stage of each variable that another program has placed already.
+    """
+
+    layout: Layout = field(default_factory=Layout)
+    options: Options = field(default_factory=Options)
+    homes: Mapping[Symbol, int] = field(default_factory=dict)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is one stage, one micro-batch, and no saving of memory."""
+        options = self.options
+        saves_memory = options.recompute or options.shard_state
+        return self.layout.mesh.stages == options.micro_batches == 1 and not saves_memory

@@ -1,0 +1,159 @@
+"""Rules for element-wise ops, sums, products and lookups."""
+
+import itertools
+import math
+from typing import Any
+
+from meshipu.ir import ops
+from meshipu.ir.elementwise import INTEGER_DIVISIONS, Fn
+from meshipu.ir.instruction import Instruction
+from meshipu.ir.types import Dim, Dims, DType, Value, among, union, without
+from meshipu.passes.partition.partitioner import Partitioner
+
+
+def elementwise(p: Partitioner, instruction: Instruction, op: ops.Map) -> Value:
+    """Follows the memory order of the largest operand, and adds partial sums as they are."""
+    result = instruction.output
+    placement = p.place(result)
+    inputs = _linear_operands(p, instruction, op.fn) or [
+        p.fetch(x, placement) for x in instruction.inputs
+    ]
+    if op.fn in INTEGER_DIVISIONS and result.dtype.is_integer:
+        inputs[1] = p.mask(inputs[1], inputs[1].dims, 1)
+    declared = tuple(placement.values())
+    orders = [x.dims for x in inputs if len(x.dims) == len(declared)]
+    dims = max(orders, key=lambda o: (orders.count(o), o == declared), default=declared)
+    partial = next((x.partial for x in inputs if x.partial), ())
+    return p.emit(op, inputs, dims, result.dtype, partial)
+
+
+def _linear_operands(p: Partitioner, instruction: Instruction, fn: Fn) -> list[Value] | None:
+    """The operands as partial sums, if the op commutes with finishing them."""
+    rank = len(instruction.output.dims)
+    scales = [x for x in instruction.inputs if fn == Fn.MUL and x.literal is not None]
+    terms = [x for x in instruction.inputs if x not in scales]
+    if fn not in (Fn.ADD, Fn.SUB, Fn.NEG) and not (scales and _is_finite(scales[0].literal)):
+        return None
+    sums = [local for x in terms if len(x.dims) == rank and (local := p.unfinished(x))]
+    if len(sums) < len(terms) or len({x.partial for x in sums}) != 1:
+        return None
+    return [*sums, *scales]
+
+
+def _is_finite(number: Any) -> bool:
+    return math.isfinite(abs(number))
+
+
+def reduce(p: Partitioner, instruction: Instruction, op: ops.Reduce) -> Value:
+    x, how = p.fetch(instruction.inputs[0]), op.how
+    kept = tuple(dim for dim in x.dims if dim.whole in instruction.output.dims)
+    reduced = without(x.dims, kept)
+    x = p.mask(x, reduced, how.neutral(x.dtype))
+    if how == ops.Reduction.SUM:
+        return p.emit(op, [x], kept, partial=p.axes(reduced))
+    return p.all_reduce(p.emit(op, [x], kept), p.axes(reduced), how)
+
+
+def accumulate(p: Partitioner, instruction: Instruction, op: ops.Accumulate) -> Value:
+    """A sum over micro-batches stays partial, so that it crosses the mesh only once."""
+    (x, *others), result = instruction.inputs, instruction.output
+    # But a sharded weight's would then be as large as the whole weight.
+    layout = p.layout if p.shards.has_weights else None
+    x = (p.unfinished(x, layout) if op.how == ops.Reduction.SUM else None) or p.fetch(x)
+    dims = (*result.dims[: len(others)], *x.dims)
+    inputs = [x, *map(p.fetch, others)]
+    return p.effect(op, inputs, [Value(dims, x.dtype, x.partial)])[0]
+
+
+def contract(p: Partitioner, instruction: Instruction) -> Value:
+    """Makes one batched matrix product, transposing as few entries as it can."""
+    placement = p.place(instruction.output, *instruction.inputs)
+    a, b = (p.fetch(x, placement) for x in instruction.inputs)
+    declared = tuple(placement[dim] for dim in instruction.output.dims)
+    shared = among(a.dims, b.dims)
+    if without(declared, shared)[0] in b.dims:
+        a, b = b, a
+    batches, sums = among(shared, declared), without(shared, declared)
+    a, b = p.mask(a, sums, 0), p.mask(b, sums, 0)
+
+    def as_matrices(x: Value, batch: Dims, summed: Dims) -> Dims:
+        free = without(x.dims, shared)
+        if x.dims[-1] in summed:
+            return (*batch, *free, *summed)
+        return (*batch, *summed, *free)
+
+    def moved(orders: tuple[Dims, Dims]) -> int:
+        return sum(x.size for x in (a, b) if as_matrices(x, *orders) != x.dims)
+
+    options = [[among(x.dims, group) for x in (a, b)] for group in (batches, sums)]
+    batch, summed = min(itertools.product(options[0], options[1]), key=moved)
+    a, b = (p.arrange(x, as_matrices(x, batch, summed)) for x in (a, b))
+    dims = (*batch, *without(a.dims, shared), *without(b.dims, shared))
+    return p.emit(ops.Contract(), [a, b], dims, instruction.output.dtype, p.axes(summed))
+
+
+def lookup(p: Partitioner, instruction: Instruction, op: ops.Lookup) -> Value:
+    """Each device looks up the indices that fall in its part and gives zero for the others."""
+    placement = p.place(instruction.output, *instruction.inputs)
+    table, indices = (p.fetch(x, placement) for x in instruction.inputs)
+    dim = placement[op.dim]
+    found = p.within(indices, dim.size)
+    if dim.axis:
+        indices = p.map(Fn.SUB, indices, p.offset(dim))
+        found = p.map(Fn.LOGICAL_AND, found, p.within(indices, dim.local))
+    picked = _take(p, table, p.select(found, indices, 0), dim)
+    inputs = [found, picked, p.literal(0, table.dtype)]
+    return p.emit(ops.Map(Fn.SELECT), inputs, picked.dims, table.dtype, p.axes([dim]))
+
+
+def _take(p: Partitioner, table: Value, indices: Value, dim: Dim) -> Value:
+    batch = among(table.dims, indices.dims)
+    table, indices = (p.arrange(x, union(batch, x.dims)) for x in (table, indices))
+    position = table.dims.index(dim)
+    dims = (*table.dims[:position], *indices.dims[len(batch) :], *table.dims[position + 1 :])
+    return p.emit(ops.Gather(position, len(batch)), [table, indices], dims)
+
+
+def segment_sum(p: Partitioner, instruction: Instruction, op: ops.SegmentSum) -> Value:
+    """Each device adds up the rows whose indices fall in its part."""
+    placement = p.place(instruction.output, *instruction.inputs)
+    rows, indices = (p.fetch(x, placement) for x in instruction.inputs)
+    dim = placement[op.dim]
+    batch = among(indices.dims, [placement[d] for d in instruction.output.dims])
+    summed, rest = without(indices.dims, batch), without(rows.dims, indices.dims)
+    if dim.axis:
+        indices = p.map(Fn.SUB, indices, p.offset(dim))
+    indices = p.mask(p.select(p.within(indices, dim.local), indices, -1), summed, -1)
+    inputs = [p.arrange(rows, (*batch, *summed, *rest)), p.arrange(indices, (*batch, *summed))]
+    return p.emit(ops.Scatter(len(batch)), inputs, (*batch, dim, *rest), partial=p.axes(summed))
+
+
+def cumsum(p: Partitioner, instruction: Instruction, op: ops.Cumsum) -> Value:
+    """Sums within each part, then adds the totals of the parts before it."""
+    placement = p.place(instruction.output)
+    dim = placement[instruction.output.dims[op.position]]
+    x = p.mask(p.fetch(instruction.inputs[0], placement), [dim], 0)
+    running = p.emit(ops.Cumsum(x.dims.index(dim), op.exclusive, op.reverse), [x], x.dims)
+    if not dim.axis:
+        return running
+    others, part = without(x.dims, [dim]), Dim("_part", dim.parts, dim.axis, dim.parts)
+    totals = p.reshape(p.emit(ops.Reduce(ops.Reduction.SUM), [x], others), (part, *others))
+    totals = p.all_gather(totals, part)
+    earlier = p.emit(ops.Cumsum(0, True, op.reverse), [totals], totals.dims)
+    return p.map(Fn.ADD, running, p.reshape(p.split(earlier, part), others))
+
+
+def top_k(p: Partitioner, instruction: Instruction, op: ops.TopK) -> Value:
+    """Each device offers its best k, and only those are gathered."""
+    (whole,), placement = instruction.inputs, p.place(*instruction.inputs)
+    keys, dim = p.fetch(whole, placement), placement[whole.dims[op.position]]
+    others, k = without(keys.dims, [dim]), instruction.output.dims[-1]
+    keys = p.arrange(p.mask(keys, [dim], ops.Reduction.MAX.neutral(keys.dtype)), (*others, dim))
+    best = ops.TopK(len(others))
+    if not dim.axis:
+        return p.emit(best, [keys], (*others, k), DType.INT32)
+    offered = Dim("_offered", min(k.size, dim.local) * dim.parts, dim.axis, dim.parts)
+    indices = p.emit(best, [keys], (*others, offered), DType.INT32)
+    keys = p.all_gather(_take(p, keys, indices, dim), offered)
+    indices = p.all_gather(p.map(Fn.ADD, indices, p.offset(dim)), offered)
+    return _take(p, indices, p.emit(best, [keys], (*others, k), DType.INT32), offered.whole)

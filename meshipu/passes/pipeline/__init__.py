@@ -1,0 +1,1 @@
+"""Splits a batch over time, and a model over the stages of a pipeline."""

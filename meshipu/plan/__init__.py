@@ -1,1 +1,0 @@
-"""Meshes, layouts and programs as plain values. Nothing here needs TensorFlow."""
