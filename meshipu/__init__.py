@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from meshipu.estimator.check import check_layouts
     from meshipu.estimator.estimator import Estimator, run_config
     from meshipu.estimator.hooks import RestoreHook, SaverListener
+    from meshipu.estimator.loop.pacing import Progress
     from meshipu.estimator.model import ModelOutput
-    from meshipu.estimator.pacing import Progress
     from meshipu.estimator.safe import SafeEstimator
     from meshipu.estimator.spec import model_fn
     from meshipu.marks import stage_boundary
@@ -80,7 +80,7 @@ _HOMES = {
     "MeshImpl": "meshipu.named.mesh_impl",
     "ModelOutput": "meshipu.estimator.model",
     "NonFiniteError": "meshipu.checkpoint",
-    "Progress": "meshipu.estimator.pacing",
+    "Progress": "meshipu.estimator.loop.pacing",
     "RestoreHook": "meshipu.estimator.hooks",
     "SafeEstimator": "meshipu.estimator.safe",
     "SaverListener": "meshipu.estimator.hooks",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from meshipu.compat import moved, summaries, tf1, tpu
 from meshipu.compat.aliases import alias
-from meshipu.compat.internals import exporting, grappler, sessions
+from meshipu.compat.internals import grappler, sessions
 from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import stock as stock_hooks
 from meshipu.estimator.tpu import TPUEstimator, logical_estimator, with_any_topology
@@ -88,11 +88,6 @@ REROUTES = (
         "rewrite_stack_variables",
         lambda graph, *args, **kwargs: None,
         "Stacks variables to shorten stock's start-up. Our engine gains nothing, and refuses them.",
-    ),
-    Reroute(
-        "Estimator.export_saved_model",
-        "Would export the mesh's devices, which a server lacks. The lowering has to know.",
-        exporting.watch,
     ),
     _attribute(mtf, "parse_mesh_shape", stock_names.parse_mesh_shape, _OLD_NAME),
     _attribute(mtf, "parse_layout", mtf.convert_to_layout_rules, _OLD_NAME),

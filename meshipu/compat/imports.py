@@ -16,6 +16,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.util import tf_export
 
 from meshipu.compat import quiet
+from meshipu.compat.patching import supply
 
 OLDEST_TENSORFLOW = (2, 21)
 NEWEST_TENSORFLOW = (2, 22)
@@ -32,7 +33,7 @@ class Patch(NamedTuple):
 def _add_module(name: str, module: types.ModuleType) -> None:
     parent, _, leaf = name.rpartition(".")
     sys.modules.setdefault(name, module)
-    vars(importlib.import_module(parent)).setdefault(leaf, sys.modules[name])
+    supply(importlib.import_module(parent), leaf, sys.modules[name])
 
 
 def _add_stand_in(name: str, **members: Any) -> None:
@@ -50,16 +51,14 @@ def _removed(feature: str) -> Callable[..., NoReturn]:
 
 
 def _add_conversion_registry() -> None:
-    vars(ops).setdefault(
-        "register_tensor_conversion_function", tf.register_tensor_conversion_function
-    )
+    supply(ops, "register_tensor_conversion_function", tf.register_tensor_conversion_function)
 
 
 def _add_export_names() -> None:
-    name = vars(tf_export).setdefault("ESTIMATOR_API_NAME", "estimator")
+    supply(tf_export, "ESTIMATOR_API_NAME", "estimator")
     for table, suffix in ((tf_export.API_ATTRS, ""), (tf_export.API_ATTRS_V1, "_v1")):
         attributes = f"_estimator_api_names{suffix}", f"_estimator_api_constants{suffix}"
-        table.setdefault(name, tf_export._Attributes(*attributes))
+        table.setdefault(tf_export.ESTIMATOR_API_NAME, tf_export._Attributes(*attributes))
 
 
 def _add_coordinator() -> None:

@@ -21,6 +21,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.aliases import alias
 from meshipu.compat.input_state import CheckpointInputPipelineHook
+from meshipu.compat.patching import replace, supply
 
 _PACKAGES = ("auto_mtf", "bert", "transformer")
 _WAITING: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
@@ -149,9 +150,8 @@ def mend_library(mtf: types.ModuleType) -> None:
             raise AttributeError(f"module 'mesh_tensorflow' has no attribute {name!r}")
         return importlib.import_module(f"mesh_tensorflow.{name}")
 
-    vars(mtf)["__getattr__"] = load_package
+    replace(mtf, "__getattr__", load_package)
     sys.meta_path.insert(0, _Finder())
     for name in ("tpu_config", "tpu_estimator"):
         alias(f"tensorflow.python.tpu.{name}", f"tensorflow_estimator.python.estimator.tpu.{name}")
-    if not hasattr(tf.data.experimental, "CheckpointInputPipelineHook"):
-        tf.data.experimental.CheckpointInputPipelineHook = CheckpointInputPipelineHook
+    supply(tf.data.experimental, "CheckpointInputPipelineHook", CheckpointInputPipelineHook)

@@ -1,4 +1,4 @@
-"""Changes to other libraries that can be taken back."""
+"""The one way to change another library's modules and classes. Each change can be taken back."""
 
 import functools
 from collections.abc import Callable
@@ -17,6 +17,11 @@ def replace(owner: Any, name: str, value: Any) -> Undo:
     return undo
 
 
+def supply(owner: Any, name: str, value: Any) -> Undo:
+    """Sets an attribute only if the owner has none of that name."""
+    return together() if name in vars(owner) else replace(owner, name, value)
+
+
 def together(*undos: Undo) -> Undo:
     return lambda: [undo() for undo in reversed(undos)]
 
@@ -30,7 +35,7 @@ def divert_construction(stock: type, divert: Callable[..., Any]) -> Undo:
     """
     if stock.__new__ is object.__new__:
         # CPython cannot give a class `object.__new__` back, so this equivalent stays for good.
-        stock.__new__ = staticmethod(_allocate)  # type: ignore[method-assign]
+        replace(stock, "__new__", staticmethod(_allocate))
     before: Callable[..., Any] = stock.__new__
 
     def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:

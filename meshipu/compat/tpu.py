@@ -101,13 +101,6 @@ def sum_off_the_tpu() -> Undo:
     )
 
 
-class OpenTPUEstimator(tf.estimator.tpu.TPUEstimator):
-    """A TPUEstimator whose subclasses may override `train`, `evaluate` and the rest."""
-
-    def _assert_members_are_not_overridden(self) -> None:
-        pass
-
-
 def host_call_ops(hooks: Iterable[Any]) -> list[Any]:
     """What the hook that `TPUEstimatorSpec` makes of its `host_call` would fetch."""
     return [hook._tensors for hook in hooks if type(hook).__name__ == "_OutfeedHostCallHook"]

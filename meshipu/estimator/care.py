@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from meshipu import checkpoint
+from meshipu.checkpoint.files import is_local
 from meshipu.estimator.arguments import parameters_of
-from meshipu.estimator.events import EventFile
-from meshipu.estimator.run import recorded
+from meshipu.estimator.loop.events import EventFile
 from meshipu.runtime.random import pick_seed
 
 
@@ -57,3 +58,11 @@ def care_of(estimator: Any) -> Care:
     if "_care" not in vars(estimator):
         estimator._care = Care(seed=estimator.config.tf_random_seed)
     return estimator._care
+
+
+def recorded(model_dir: str, checkpoint_path: str | None = None) -> checkpoint.Record:
+    """Returns the record of a checkpoint, the folder's newest by default, or else a blank one."""
+    if not is_local(checkpoint_path or model_dir):
+        return checkpoint.Record()
+    source = checkpoint_path or (checkpoint.latest(model_dir) and model_dir)
+    return (checkpoint.read_record(source) if source else None) or checkpoint.Record()

@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError, check_count
-from meshipu.estimator.batches import refusals
+from meshipu.estimator.batching.batches import refusals
 from meshipu.estimator.model import TRAIN, Model, add_training, call_model, optimizer_of, widen
 from meshipu.ir.layout import Layout
 from meshipu.named import mtf
 from meshipu.named.checking.check import compare, default_tolerance
 from meshipu.named.checking.layouts import covering_layouts
 from meshipu.named.checking.report import CheckReport
-from meshipu.named.checking.step import Run, Step
+from meshipu.named.checking.step import LoweredStep, Step
 from meshipu.named.corrections.indices import checked_indices
 from meshipu.passes.options import Options
 
@@ -70,7 +70,7 @@ def check_layouts(
         with checked_indices() if check_indices else contextlib.nullcontext():
             return _build_step(model, batches[0], params)
 
-    one = Run(build, Layout(), seed, Options())
+    one = LoweredStep(build, Layout(), seed, Options())
     tolerance = tolerance or default_tolerance(one.step.mesh.graph)
     wanted = covering_layouts(one.step.mesh.graph) if wanted is None else wanted
     if not wanted or any(layout.mesh.size == pipelining.micro_batches == 1 for layout in wanted):
@@ -82,7 +82,9 @@ def check_layouts(
     for layout in wanted:
         logger.info("Checking %s on the mesh %s.", layout.rules_text or "no rules", layout.mesh)
         with refusals():
-            results.append(compare(one, Run(build, layout, seed, pipelining), arrays, tolerance))
+            results.append(
+                compare(one, LoweredStep(build, layout, seed, pipelining), arrays, tolerance)
+            )
     return CheckReport(len(batches), seed, tolerance, tuple(results))
 
 

@@ -6,6 +6,7 @@ Each function stands in for one of Estimator's methods, and is handed the stock 
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,19 +17,21 @@ from meshipu.checkpoint.files import is_local, is_ours_to_read
 from meshipu.checkpoint.reading import hold
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, check_restores
 from meshipu.compat.internals import estimator as stock_estimator
+from meshipu.compat.internals import exporting
 from meshipu.compat.patching import replace
-from meshipu.estimator import training
-from meshipu.estimator.batches import refusals
+from meshipu.estimator.batching.batches import refusals
+from meshipu.estimator.caller import Caller
 from meshipu.estimator.care import care_of
 from meshipu.estimator.exporting import for_any_batch
-from meshipu.estimator.pacing import Request
-from meshipu.estimator.run import Run
+from meshipu.estimator.loop import training
+from meshipu.estimator.loop.pacing import Request
 from meshipu.estimator.untrained import watched_for_weights
 
 Method = Callable[..., Any]
 
 
 def apply() -> None:
+    exporting.watch()
     for name, correction in CORRECTIONS.items():
         replace(stock_estimator.Estimator, name, _corrected(name, correction))
 
@@ -72,8 +75,10 @@ def _evaluate(
     checkpoint_path: Any = None,
     name: str | None = None,
 ) -> Any:
-    with _reading(estimator, checkpoint_path) as path, refusals():
-        return stock(estimator, _from_start(estimator, input_fn, path), steps, hooks, path, name)
+    with contextlib.ExitStack() as reading, refusals():
+        path = reading.enter_context(_reading(estimator, checkpoint_path))
+        input_fn = _from_start(estimator, input_fn, path, reading)
+        return stock(estimator, input_fn, steps, hooks, path, name)
 
 
 def _predict(
@@ -87,7 +92,7 @@ def _predict(
 ) -> Iterator[Any]:
     with contextlib.ExitStack() as reading, refusals():
         path = reading.enter_context(_reading(estimator, checkpoint_path))
-        input_fn = _from_start(estimator, input_fn, path)
+        input_fn = _from_start(estimator, input_fn, path, reading)
         rows = stock(estimator, input_fn, predict_keys, hooks, path, yield_single_examples)
         with contextlib.closing(rows):
             for row in rows:
@@ -103,10 +108,11 @@ def _export(
     checkpoint_path: Any = None,
     **arguments: Any,
 ) -> Any:
-    with _reading(estimator, checkpoint_path) as path:
+    with contextlib.ExitStack() as reading:
+        path = reading.enter_context(_reading(estimator, checkpoint_path))
 
         def receive(receiver: Method) -> Any:
-            _claim_graph(estimator, path).is_export = True
+            _claim_graph(estimator, path, reading)
             return receiver()
 
         receivers = {mode: x and functools.partial(receive, x) for mode, x in receivers.items()}
@@ -117,17 +123,17 @@ def _call_model_fn(
     stock: Method, estimator: Any, features: Any, labels: Any, mode: str, config: Any
 ) -> Any:
     """Finishes a spec that is going to be restored. Training finishes its own."""
-    run = Run.current()
+    caller, is_export = Caller.current(), exporting.in_progress.get()
 
     def build(features: Any) -> Any:
         return stock(estimator, features, labels, mode, config)
 
-    if run.estimator is not estimator or run.guard:
+    if caller.estimator is not estimator or caller.position:
         return build(features)
-    is_serving = run.is_export and mode == tf.estimator.ModeKeys.PREDICT
+    is_serving = is_export and mode == tf.estimator.ModeKeys.PREDICT
     spec = for_any_batch(build, features) if is_serving else build(features)
     # As in stock, an export pays no heed to the collection.
-    savers = [] if run.is_export else tf.get_collection(tf.GraphKeys.SAVERS)
+    savers = [] if is_export else tf.get_collection(tf.GraphKeys.SAVERS)
     saver = spec.scaffold.saver or (savers[0] if len(savers) == 1 else None)
     if saver or savers:
         check_restores(saver)
@@ -135,14 +141,14 @@ def _call_model_fn(
         saver = CheckedSaver()
     spec = spec._replace(scaffold=tf.train.Scaffold(saver=saver, copy_from_scaffold=spec.scaffold))
     cast_initializers(tf.get_default_graph())
-    if run.checkpoint_path or run.is_export:
+    if caller.checkpoint_path or is_export:
         return spec
     return watched_for_weights(spec, estimator.model_dir)
 
 
 def _warm_start(stock: Method, estimator: Any, checkpoint_path: str | None) -> None:
-    if not checkpoint_path:
-        training.warm_start(estimator, Run.current())
+    if not checkpoint_path and (held := training.warm_start(estimator)):
+        weakref.finalize(tf.get_default_graph(), held.__exit__)  # It lasts as long as the graph.
 
 
 def _latest_checkpoint(stock: Method, estimator: Any) -> str | None:
@@ -170,20 +176,22 @@ def _reading(estimator: Any, given: Any) -> Iterator[str | None]:
         yield None
 
 
-def _claim_graph(estimator: Any, checkpoint_path: str | None) -> Run:
-    run, care = Run.current(), care_of(estimator)
-    run.estimator, run.checkpoint_path = estimator, checkpoint_path
+def _claim_graph(estimator: Any, checkpoint_path: str | None, scope: contextlib.ExitStack) -> None:
+    """Stock makes the graph itself, so only a function that it calls can do this."""
+    scope.enter_context(Caller(estimator, checkpoint_path).building())
+    care = care_of(estimator)
     # A stock program that has set no seed expects each call to sample afresh.
     if care.is_ours:
         tf.set_random_seed(care.seed_in(estimator, checkpoint_path))
-    return run
 
 
-def _from_start(estimator: Any, input_fn: Method, checkpoint_path: str | None) -> Method:
+def _from_start(
+    estimator: Any, input_fn: Method, checkpoint_path: str | None, scope: contextlib.ExitStack
+) -> Method:
     input_fn = care_of(estimator).seeking(input_fn, 0) or input_fn
 
     def from_start(**arguments: Any) -> Any:
-        _claim_graph(estimator, checkpoint_path)
+        _claim_graph(estimator, checkpoint_path, scope)
         return input_fn(**arguments)
 
     return stock_estimator.with_signature_of(input_fn, from_start)

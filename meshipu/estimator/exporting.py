@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.estimator import batches
+from meshipu.estimator.batching import batches
 from meshipu.runtime.host_ops import Replay, ancestors
 from meshipu.runtime.variables import SlicedVariable
 

@@ -8,17 +8,18 @@ from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import cast_initializers, checkpoint_initializers
 from meshipu.checkpoint.store import diverged
 from meshipu.compat.internals.estimator import is_training_graph
-from meshipu.estimator.guard import Guard
-from meshipu.estimator.run import Run
+from meshipu.estimator.caller import Caller
+from meshipu.estimator.loop.guard import Guard
+from meshipu.estimator.loop.notes import Note, Noted, NoteHook
 from meshipu.estimator.untrained import untrained
 
 
-class LoweringHook(tf.train.SessionRunHook):
+class LoweringHook(NoteHook):
     """Readies a lowering's graph for its session, and checks that session's devices."""
 
     def __init__(self, lowering: Any) -> None:
+        super().__init__(_note_on(lowering))
         self._lowering = lowering
-        _describe(lowering)
 
     def begin(self) -> None:
         self._lowering.copy_masters_to_slices()
@@ -48,12 +49,13 @@ class RestoreHook(LoweringHook):
 
     def begin(self) -> None:
         super().begin()
-        graph, run = tf.get_default_graph(), Run.current()
-        if run.estimator:
+        if Caller.current().estimator:
             return
+        graph = tf.get_default_graph()
         if is_training_graph(graph):
-            if run.guard is None or (self._folder and not run.guard.store):
-                self._guard = run.guard = Guard.for_hook(self._folder or None)
+            other = Guard.of_hooks()
+            if other is None or (self._folder and not other.store):
+                self._guard = Guard.for_hook(self._folder or None)
         elif graph.get_collection(tf.GraphKeys.EVAL_STEP):
             self._fresh = _flag_initialization()
 
@@ -74,18 +76,18 @@ class RestoreHook(LoweringHook):
             run_context.request_stop()
 
 
-class SaverListener(tf.train.CheckpointSaverListener):
+class SaverListener(Noted, tf.train.CheckpointSaverListener):
     """Stands where `mtf.MtfCheckpointSaverListener` would, and refuses to save diverged weights."""
 
     def __init__(self, lowering: Any) -> None:
+        super().__init__(_note_on(lowering))
         self._lowering = lowering
         self._finite: dict[str, tf.Tensor] = {}
         self._exempt: set[str] | None = None
-        _describe(lowering)
 
     def begin(self) -> None:
         self._lowering.copy_masters_to_slices()
-        if not Run.current().estimator:
+        if not Caller.current().estimator:
             self._finite = {
                 variable.op.name: tf.reduce_all(tf.is_finite(variable))
                 for variable in tf.trainable_variables()
@@ -101,11 +103,9 @@ class SaverListener(tf.train.CheckpointSaverListener):
             raise diverged(f"{turned[0]!r} became NaN or infinite", global_step_value)
 
 
-def _describe(lowering: Any) -> None:
-    """Offers the lowering's dimension names to the checkpoint's record."""
-    dimensions = Run.current().details.setdefault("dimensions", {})
-    for variable, named in lowering.dimensions.items():
-        dimensions[variable] = [name for name, _ in named]
+def _note_on(lowering: Any) -> Note:
+    named = lowering.dimensions.items()
+    return Note(dimensions={variable: [name for name, _ in dims] for variable, dims in named})
 
 
 def _flag_initialization() -> tf.Tensor | None:

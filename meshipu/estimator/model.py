@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError, suggest
-from meshipu.estimator.padding import Padded, labels_of
+from meshipu.estimator.batching.padding import Padded, labels_of
 from meshipu.named import mtf
 
 logger = logging.getLogger("meshipu")

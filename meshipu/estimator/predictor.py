@@ -11,9 +11,10 @@ from meshipu import checkpoint
 from meshipu.checkpoint.files import PathLike
 from meshipu.checkpoint.reading import hold
 from meshipu.errors import UserError, suggest
-from meshipu.estimator import features as feature_records
-from meshipu.estimator.batches import refusals
-from meshipu.estimator.run import Run
+from meshipu.estimator.batching import features as feature_records
+from meshipu.estimator.batching.batches import refusals
+from meshipu.estimator.caller import Caller
+from meshipu.estimator.loop.notes import Note
 
 _BARE = "features"
 
@@ -96,9 +97,8 @@ class Predictor:
 
     def _load(self, arrays: Mapping[str, np.ndarray], as_dict: bool) -> None:
         config = self._estimator.config
-        with tf.Graph().as_default():
-            run = Run.current()
-            run.estimator, run.keep_mesh, run.checkpoint_path = self._estimator, True, self._path
+        caller = Caller(self._estimator, self._path, keeps_mesh=True)
+        with tf.Graph().as_default(), caller.building():
             tf.train.create_global_step()
             named = {
                 name: {"dtype": tf.as_dtype(x.dtype).name, "shape": x.shape[1:]}
@@ -124,7 +124,8 @@ class Predictor:
                 raise
         self._held.close()
         self._raw_session = self._session.raw_session()
-        self._predictions, self._size = spec.predictions, run.details["batch_size"]
+        self._predictions = spec.predictions
+        self._size = Note.gather(spec.prediction_hooks).details["batch_size"]
 
     def _check(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name in arrays.keys() - self._inputs.keys():

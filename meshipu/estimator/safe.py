@@ -12,14 +12,14 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint.errors import writing
 from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.reading import hold
-from meshipu.compat.internals.estimator import OpenEstimator
+from meshipu.compat.internals.estimator import EstimatorV2, OwnInput
 from meshipu.errors import UserError, check_count
-from meshipu.estimator import training
 from meshipu.estimator.arguments import as_json, call_with, warm_start_settings
+from meshipu.estimator.batching.features import receiver_like_training
+from meshipu.estimator.caller import Caller
 from meshipu.estimator.care import Care
-from meshipu.estimator.features import receiver_like_training
-from meshipu.estimator.pacing import Progress, Request
-from meshipu.estimator.run import Run
+from meshipu.estimator.loop import training
+from meshipu.estimator.loop.pacing import Progress, Request
 
 logger = logging.getLogger("meshipu")
 
@@ -27,7 +27,7 @@ InputFn = Callable[..., Any]
 Hooks = Iterable[tf.train.SessionRunHook] | None
 
 
-class SafeEstimator(OpenEstimator):
+class SafeEstimator(OwnInput, EstimatorV2):
     """Runs a model function that builds its own EstimatorSpec.
 
     Args:
@@ -152,7 +152,7 @@ class SafeEstimator(OpenEstimator):
         )
 
     def _checked_spec(self, features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
-        tf.set_random_seed(self._care.seed_in(self, Run.current().checkpoint_path))
+        tf.set_random_seed(self._care.seed_in(self, Caller.current().checkpoint_path))
         offered = {"labels": labels, "mode": mode, "params": params, "config": config}
         spec = call_with(self._inner_model_fn, features=features, **offered)
         if hasattr(spec, "as_estimator_spec"):

@@ -11,11 +11,15 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals.estimator import hide_missing_params_warning
 from meshipu.errors import LayoutWarning, UserError, check_count
-from meshipu.estimator import batches, inputs, padding
-from meshipu.estimator import features as feature_records
-from meshipu.estimator.examples import Examples
+from meshipu.estimator.batching import batches, inputs, padding
+from meshipu.estimator.batching import features as feature_records
+from meshipu.estimator.batching.examples import Examples
+from meshipu.estimator.batching.metrics import WEIGHT, Means
+from meshipu.estimator.caller import Caller
+from meshipu.estimator.care import recorded
 from meshipu.estimator.hooks import LoweringHook
-from meshipu.estimator.metrics import WEIGHT, Means
+from meshipu.estimator.loop.noise import drawing_ops
+from meshipu.estimator.loop.notes import Note, NoteHook, Stride
 from meshipu.estimator.model import (
     EVAL,
     PREDICT,
@@ -27,7 +31,6 @@ from meshipu.estimator.model import (
     model_arguments,
     widen,
 )
-from meshipu.estimator.run import Run, recorded
 from meshipu.ir.layout import Layout, Pairs
 from meshipu.named import mtf
 from meshipu.named.lowering import Lowering
@@ -113,14 +116,14 @@ class _SpecBuilder:
             )
         self._options, self._batch, self._mode = options, batch, mode
         self._params, self._config = params, config
-        self._run = Run.current()
-        self._record = recorded(config.model_dir, self._run.checkpoint_path)
+        self._caller = Caller.current()
+        self._record = recorded(config.model_dir, self._caller.checkpoint_path)
         seeds = options.seed, tf.get_default_graph().seed, self._record.seed, pick_seed()
         self._seed = next(seed for seed in seeds if seed is not None)
         tf.set_random_seed(self._seed)
         # A server has one device, and none of the session options of training.
-        self._exporting = mode == PREDICT and inputs.are_fed(batch) and not self._run.keep_mesh
-        self._size = self._run.details["batch_size"] = self._batch_size()
+        self._exporting = mode == PREDICT and inputs.are_fed(batch) and not self._caller.keeps_mesh
+        self._size = self._batch_size()
         if self._exporting:
             self._impl = MeshImpl([], [], [""])
         else:
@@ -129,8 +132,8 @@ class _SpecBuilder:
         self._hooks: list[tf.train.SessionRunHook] = []
 
     def train(self) -> tf.estimator.EstimatorSpec:
-        if self._run.position and not self._options.skip_input:
-            self._run.position.leave_to_input()
+        if self._caller.position and not self._options.skip_input:
+            self._caller.position.leave_to_input()
         varying = batches.static_size(self._batch) is None
         batch = batches.pad(self._batch, self._size) if varying else self._batch
         built = self._call(batch)
@@ -140,18 +143,22 @@ class _SpecBuilder:
         lowering = self._lower(built)
         fetches = [loss, *lowering.summaries.values()]
         require_room(lowering, built.updates, fetches)
-        train_op, values = lowering.train_step(built.updates, fetches, self._run.loop_length())
+        length = self._loop_length()
+        train_op, values = lowering.train_step(built.updates, fetches, length)
         for name, value in zip(lowering.summaries, values[1:]):
             tf.summary.scalar(name, value)
-        self._run.details.update(
-            seed=self._seed,
-            model=getattr(self._options.model, "__name__", None),
-            mesh_shape=str(self._options.layout.mesh),
-            layout=self._options.layout.rules_text,
-            features=feature_records.describe(self._batch[0]),
-        )
+        details = {
+            "batch_size": self._size,
+            "seed": self._seed,
+            "model": getattr(self._options.model, "__name__", None),
+            "mesh_shape": str(self._options.layout.mesh),
+            "layout": self._options.layout.rules_text,
+            "features": feature_records.describe(self._batch[0]),
+        }
+        stride = Stride(self._caller.steps_per_run, lambda steps: {length: steps})
+        hooks = [*self._hooks, NoteHook(Note(details, stride=None if length is None else stride))]
         return tf.estimator.EstimatorSpec(
-            TRAIN, loss=values[0], train_op=train_op, training_hooks=self._hooks
+            TRAIN, loss=values[0], train_op=train_op, training_hooks=hooks
         )
 
     def evaluate(self) -> tf.estimator.EstimatorSpec:
@@ -167,9 +174,30 @@ class _SpecBuilder:
         predictions = batches.every_example(
             self._predictions, self._batch, self._size, any_size=self._exporting
         )
+        hooks = [*self._hooks, NoteHook(Note({"batch_size": self._size}))]
         return tf.estimator.EstimatorSpec(
-            PREDICT, predictions=dict(predictions), prediction_hooks=self._hooks
+            PREDICT, predictions=dict(predictions), prediction_hooks=hooks
         )
+
+    def _loop_length(self) -> tf.Tensor | None:
+        """Returns how many steps the training op should take, or None for one step and no loop.
+
+        Call it once the model is built.
+        """
+        most = self._caller.steps_per_run
+        # In a loop, random ops would draw other numbers after a resume.
+        if most == 1 or drawing_ops():
+            return None
+        if summaries := tf.get_collection(tf.GraphKeys.SUMMARIES):
+            # Fetched beside the loop, a summary of the input would take a batch away from it.
+            if most is None:
+                return None
+            raise UserError(
+                f"The TensorFlow summary {summaries[0].op.name!r} cannot be computed inside an "
+                f"on-device loop of steps_per_run={most}. Use mtf.scalar_summary, "
+                "or leave steps_per_run out."
+            )
+        return tf.placeholder_with_default(1, [], name="steps_per_run")
 
     def _batch_size(self) -> int:
         given = self._options.batch_size

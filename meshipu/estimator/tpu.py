@@ -19,9 +19,10 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat import tpu
 from meshipu.compat.internals import exporting, graphs
-from meshipu.compat.internals.estimator import with_signature_of
+from meshipu.compat.internals.estimator import Overridable, with_signature_of
 from meshipu.errors import UserError, check_count
-from meshipu.estimator.run import Run
+from meshipu.estimator.loop.guard import Guard
+from meshipu.estimator.loop.notes import Course, Note, NoteHook
 from meshipu.estimator.shards import Shards
 from meshipu.runtime.host_ops import ancestors
 
@@ -70,7 +71,7 @@ class _NeedsShards(BaseException):
     """A model function sums over shards. Neither it nor stock is to take this for an error."""
 
 
-class LogicalTPUEstimator(tpu.OpenTPUEstimator):
+class LogicalTPUEstimator(Overridable, tf.estimator.tpu.TPUEstimator):
     """Takes stock's CPU path, and adds what a model function finds on a TPU.
 
     With `use_tpu` and a config that names a TPU, it changes nothing.
@@ -307,7 +308,7 @@ def _extended(params: Any, **entries: Any) -> Any:
     return params
 
 
-class _Loop(tf.train.SessionRunHook):
+class _Loop(NoteHook):
     """Takes all but the last step of each loop, so that other hooks run once a loop, as on a TPU.
 
     A loop ends early where training stops, where a checkpoint is due, and on a signal.
@@ -321,6 +322,7 @@ class _Loop(tf.train.SessionRunHook):
         steps: int | None,
         max_steps: int | None,
     ) -> None:
+        super().__init__(Note(followers=(self._follow,)))
         amount = int(str(iterations).rstrip("smh"))
         unit = {"s": 1, "m": 60, "h": 3600}.get(str(iterations)[-1])
         self._count = math.inf if unit else amount
@@ -338,7 +340,12 @@ class _Loop(tf.train.SessionRunHook):
         return spec._replace(training_hooks=(*spec.training_hooks, self))
 
     def begin(self) -> None:
-        self._step, self._run = tf.train.get_global_step(), Run.current()
+        self._step, guard = tf.train.get_global_step(), Guard.of_hooks()
+        # Stock's training loop, which runs a folder that is not local, tells of no course.
+        self._course = Course(lambda: bool(guard and guard.signal))
+
+    def _follow(self, course: Course) -> None:
+        self._course = course
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         self._start = session.run(self._step)
@@ -348,13 +355,11 @@ class _Loop(tf.train.SessionRunHook):
         step = session.run(self._step)
         ends = [step + self._count, *tpu.last_steps(self._hooks), self._max_steps or math.inf]
         ends += [self._start + self._steps] if self._steps else []
-        ends.append(self._run.last_step or math.inf)
-        if period := self._run.save_every or self._config.save_checkpoints_steps:
+        ends.append(self._course.last_step or math.inf)
+        if period := self._course.save_every or self._config.save_checkpoints_steps:
             ends.append(step + period - step % period)
-        if self._run.position and self._run.position.held:
-            return  # The next batch is fed to the step that the hooks see.
         for taken in itertools.count(1):
-            stopping = run_context.stop_requested or (self._run.guard and self._run.guard.signal)
+            stopping = run_context.stop_requested or self._course.must_pause()
             if stopping or step + taken >= min(ends) or time.monotonic() >= deadline:
                 break
             session.run(self._fetches)

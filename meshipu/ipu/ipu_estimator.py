@@ -12,8 +12,9 @@ from meshipu.estimator.arguments import call_with, parameters_of
 from meshipu.ipu import loops
 from meshipu.ipu._core.placement import ipus_for
 from meshipu.ipu._estimation import reports
-from meshipu.ipu._estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator
+from meshipu.ipu._estimation.base import LoopEstimator
 from meshipu.ipu._estimation.call import Call, Loop, refuse_step_writes, shards_used
+from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer
 from meshipu.ipu.autoshard import automatic_sharding
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.scopes import ipu_shard
@@ -94,7 +95,24 @@ class IPUEstimator(LoopEstimator):
         seed: int | None = None,
         settings: Any = None,
     ) -> None:
-        super().__init__(model_fn, model_dir, config, params, warm_start_from, seed, settings)
+        sizes = train_batch_size, eval_batch_size, predict_batch_size
+        tracer = ModelTracer(model_fn, config, params, *sizes)
+        super().__init__(tracer, model_dir, warm_start_from, seed=seed, settings=settings)
+
+
+class ModelTracer(Tracer):
+    """Calls a model function once, as the body of the loop."""
+
+    def __init__(
+        self,
+        model_fn: Callable[..., Any],
+        config: Any,
+        params: Any,
+        train_batch_size: int | None = None,
+        eval_batch_size: int | None = None,
+        predict_batch_size: int | None = None,
+    ) -> None:
+        super().__init__(model_fn, config, params)
         if "features" not in parameters_of(model_fn):
             raise UserError(
                 f"model_fn ({model_fn}) must include features argument. For one that returns an "
@@ -107,10 +125,11 @@ class IPUEstimator(LoopEstimator):
         }
 
     def _share_of(self, name: str, size: int | None) -> int | None:
-        replicas = self._options.num_replicas
+        replicas = self.options.num_replicas
         if (size := check_count(name, size)) is None:
             return None
-        if not isinstance(self.params, dict) or "batch_size" in self.params:
+        params = self.params or {}
+        if not isinstance(params, dict) or "batch_size" in params:
             raise UserError(f"With {name}, `params` must be a dict that has no 'batch_size'.")
         if size % replicas:
             raise UserError(
@@ -119,9 +138,9 @@ class IPUEstimator(LoopEstimator):
             )
         return size // replicas
 
-    def _params_in(self, mode: str) -> Any:
+    def params_in(self, mode: str, params: Any) -> Any:
         size = self._batch_sizes[mode]
-        return self.params if size is None else {**self.params, "batch_size": size}
+        return params if size is None else {**params, "batch_size": size}
 
     def _serve(self, features: Any, params: Any, config: Any) -> tf.estimator.EstimatorSpec:
         spec = self._call_model(features, None, PREDICT, params, config)
@@ -130,7 +149,7 @@ class IPUEstimator(LoopEstimator):
         return tf.estimator.EstimatorSpec(PREDICT, spec.predictions)
 
     def _trace(self, call: Call) -> Loop:
-        outfeed = IPUOutfeedQueue(device_ordinal=self._options.ordinal)
+        outfeed = IPUOutfeedQueue(device_ordinal=self.options.ordinal)
         traced = []
 
         def body(*args: Any, **kwargs: Any) -> list[tf.Operation]:
@@ -142,7 +161,7 @@ class IPUEstimator(LoopEstimator):
             labels = None if call.mode == PREDICT else labels
             spec = self._call_model(features, labels, call.mode, call.params, call.config)
             refuse_step_writes(graph.get_operations()[start:])
-            report = reports.of(spec, call.mode, self._options)
+            report = reports.of(spec, call.mode, self.options)
             self._shard(call.mode, features, spec, graph.get_operations()[start:])
             if call.mode == TRAIN:
                 self._check_replication(graph.get_operations()[start:])
@@ -166,10 +185,10 @@ class IPUEstimator(LoopEstimator):
         return []
 
     def _call_model(self, features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
-        if labels is not None and "labels" not in parameters_of(self._user_model_fn):
+        if labels is not None and "labels" not in parameters_of(self._model_fn):
             raise UserError("model_fn does not take labels, but input_fn returns labels.")
         offered = {"labels": labels, "mode": mode, "params": params, "config": config}
-        spec = call_with(self._user_model_fn, features=features, **offered)
+        spec = call_with(self._model_fn, features=features, **offered)
         if not isinstance(spec, tf.estimator.EstimatorSpec | IPUEstimatorSpec):
             raise UserError(
                 f"`model_fn` must return an EstimatorSpec or an IPUEstimatorSpec, not {spec!r}."
@@ -179,12 +198,12 @@ class IPUEstimator(LoopEstimator):
         return spec
 
     def _shard(self, mode: str, features: Any, spec: Any, ops: Sequence[tf.Operation]) -> None:
-        if self._options.autosharding and mode != PREDICT:
-            shard_automatically(self._options.num_shards, features, spec.loss)
+        if self.options.autosharding and mode != PREDICT:
+            shard_automatically(self.options.num_shards, features, spec.loss)
 
     def _from_last_shard(self, tensors: Any, ops: Sequence[tf.Operation]) -> Any:
         """Makes the program span `num_shards`. IPUs left idle would be taken for more replicas."""
-        used, shards = shards_used(ops), self._options.num_shards
+        used, shards = shards_used(ops), self.options.num_shards
         if used > shards:
             raise UserError(
                 f"The model uses {used} shards, but `IPURunConfig.num_shards` was set to {shards}. "
@@ -192,7 +211,7 @@ class IPUEstimator(LoopEstimator):
             )
         if ipus_for(used) >= shards:
             return tensors
-        if not self._options.autosharding:
+        if not self.options.autosharding:
             logger.warning("The model uses only %d of its %d shards.", used, shards)
         with ipu_shard(shards - 1):
             return tf.nest.map_structure(tf.identity, tensors)

@@ -11,8 +11,9 @@ from meshipu.errors import UserError, check_count
 from meshipu.estimator.arguments import call_with, parameters_of
 from meshipu.ipu._core.arguments import as_list
 from meshipu.ipu._estimation import reports
-from meshipu.ipu._estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator
+from meshipu.ipu._estimation.base import LoopEstimator
 from meshipu.ipu._estimation.call import Call, Loop, Results, refuse_step_writes
+from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer
 from meshipu.ipu.gradient_accumulation import GradientAccumulationReductionMethod
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.ops import pipelining_ops
@@ -117,12 +118,20 @@ class IPUPipelineEstimator(LoopEstimator):
         seed: int | None = None,
         settings: Any = None,
     ) -> None:
+        tracer = PipelineTracer(model_fn, config, params)
+        super().__init__(tracer, model_dir, warm_start_from, seed=seed, settings=settings)
+
+
+class PipelineTracer(Tracer):
+    """Makes the loop of the stages that a model function returns."""
+
+    def __init__(self, model_fn: Callable[..., Any], config: Any, params: Any) -> None:
         if {"features", "labels"}.intersection(parameters_of(model_fn)):
             raise UserError(
                 "`model_fn` must not have `features` or `labels` arguments. The first "
                 "computational stage is given them."
             )
-        super().__init__(model_fn, model_dir, config, params, warm_start_from, seed, settings)
+        super().__init__(model_fn, config, params)
 
     def _trace(self, call: Call) -> Loop:
         graph, supply = tf.get_default_graph(), call.supply
@@ -131,7 +140,7 @@ class IPUPipelineEstimator(LoopEstimator):
         self._check_devices(spec)
         count = supply.multiple = spec.gradient_accumulation_count
         supply.step_iterations = 1 if self._counts_micro_batches(spec) else count
-        outfeed = IPUOutfeedQueue(device_ordinal=self._options.ordinal)
+        outfeed = IPUOutfeedQueue(device_ordinal=self.options.ordinal)
         training = call.mode == TRAIN
         program = pipelining_ops.pipeline(
             spec.computational_stages,
@@ -171,7 +180,7 @@ class IPUPipelineEstimator(LoopEstimator):
         return tf.estimator.EstimatorSpec(PREDICT, _prediction(values))
 
     def _call_model(self, mode: str, params: Any, config: Any) -> IPUPipelineEstimatorSpec:
-        spec = call_with(self._user_model_fn, mode=mode, params=params, config=config)
+        spec = call_with(self._model_fn, mode=mode, params=params, config=config)
         if not isinstance(spec, IPUPipelineEstimatorSpec):
             raise TypeError(f"`model_fn` must return `IPUPipelineEstimatorSpec`, not {spec!r}.")
         if spec.mode != mode:
@@ -179,7 +188,7 @@ class IPUPipelineEstimator(LoopEstimator):
         return spec
 
     def _check_devices(self, spec: IPUPipelineEstimatorSpec) -> None:
-        shards, mapping = self._options.num_shards, spec.device_mapping
+        shards, mapping = self.options.num_shards, spec.device_mapping
         places = set(tf.nest.flatten(mapping) if mapping else range(len(spec.computational_stages)))
         if not shards / 2 < len(places) <= shards:
             raise UserError(
@@ -194,7 +203,7 @@ class IPUPipelineEstimator(LoopEstimator):
 
     def _counts_micro_batches(self, spec: IPUPipelineEstimatorSpec) -> bool:
         """Releases of the IPU's software differ on what `iterations_per_loop` counts."""
-        length, count = self._options.iterations_per_loop, spec.gradient_accumulation_count
+        length, count = self.options.iterations_per_loop, spec.gradient_accumulation_count
         given, fits = spec.count_gradient_accumulation_as_iterations, length % count == 0
         if given and not fits:
             rule = "cannot be less than" if length < count else "must be divisible by"
@@ -204,7 +213,7 @@ class IPUPipelineEstimator(LoopEstimator):
                 f"set {_FLAG}=False."
             )
         # The releases that `create_ipu_config` was made for count weight updates.
-        chosen = fits and not self._system.legacy if given is None else bool(given)
+        chosen = fits and not self.system.legacy if given is None else bool(given)
         unit = f"micro-batches, {count} to a weight update" if chosen else "weight updates"
         logger.info("iterations_per_loop=%d and steps count %s.", length, unit)
         return chosen

@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals.averages import start_averages_at_the_value
 from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.compat.patching import divert_construction, replace
 from meshipu.errors import UserError
 from meshipu.runtime.variables import SlicedVariable
 
@@ -15,7 +16,7 @@ from meshipu.runtime.variables import SlicedVariable
 @functools.cache
 def apply() -> None:
     _make_masters_sliceable()
-    _lower_our_meshes_ourselves()
+    divert_construction(mtf.Lowering, _our_lowering)
     start_averages_at_the_value(SlicedVariable)
 
 
@@ -30,7 +31,7 @@ def _make_masters_sliceable() -> None:
         with tf.variable_creator_scope(_create_master):
             stock_init(*args, **kwargs)
 
-    mtf.Variable.__init__ = init
+    replace(mtf.Variable, "__init__", init)
 
 
 def _create_master(next_creator: Callable[..., Any], **options: Any) -> SlicedVariable:
@@ -45,16 +46,12 @@ def _create_master(next_creator: Callable[..., Any], **options: Any) -> SlicedVa
     )
 
 
-def _lower_our_meshes_ourselves() -> None:
+def _our_lowering(
+    cls: type, /, graph: Any = None, mesh_to_impl: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """`mtf.Lowering` gives a `meshipu.Lowering` when it is handed a `meshipu.MeshImpl`."""
+    from meshipu.named.lowering import Lowering
+    from meshipu.named.mesh_impl import MeshImpl
 
-    def new(
-        cls: type, graph: Any = None, mesh_to_impl: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        from meshipu.named.lowering import Lowering
-        from meshipu.named.mesh_impl import MeshImpl
-
-        ours = any(isinstance(impl, MeshImpl) for impl in (mesh_to_impl or {}).values())
-        return object.__new__(Lowering if ours and cls is mtf.Lowering else cls)
-
-    mtf.Lowering.__new__ = staticmethod(new)
+    ours = any(isinstance(impl, MeshImpl) for impl in (mesh_to_impl or {}).values())
+    return object.__new__(Lowering) if ours and cls is mtf.Lowering else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from meshipu.backends.tensorflow.labels import Label, Labels
-from meshipu.estimator.run import Run
+from meshipu.estimator.loop.notes import Note, NoteHook
 from meshipu.ir import ops
 from meshipu.runtime import servers
 from meshipu.runtime.devices import describe
@@ -130,15 +130,13 @@ def _name(kind: str, name: str, pid: int, tid: int) -> dict[str, Any]:
     return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-class TraceHook(tf.train.SessionRunHook):
+class TraceHook(NoteHook):
     """Has each host call take one step, and collects the `events` of those numbered in `calls`."""
 
     def __init__(self, labels: Labels, calls: range) -> None:
+        super().__init__(Note(periods=(1,)))
         self._labels, self._calls, self._count = labels, calls, 0
         self.events: list[Event] = []
-
-    def begin(self) -> None:
-        Run.current().period = 1
 
     def before_run(self, run_context: Any) -> tf.train.SessionRunArgs:
         options = run_options() if self._count in self._calls else None

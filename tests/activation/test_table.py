@@ -178,7 +178,6 @@ PROBES = {
         mtf.MtfCheckpointSaverListener(lowered(meshipu.MeshImpl("", ""))), meshipu.SaverListener
     ),
     "Graph.rewrite_stack_variables": leaves_variables_unstacked,
-    "Estimator.export_saved_model": exports_for_one_device,
     "mesh_tensorflow.parse_mesh_shape": lambda: hasattr(mtf, "parse_mesh_shape"),
     "mesh_tensorflow.parse_layout": lambda: hasattr(mtf, "parse_layout"),
     "Lowering.outfeed": lambda: hasattr(mtf.Lowering, "outfeed"),
@@ -208,6 +207,19 @@ def test_each_reroute_comes_and_goes(reroute, tmp_path, monkeypatch):
     def shows():
         with tf.Graph().as_default():
             return PROBES[reroute.name]()
+
+    assert not shows()
+    with meshipu.activate():
+        assert shows()
+    assert not shows()
+
+
+def test_only_an_active_program_exports_for_one_device(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def shows():
+        with tf.Graph().as_default():
+            return exports_for_one_device()
 
     assert not shows()
     with meshipu.activate():

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
-from meshipu.estimator.examples import Examples
+from meshipu.estimator.batching.examples import Examples
 from tests.estimator import toy
 
 

@@ -184,7 +184,7 @@ def test_a_signal_saves_and_exits(kind, number, exit_by, tmp_path):
 
 
 def test_a_later_signal_skips_the_save(tmp_path, monkeypatch):
-    monkeypatch.setattr("meshipu.estimator.guard.ECHO_SECONDS", 0)
+    monkeypatch.setattr("meshipu.estimator.loop.guard.ECHO_SECONDS", 0)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

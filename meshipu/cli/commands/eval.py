@@ -46,12 +46,14 @@ def evaluate(
     """Returns `step`, `examples`, `loss` and the model's metrics, or its recipe's own results."""
     if job.recipe.evaluate:
         from meshipu import checkpoint
+        from meshipu.estimator.predictor import Predictor
 
-        with estimator.predictor(checkpoint_path) as predictor:
+        source = checkpoint_path or estimator.model_dir
+        with Predictor(estimator, source) as predictor:
             results = job.recipe.evaluate(predictor, {**job.params, "seed": job.seed})
         if not isinstance(results, Mapping):
             raise UserError(f"The `evaluate` of model {job.name} returned {results!r}, not a dict.")
-        return {"step": checkpoint.inspect(checkpoint_path or estimator.model_dir).step, **results}
+        return {"step": checkpoint.inspect(source).step, **results}
     results = estimator.evaluate(
         lambda: job.ordered_input(parts, labelled=True), checkpoint_path=checkpoint_path, name=name
     )

@@ -55,12 +55,14 @@ def run(values: flags.FlagValues) -> int:
 
 
 def _sample(model: trained.Trained, values: flags.FlagValues) -> None:
+    from meshipu.estimator.predictor import Predictor
+
     job = model.job
     if not options.given(values, "batch_size"):
         job = dataclasses.replace(job, batch_size=1)
     assert job.recipe.generate, "The caller has checked."
     prompt = values.prompt
-    with job.estimator(model.folder).predictor(model.checkpoint) as predictor:
+    with Predictor(job.estimator(model.folder), model.checkpoint or model.folder) as predictor:
         pieces = job.recipe.generate(
             predictor,
             dict(job.params),

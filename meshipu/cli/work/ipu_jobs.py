@@ -15,9 +15,10 @@ from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError, suggest
 from meshipu.estimator.arguments import call_with
 from meshipu.ipu._core.placement import ipus_for
-from meshipu.ipu._estimation.base import PREDICT, TRAIN
+from meshipu.ipu._estimation.base import LoopEstimator
 from meshipu.ipu._estimation.room import bytes_of
-from meshipu.ipu._estimation.stepwise import StepwiseEstimator, StepwisePipelineEstimator
+from meshipu.ipu._estimation.stepwise import StepwiseModelTracer, StepwisePipelineTracer
+from meshipu.ipu._estimation.tracer import PREDICT, TRAIN, Tracer
 from meshipu.ipu.config import IPUConfig
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
 
@@ -69,13 +70,13 @@ class IpuJob(Job):
         options.auto_select_ipus = replicas * ipus
         options.allow_recompute = bool(self.recompute)
         config = RunConfig(IPURunConfig(_STEPS_AHEAD, options, replicas, ipus), **run_options or {})
-        common = self.function, model_dir, config, {**self.params, **provided}
+        common = self.function, config, {**self.params, **provided}
+        tracer: Tracer
         if self._is_pipeline:
-            return StepwisePipelineEstimator(
-                *common, seed=self.seed, schedule=self.schedule, **arguments
-            )
-        loop = self._checked_loop if self.recipe.loop else None
-        return StepwiseEstimator(*common, seed=self.seed, loop=loop, **arguments)
+            tracer = StepwisePipelineTracer(*common, self.schedule)
+        else:
+            tracer = StepwiseModelTracer(*common, self._checked_loop if self.recipe.loop else None)
+        return LoopEstimator(tracer, model_dir, seed=self.seed, **arguments)
 
     def check_training(self) -> None:
         replicas, micro_batches, parts = self._size("replica"), self.micro_batches or 1, self._parts

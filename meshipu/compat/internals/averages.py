@@ -7,6 +7,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.training import slot_creator
 
+from meshipu.compat.patching import replace
+
 
 def start_averages_at_the_value(kind: type[Any]) -> None:
     """`ExponentialMovingAverage` takes a `kind` for a tensor, whose average starts at zero."""
@@ -21,7 +23,7 @@ def start_averages_at_the_value(kind: type[Any]) -> None:
                     average._averages[x.ref()] = _shadow(x, average.name)
         return stock_apply(average, variables)
 
-    tf.train.ExponentialMovingAverage.apply = apply
+    replace(tf.train.ExponentialMovingAverage, "apply", apply)
 
 
 def _shadow(variable: Any, name: str) -> Any:

@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, while_v2
 
 from meshipu.compat.internals.graphs import find_function
+from meshipu.compat.patching import replace
 
 BRANCHES = frozenset({"Case", "If", "StatelessCase", "StatelessIf"})
 LOOPS = frozenset({"StatelessWhile", "While"})
@@ -20,14 +21,11 @@ def functional(enabled: bool) -> Iterator[None]:
 
     Inside a function they always make the former.
     """
-    before, control_flow_util.ENABLE_CONTROL_FLOW_V2 = (
-        control_flow_util.ENABLE_CONTROL_FLOW_V2,
-        enabled,
-    )
+    undo = replace(control_flow_util, "ENABLE_CONTROL_FLOW_V2", enabled)
     try:
         yield
     finally:
-        control_flow_util.ENABLE_CONTROL_FLOW_V2 = before
+        undo()
 
 
 def keep_whole(op: Any) -> None:

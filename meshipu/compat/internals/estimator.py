@@ -19,13 +19,19 @@ Estimator = v1.estimator.Estimator
 # Its private methods that are corrected.
 EXPORT, CALL_MODEL_FN = "_export_all_saved_models", "_call_model_fn"
 WARM_START = "_maybe_warm_start"
+# The base of ours.
+EstimatorV2 = tf.estimator.Estimator
 
 
-class OpenEstimator(tf.estimator.Estimator):
-    """An Estimator whose subclasses may override `train`, `evaluate` and the rest."""
+class Overridable:
+    """Put before an Estimator among a class's bases, it lets that class override `train` too."""
 
     def _assert_members_are_not_overridden(self) -> None:
         pass
+
+
+class OwnInput(Overridable):
+    """Also has the class's `_input` call input functions, and makes the step a resource."""
 
     def _create_global_step(self, graph: tf.Graph) -> Any:
         """TensorFlow 1's default is a reference variable."""
@@ -88,6 +94,11 @@ class SaverHook(NamedTuple):
         return cls(
             hook._checkpoint_dir, basename, *when, saver, hook._listeners, hook._save_graph_def
         )
+
+    @staticmethod
+    def listeners_of(hook: Any) -> list[Any]:
+        """A subclass need not have run stock's constructor."""
+        return getattr(hook, "_listeners", [])
 
 
 def is_training_graph(graph: tf.Graph) -> bool:

@@ -1,8 +1,6 @@
 """An Estimator whose every host call runs a loop on the IPU device."""
 
-import abc
 import contextlib
-import dataclasses
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,54 +9,34 @@ from typing import Any, Self
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.files import PathLike
-from meshipu.compat.internals.graphs import set_device
 from meshipu.errors import UserError, check_count
-from meshipu.estimator import features as feature_records
-from meshipu.estimator.arguments import parameters_of
-from meshipu.estimator.metrics import Means
-from meshipu.estimator.pacing import Progress
-from meshipu.estimator.run import Run
+from meshipu.estimator.batching.metrics import Means
+from meshipu.estimator.loop.notes import Note, NoteHook
+from meshipu.estimator.loop.pacing import Progress
 from meshipu.estimator.safe import Hooks, InputFn, SafeEstimator
-from meshipu.ipu._core import binding, markers, system, tags, tracing
+from meshipu.ipu._core import binding, system
 from meshipu.ipu._estimation import accumulation
-from meshipu.ipu._estimation.call import Call, Loop, Results
+from meshipu.ipu._estimation.call import Call, Results
 from meshipu.ipu._estimation.supply import Limit, Supply
-from meshipu.ipu.config import system_of
-from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
-from meshipu.ipu.scopes import ipu_scope
+from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer
 from meshipu.runtime.devices import device_config
 
-TRAIN = tf.estimator.ModeKeys.TRAIN
-EVAL = tf.estimator.ModeKeys.EVAL
-PREDICT = tf.estimator.ModeKeys.PREDICT
 
-
-class LoopEstimator(SafeEstimator, abc.ABC):
-    """Sees to devices, input, the global step and results. A subclass traces the loop."""
+class LoopEstimator(SafeEstimator):
+    """Sees to devices, input, the global step and results. Its tracer builds the loop."""
 
     def __init__(
         self,
-        model_fn: Callable[..., Any],
+        tracer: Tracer,
         model_dir: PathLike | None,
-        config: Any,
-        params: Any,
-        warm_start_from: Any,
-        seed: int | None,
-        settings: Any,
+        warm_start_from: Any = None,
+        *,
+        seed: int | None = None,
+        settings: Any = None,
     ) -> None:
-        if not isinstance(config, RunConfig):
-            raise UserError(
-                "`config` must be provided with type `ipu.ipu_run_config.RunConfig`, but it is "
-                f"{'None' if config is None else f'a {type(config).__module__} one'}."
-            )
-        if isinstance(params, dict) and "input_fn" in params:
-            raise UserError("['input_fn'] are reserved keys. Leave them out of `params`.")
-        parameters_of(model_fn)
-        self._user_model_fn = model_fn
-        self._options: IPURunConfig = config.ipu_run_config
-        given = self._options.ipu_options
-        self._system = system.System() if given is None else system_of(given)
-        session = device_config({"ipu": sum(self._system.ipus)})
+        self._tracer, self._options = tracer, tracer.options
+        config, params = tracer.config, tracer.params
+        session = device_config({"ipu": sum(tracer.system.ipus)})
         if config.session_config is not None:
             session.MergeFrom(config.session_config)
         config = config.replace(session_config=session)
@@ -119,16 +97,8 @@ class LoopEstimator(SafeEstimator, abc.ABC):
         check_count("num_predictions", num_predictions, least=0)
         calls = super().predict(input_fn, predict_keys, hooks, checkpoint_path, False)
         with contextlib.closing(calls):
-            pieces = (x for rows in calls for x in self._split(rows, yield_single_examples))
+            pieces = (x for rows in calls for x in self._tracer.split(rows, yield_single_examples))
             yield from itertools.islice(pieces, num_predictions)
-
-    @abc.abstractmethod
-    def _trace(self, call: Call) -> Loop:
-        """Builds the loop, inside the compiled program."""
-
-    @abc.abstractmethod
-    def _serve(self, features: Any, params: Any, config: Any) -> tf.estimator.EstimatorSpec:
-        """Builds the predictions of one batch from plain ops."""
 
     def _check_steps(self, steps: int | None) -> None:
         length = self._options.iterations_per_loop
@@ -138,19 +108,8 @@ class LoopEstimator(SafeEstimator, abc.ABC):
                 f"{steps + -steps % length}."  # type: ignore[operator]
             )
 
-    def _check_replication(self, ops: Sequence[tf.Operation]) -> None:
-        if self._options.num_replicas > 1 and not markers.meets_replicas(ops):
-            raise UserError(
-                "This is not a valid replicated training graph: nothing sums or averages over the "
-                "replicas, so each would learn alone. Wrap the optimizer in CrossReplicaOptimizer."
-            )
-
-    def _split(self, rows: Any, single: bool) -> Iterator[Any]:
-        replicas = self._options.num_replicas
-        if replicas > 1 and not single:
-            return pieces_of(rows, replicas)
-        batches = pieces_of(rows)
-        return itertools.chain(*map(pieces_of, batches)) if single and replicas == 1 else batches
+    def _params_in(self, mode: str) -> Any:
+        return self._tracer.params_in(mode, self.params)
 
     def _input(self, input_fn: InputFn, mode: str) -> Any:
         dataset = super()._input(input_fn, mode)
@@ -167,12 +126,12 @@ class LoopEstimator(SafeEstimator, abc.ABC):
         params, supply = self._params_in(mode), Supply.current()
         with self._seeded_keras():
             if supply is None:
-                return self._serving_spec(features, mode, params, config)
+                return self._tracer.serving_spec(features, mode, params, config)
             if self._options.ipu_options is not None or system.current().ipus != (1,):
-                system.configure(self._system)
+                system.configure(self._tracer.system)
             binding.offer_devices(tf.get_default_graph(), config.session_config)
             call = Call(supply, tf.identity(tf.train.get_global_step()), mode, params, config)
-            loop = self._compile(call)
+            loop = self._tracer.compile(call)
         supply.multiple = max(supply.multiple, accumulation.period())
         with tf.control_dependencies(tf.nest.flatten(loop.program)):
             raw = loop.outfeed.dequeue()
@@ -190,43 +149,9 @@ class LoopEstimator(SafeEstimator, abc.ABC):
         else:
             fields.setdefault("loss", tf.reduce_mean(fields.pop("losses")))
             train_op = tf.group(advance, fields.get("train_op", []))
-            fields.update(train_op=train_op, training_hooks=hooks)
-            self._describe(supply)
+            note = Note(self._tracer.details(supply), stride=self._tracer.stride(supply))
+            fields.update(train_op=train_op, training_hooks=[*hooks, NoteHook(note)])
         return tf.estimator.EstimatorSpec(mode, scaffold=loop.scaffold, **fields)
-
-    def _compile(self, call: Call) -> Loop:
-        traced = []
-
-        def computation() -> Any:
-            traced.append(self._trace(call))
-            return traced[0].program
-
-        with ipu_scope(f"/device:IPU:{self._options.ordinal}"):
-            program = tracing.compile_program(computation, [], self._first_iteration(call))
-        return dataclasses.replace(traced[0], program=program)
-
-    def _first_iteration(self, call: Call) -> tf.Tensor:
-        """Where random numbers start, so that a resumed run draws those it would have drawn."""
-        return call.first_step
-
-    def _serving_spec(self, features: Any, mode: str, params: Any, config: Any) -> Any:
-        if mode != PREDICT:
-            raise UserError(f"An IPU estimator exports only its predictions, not mode {mode!r}.")
-        with tf.variable_scope(tf.get_variable_scope(), use_resource=True):
-            spec = self._serve(features, params, config)
-        for op in tf.get_default_graph().get_operations():
-            if tags.is_ipu(op):  # A server has no such device.
-                set_device(op, "")
-        return spec
-
-    def _describe(self, supply: Supply) -> None:
-        spec, options = supply.element_spec, self._options
-        features = spec[0] if isinstance(spec, tuple) else spec
-        Run.current().details.update(
-            model=getattr(self._user_model_fn, "__name__", None),
-            mesh_shape=f"replica:{options.num_replicas},ipu:{options.num_shards}",
-            features=feature_records.describe(features),
-        )
 
     @contextlib.contextmanager
     def _seeded_keras(self) -> Iterator[None]:
@@ -256,21 +181,3 @@ class _PassingSteps(tf.train.SessionRunHook):
 
     def end(self, session: tf.Session) -> None:
         self._step.load(self._restored, session)
-
-
-def pieces_of(arrays: Any, size: int | None = None) -> Iterator[Any]:
-    """Cuts a nest of arrays into its rows, or into runs of `size` rows. Scalars stay whole."""
-    flat = tf.nest.flatten(arrays)
-    lengths = {len(x) if x.ndim else None for x in flat}
-    if len(lengths) > 1:
-        shapes = tf.nest.map_structure(lambda x: str(list(x.shape)), arrays)
-        raise UserError(
-            f"The predictions of a batch have the shapes {shapes}. Give each a row for every "
-            "example, or pass yield_single_examples=False."
-        )
-    if (length := lengths.pop()) is None:
-        yield arrays
-        return
-    for start in range(0, length, size or 1):
-        rows = slice(start, start + size) if size else start
-        yield tf.nest.pack_sequence_as(arrays, [x[rows] for x in flat])

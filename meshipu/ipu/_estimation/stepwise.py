@@ -1,4 +1,4 @@
-"""The IPU estimators as the command line runs them: a step is a weight update.
+"""Tracers for IPU models as the command line runs them: a step is a weight update.
 
 Host calls are as long as suits logs, saves and Ctrl-C, so nothing may depend on where they end.
 """
@@ -10,34 +10,29 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.estimator.predictor import Predictor
-from meshipu.estimator.run import Run
+from meshipu.estimator.loop.notes import Note, NoteHook, Stride
 from meshipu.ipu._core import tracing
 from meshipu.ipu._estimation import accumulation
-from meshipu.ipu._estimation.base import EVAL, PREDICT, TRAIN, LoopEstimator, pieces_of
 from meshipu.ipu._estimation.call import Call, Loop, Results, refuse_step_writes, shards_used
 from meshipu.ipu._estimation.room import require_room
 from meshipu.ipu._estimation.supply import Supply
-from meshipu.ipu.ipu_estimator import IPUEstimator, IPUEstimatorSpec, shard_automatically
-from meshipu.ipu.ipu_pipeline_estimator import IPUPipelineEstimator, IPUPipelineEstimatorSpec
+from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer, pieces_of
+from meshipu.ipu.ipu_estimator import IPUEstimatorSpec, ModelTracer, shard_automatically
+from meshipu.ipu.ipu_pipeline_estimator import IPUPipelineEstimatorSpec, PipelineTracer
 from meshipu.ipu.ops.pipelining_ops import PipelineSchedule
 
 
-class _Stepwise(LoopEstimator):
+class _Stepwise(Tracer):
     """Its `params` hold `replicas`, `shards`, `micro_batches` and a micro-batch's `batch_size`."""
 
-    def predictor(self, checkpoint_path: str | None = None) -> Predictor:
-        return Predictor(self, checkpoint_path or self.model_dir)
-
-    def _params_in(self, mode: str) -> Any:
-        params = self.params
+    def params_in(self, mode: str, params: Any) -> Any:
         if supply := Supply.current():
             params["batch_size"] = tf.nest.flatten(supply.element_spec)[0].shape[0]
         return params
 
-    def _compile(self, call: Call) -> Loop:
+    def compile(self, call: Call) -> Loop:
         if call.mode != TRAIN:
-            loop = super()._compile(call)
+            loop = super().compile(call)
             require_room()
             return loop
         call.supply.step_iterations = call.params["micro_batches"]
@@ -52,24 +47,23 @@ class _Stepwise(LoopEstimator):
         return dataclasses.replace(loop, finish=finish)
 
     def _training_loop(self, call: Call) -> Loop:
-        return super()._compile(call)
+        return super().compile(call)
 
-    def _split(self, rows: Any, single: bool) -> Iterator[Any]:
+    def split(self, rows: Any, single: bool) -> Iterator[Any]:
         return (example for batch in pieces_of(rows) for example in pieces_of(batch))
 
-    def _serving_spec(self, features: Any, mode: str, params: Any, config: Any) -> Any:
-        Run.current().details["batch_size"] = params["batch_size"]
-        spec = super()._serving_spec(features, mode, {**params, "batch_size": None}, config)
+    def serving_spec(self, features: Any, mode: str, params: Any, config: Any) -> Any:
+        spec = super().serving_spec(features, mode, {**params, "batch_size": None}, config)
         require_room()
-        return spec
+        hook = NoteHook(Note({"batch_size": params["batch_size"]}))
+        return spec._replace(prediction_hooks=(*spec.prediction_hooks, hook))
 
-    def _describe(self, supply: Supply) -> None:
-        super()._describe(supply)
-        params = self._params_in(TRAIN)
-        Run.current().details.update(
-            mesh_shape="replica:{replicas},ipu:{shards}".format(**params),
-            batch_size=params["batch_size"] * params["replicas"] * params["micro_batches"],
-        )
+    def details(self, supply: Supply) -> dict[str, Any]:
+        params = self.params_in(TRAIN, dict(self.params))
+        return super().details(supply) | {
+            "mesh_shape": "replica:{replicas},ipu:{shards}".format(**params),
+            "batch_size": params["batch_size"] * params["replicas"] * params["micro_batches"],
+        }
 
     def _require_shards(self, used: int, advice: str = "") -> None:
         if used != (shards := self.params["shards"]):
@@ -79,17 +73,23 @@ class _Stepwise(LoopEstimator):
             )
 
 
-class StepwiseEstimator(_Stepwise, IPUEstimator):
+class StepwiseModelTracer(_Stepwise, ModelTracer):
     """Runs an IPUEstimator's model function. If `loop` returns a `TrainingLoop`, that trains."""
 
-    def __init__(self, *args: Any, loop: Callable[..., Any] | None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        model_fn: Callable[..., Any],
+        config: Any,
+        params: Any,
+        loop: Callable[..., Any] | None,
+    ) -> None:
+        super().__init__(model_fn, config, params)
         self._own_loop = loop
 
+    def stride(self, supply: Supply) -> Stride:
+        return Stride(None, supply.choose)
+
     def _training_loop(self, call: Call) -> Loop:
-        run = Run.current()
-        run.steps_per_run, run.next_steps = None, 1
-        run.loop_length()  # From here on, the pacer chooses the length of each call.
         loop = self._users_loop(call) or super()._training_loop(call)
         if (count := accumulation.period()) != (wanted := call.params["micro_batches"]):
             raise UserError(
@@ -113,12 +113,12 @@ class StepwiseEstimator(_Stepwise, IPUEstimator):
         refuse_step_writes(ops)
         self._check_replication(ops)
         self._require_shards(shards_used(ops), ", or split it into params['shards'] in the loop")
-        Run.current().period = own.period
+        note = Note(periods=(own.period,) if own.period else ())
 
         def finish(results: Results) -> dict[str, Any]:
             return {"losses": results.means(results.raw)}
 
-        return Loop(own.program, own.losses, finish, own.hooks)
+        return Loop(own.program, own.losses, finish, [*own.hooks, NoteHook(note)])
 
     def _first_iteration(self, call: Call) -> tf.Tensor:
         return call.first_step * call.supply.step_iterations
@@ -149,16 +149,18 @@ class StepwiseEstimator(_Stepwise, IPUEstimator):
             shard_automatically(shards, features, result)
 
 
-class StepwisePipelineEstimator(_Stepwise, IPUPipelineEstimator):
+class StepwisePipelineTracer(_Stepwise, PipelineTracer):
     """Runs an IPUPipelineEstimator's model function, under `schedule` if that is given."""
 
-    def __init__(self, *args: Any, schedule: str | None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self, model_fn: Callable[..., Any], config: Any, params: Any, schedule: str | None
+    ) -> None:
+        super().__init__(model_fn, config, params)
         self._schedule = schedule
 
     def _training_loop(self, call: Call) -> Loop:
         # A pipeline reads its inputs, the step among them, once a call.
-        Run.current().next_steps = 1
+        call.supply.steps = 1
         graph = tf.get_default_graph()
         start = len(graph.get_operations())
         loop = super()._training_loop(call)

@@ -12,8 +12,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals.variables import named_handle
 from meshipu.errors import UserError
-from meshipu.estimator.position import announce_skip, rest_of_pass
-from meshipu.estimator.run import Run
+from meshipu.estimator.caller import Caller
+from meshipu.estimator.loop.position import announce_skip, rest_of_pass
 from meshipu.ipu.ipu_infeed_queue import IPUInfeedQueue
 from meshipu.ipu.ipu_run_config import IPURunConfig
 
@@ -42,6 +42,7 @@ class Supply(tf.train.SessionRunHook):
         queue: The infeed.
         iterations: The length of this host call's loop.
         batches: How many of the call's batches, over all replicas, are the input's own.
+        steps: How many the coming host call is to take.
         step_iterations: The iterations that make one step.
         multiple: A loop's length must be a multiple of this.
         steps_taken: The whole steps' worth of input that the session has been given.
@@ -52,9 +53,8 @@ class Supply(tf.train.SessionRunHook):
         self._replicas, self._training = options.num_replicas, training
         self.step_iterations = self.multiple = 1
         self.element_spec = dataset.element_spec
-        self._run = Run.current()
-        self._run.next_steps = options.iterations_per_loop
-        position = self._run.position
+        self.steps = options.iterations_per_loop
+        position = self._position = Caller.current().position
         if position:
             dataset = position.follow_in_loop(dataset)
         tf.add_to_collection(_KEY, self)
@@ -102,16 +102,18 @@ class Supply(tf.train.SessionRunHook):
     def steps_taken(self) -> int:
         return self._taken // self._batches_in(1)
 
+    def choose(self, steps: int) -> dict[tf.Tensor, int]:
+        """For a `Stride`. The loop's length is fed later, once it is known what input is left."""
+        self.steps = steps
+        return {}
+
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         self._taken, self._started = 0, False
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         if not self._started:  # Only now is it known whether this is the input last read.
             self._start(run_context.session)
-        if self._endless:
-            batches = self._batches_in(self._run.next_steps)
-        else:
-            batches = self._read(run_context.session)
+        batches = self._batches_in(self.steps) if self._endless else self._read(run_context.session)
         self._taken += batches
         groups = -(-batches // (self.multiple * self._replicas))
         feeds = {self.iterations: groups * self.multiple, self.batches: batches}
@@ -129,10 +131,10 @@ class Supply(tf.train.SessionRunHook):
 
     def _start(self, session: tf.Session) -> None:
         self._started, self._endless = True, session.run(self.is_endless)
-        position = self._run.position
+        position = self._position
         if skip := self._batches_in(position.start if position and position.is_skipping else 0):
             announce_skip(skip)
-        feeds = {self._skip: skip, self._call_size: self._batches_in(self._run.next_steps)}
+        feeds = {self._skip: skip, self._call_size: self._batches_in(self.steps)}
         session.run(self._stream if self._endless else self._start_reading, feeds)
         if self._endless:
             session.run(self._start_queue)

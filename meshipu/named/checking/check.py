@@ -17,7 +17,7 @@ from meshipu.errors import UserError
 from meshipu.ir.layout import Layout
 from meshipu.named import mtf
 from meshipu.named.checking.report import Departure, Difference, LayoutResult
-from meshipu.named.checking.step import Arrays, Outcome, Run, Step
+from meshipu.named.checking.step import Arrays, LoweredStep, Outcome, Step
 from meshipu.named.graph import all_operations
 
 logger = logging.getLogger("meshipu")
@@ -35,7 +35,7 @@ def default_tolerance(graph: Any) -> float:
 
 
 def compare(
-    one: Run, split: Run, batches: Sequence[Sequence[Any]], tolerance: float
+    one: LoweredStep, split: LoweredStep, batches: Sequence[Sequence[Any]], tolerance: float
 ) -> LayoutResult:
     """Trains both runs on `batches`, and stops at the first step that they disagree on."""
     # A session for each role, so that all take the same number of steps and draw the same numbers.
@@ -158,8 +158,8 @@ def _nudged(state: Arrays, trained: Mapping[str, Any], tolerance: float) -> Arra
 
 
 def _first_departure(
-    one: Run,
-    split: Run,
+    one: LoweredStep,
+    split: LoweredStep,
     state: Arrays,
     batch: Sequence[Any],
     outcome: Outcome,

@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
     state: Arrays
 
 
-class Run:
+class LoweredStep:
     """A step lowered under one layout, which can start from any state."""
 
     def __init__(

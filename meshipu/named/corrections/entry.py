@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from meshipu.compat.library import when_imported
+from meshipu.compat.patching import replace
 
 
 class Correction:
@@ -22,10 +23,11 @@ class Correction:
         """Binds `function` at the target, and wherever Mesh TensorFlow re-exports the target."""
         owner, attribute = _locate(self.target)
         current = getattr(owner, attribute)
-        setattr(owner, attribute, function)
+        replace(owner, attribute, function)
         for module_name in ("mesh_tensorflow", "mesh_tensorflow.ops_with_redefined_builtins"):
-            namespace = vars(sys.modules[module_name])
-            namespace.update({name: function for name, x in namespace.items() if x is current})
+            module = sys.modules[module_name]
+            for name in [name for name, x in vars(module).items() if x is current]:
+                replace(module, name, function)
 
 
 class LazyCorrection:

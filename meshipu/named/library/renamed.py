@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.compat.patching import replace
 
 Function = Callable[..., Any]
 
@@ -39,10 +40,10 @@ def experts(stock: Function) -> Function:
 
     # Gin checks bindings against the function that it was given, so it has to be given this one.
     layer = sys.modules[stock.__module__].MoE1D
-    layer.__init__ = like(stock, __init__, _EXPERT_OPTIONS)
+    undo = replace(layer, "__init__", like(stock, __init__, _EXPERT_OPTIONS))
     with gin.config.interactive_mode():
         configured = gin.configurable(layer).__init__
-    layer.__init__ = stock
+    undo()
     return configured
 
 

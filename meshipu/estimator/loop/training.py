@@ -11,20 +11,22 @@ import tensorflow.compat.v1 as tf
 from meshipu import checkpoint
 from meshipu.checkpoint import restoring
 from meshipu.checkpoint.files import is_ours_to_read
+from meshipu.checkpoint.lock import Hold
 from meshipu.checkpoint.reading import hold
 from meshipu.compat.input_state import CheckpointInputPipelineHook
 from meshipu.compat.internals import estimator as stock
 from meshipu.compat.internals.seeds import Seeds
 from meshipu.errors import UserError, check_count
-from meshipu.estimator.batches import is_bad_batch, refusals
+from meshipu.estimator.batching.batches import is_bad_batch, refusals
+from meshipu.estimator.caller import Caller
 from meshipu.estimator.care import Care, care_of
-from meshipu.estimator.events import EventFile
-from meshipu.estimator.guard import Guard
-from meshipu.estimator.noise import Noise
-from meshipu.estimator.pacing import Pacer, Request
-from meshipu.estimator.position import Position, StartOver
-from meshipu.estimator.run import Run
-from meshipu.estimator.saving import CheckpointHook, Saving
+from meshipu.estimator.loop.events import EventFile
+from meshipu.estimator.loop.guard import Guard
+from meshipu.estimator.loop.noise import Noise
+from meshipu.estimator.loop.notes import Course, Note, Stride
+from meshipu.estimator.loop.pacing import Pacer, Request
+from meshipu.estimator.loop.position import Position, StartOver
+from meshipu.estimator.loop.saving import CheckpointHook, Saving
 
 logger = logging.getLogger("meshipu")
 
@@ -52,16 +54,21 @@ def train(estimator: Any, request: Request) -> None:
         train(estimator, request._replace(steps=owed))
 
 
-def warm_start(estimator: Any, run: Run) -> None:
-    """Applies the Estimator's `warm_start_from`, if it has one, to the current graph."""
+def warm_start(estimator: Any) -> Hold | None:
+    """Applies the Estimator's `warm_start_from`, if it has one, to the current graph.
+
+    Returns what keeps a trainer from deleting that checkpoint before a session has read it.
+    """
     if not (settings := stock.warm_start_of(estimator)):
-        return
+        return None
+    held = None
     if is_ours_to_read(settings.ckpt_to_initialize_from):
-        run.holds.append(hold(settings.ckpt_to_initialize_from))
-        restoring.warm_start(settings, run.holds[-1].path)
+        held = hold(settings.ckpt_to_initialize_from)
+        restoring.warm_start(settings, held.path)
     else:
         tf.train.warm_start(*settings)
     restoring.cast_initializers(tf.get_default_graph())
+    return held
 
 
 def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
@@ -69,43 +76,34 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
     config, care, store = estimator.config, care_of(estimator), guard.store
     start, seed = _resumed_step(guard), care.seed_in(estimator)
     record = store.resumed and store.resumed.record
-    with tf.Graph().as_default() as graph, graph.device(config.device_fn):
-        run, position = Run.current(), Position(record, start, seed, afresh)
-        run.estimator, run.guard, run.position = estimator, guard, position
+    position = Position(record, start, seed, afresh)
+    caller = Caller(estimator, position=position)
+    with tf.Graph().as_default() as graph, graph.device(config.device_fn), caller.building():
         seeds = Seeds(seed, explicit=seed if care.is_ours else care.seed)
         stock.create_global_step(estimator)
         batch, input_hooks = _open_input(estimator, request, position, seeds, start)
-        # A hook expects to see every step, and one that fetched the input would eat it.
-        run.steps_per_run = care.steps_per_run or (1 if request.hooks else None)
-        if position.may_hold:
-            run.steps_per_run = 1
-
-        # The step keeps what cannot be resumed from repeating what an earlier call drew.
-        with seeds.moved_by(0 if position.in_loop else start, explicit_in_functions=True):
-            spec = estimator.model_fn(*batch, TRAIN, config)
-        if tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS, ".*Iterator"):
-            position.leave_to_input()
-        if not store.newest:
-            warm_start(estimator, run)
+        spec = _build_spec(estimator, request, position, seeds, start, batch)
+        held = None if store.newest else warm_start(estimator)
         restoring.cast_initializers(graph)
         noise = Noise(seeds.given, start)
 
         hooks = [*spec.training_chief_hooks, *request.hooks, *spec.training_hooks]
         saving = Saving.gather(config, spec.scaffold, hooks, request.listeners)
-        run.save_every = saving.how.steps
+        note = Note.gather([*hooks, *request.listeners])
         described = checkpoint.Record(seed=seed, settings=care.settings)
         saver = CheckpointHook(
             guard,
             saving,
             spec.loss,
-            dataclasses.replace(described, **run.details),
+            dataclasses.replace(described, dimensions=dict(note.dimensions), **note.details),
             position,
             noise,
             # Stock programs import these graphs. A mesh's is large, and cannot be run by itself.
-            writes_meta=not care.is_ours and "mesh_shape" not in run.details,
+            writes_meta=not care.is_ours and "mesh_shape" not in note.details,
         )
+        stride, periods = note.stride or Stride(), (saving.how.steps, *note.periods)
         log = logger if care.is_ours else tf.get_logger()
-        pacer = Pacer(config, spec, run, request, _events(care, guard, saving), log)
+        pacer = Pacer(config, spec, stride, periods, request, _events(care, guard, saving), log)
         draws = start if not record or record.draws is None else record.draws
         counters = _Counters(spec.scaffold, position, noise, draws)
         with tf.train.SingularMonitoredSession(
@@ -115,8 +113,17 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
             config.session_config,
             checkpoint_filename_with_path=store.newest,
         ) as session:
-            run.holds.clear()
-            _take_steps(session, spec.train_op, guard, counters, pacer, saver)
+            if held:
+                held.close()
+            has_input = _start(session.raw_session(), counters, pacer, saver)
+            course = Course(
+                lambda: bool(guard.signal or position.held), pacer.last_step, saving.how.steps
+            )
+            for follow in note.followers:
+                follow(course)
+            guard.watch_signals()
+            if not (has_input and _take_steps(session, spec.train_op, position, pacer, saver)):
+                logger.warning("The input gave no batch.")
     # A stock program counts on `steps` steps from any input that has so many, as for an epoch.
     owed = (request.steps or 0) - saver.steps
     is_cut_short = saver.input_ended and position.is_skipping and 0 < owed <= position.start
@@ -133,6 +140,21 @@ def _open_input(
     with seeds.moved_by(0 if seeking else position.seed - tf.get_default_graph().seed):
         batch, hooks = stock.open_input(estimator, seeking or request.input_fn, TRAIN)
     return position.follow(batch, is_shuffled=bool(seeds.given)), hooks
+
+
+def _build_spec(
+    estimator: Any, request: Request, position: Position, seeds: Seeds, start: int, batch: Any
+) -> tf.estimator.EstimatorSpec:
+    # A hook expects to see every step, and one that fetched the input would eat it.
+    most = care_of(estimator).steps_per_run or (1 if request.hooks else None)
+    caller = Caller(estimator, position=position, steps_per_run=1 if position.may_hold else most)
+    # The step keeps what cannot be resumed from repeating what an earlier call drew.
+    offset = 0 if position.in_loop else start
+    with caller.building(), seeds.moved_by(offset, explicit_in_functions=True):
+        spec = estimator.model_fn(*batch, TRAIN, estimator.config)
+    if tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS, ".*Iterator"):
+        position.leave_to_input()
+    return spec
 
 
 class _Counters:
@@ -167,26 +189,27 @@ class _Counters:
         self._noise.start(session, self._draws)  # The batches that were passed over may have drawn.
 
 
-def _take_steps(
-    session: Any,
-    train_op: Any,
-    guard: Guard,
-    counters: _Counters,
-    pacer: Pacer,
-    saver: CheckpointHook,
-) -> None:
-    raw, position, is_empty = session.raw_session(), counters.position, False
+def _start(session: tf.Session, counters: _Counters, pacer: Pacer, saver: CheckpointHook) -> bool:
+    """Puts the input in its place, and makes the first save. Returns False if it has no batch."""
+    has_input = True
     try:
-        counters.resume(raw)
+        counters.resume(session)
     except tf.errors.OutOfRangeError:
-        if position.is_skipping:
+        if counters.position.is_skipping:
             raise StartOver from None
-        is_empty = True
-    saver.start(raw)
-    pacer.start(raw)
-    guard.watch_signals()
+        has_input = False
+    saver.start(session)
+    pacer.start(session)
+    return has_input
+
+
+def _take_steps(
+    session: Any, train_op: Any, position: Position, pacer: Pacer, saver: CheckpointHook
+) -> bool:
+    """Returns False if the input ended before it gave a batch."""
+    raw = session.raw_session()
     try:
-        while not (is_empty or pacer.is_done or session.should_stop()):
+        while not (pacer.is_done or session.should_stop()):
             session.run(train_op, position.held)
             position.held = {}
     except tf.errors.OutOfRangeError:
@@ -194,13 +217,13 @@ def _take_steps(
         if is_empty and position.is_skipping:  # The last call ended on the input's last batch.
             raise StartOver from None
         saver.input_ended = True
+        return not is_empty
     except tf.errors.OpError as error:
         # A step whose batch fails has written nothing. Any other error may have cut one short.
         if is_bad_batch(error):
             saver.rescue(raw)
         raise
-    if is_empty:
-        logger.warning("The input gave no batch.")
+    return True
 
 
 def _resumed_step(guard: Guard) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from meshipu.compat.internals.estimator import imported_tensor, shifted_dimension
-from meshipu.estimator.inputs import tensors_in
+from meshipu.estimator.batching.inputs import tensors_in
 from meshipu.named import mtf
 from meshipu.named.operations import Cumsum, WithGradient
 from meshipu.runtime.host_ops import ancestors

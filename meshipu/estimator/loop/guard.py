@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+import weakref
 from types import FrameType
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from meshipu.checkpoint.files import PathLike
 from meshipu.checkpoint.store import Store
 from meshipu.cluster.addresses import require_controller
 from meshipu.cluster.processes import ECHO_SECONDS
+from meshipu.compat.patching import replace
 from meshipu.runtime import servers
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -24,6 +26,7 @@ class _Starting(threading.local):
     """
 
     guard: "Guard | None" = None
+    graph: weakref.ref[tf.Graph]
 
 
 _starting = _Starting()
@@ -55,18 +58,25 @@ class Guard:
     def for_hook(cls, folder: PathLike | None = None) -> Self:
         """Makes a guard that `close_with` or the next run closes, since no caller can."""
         guard = _starting.guard = cls(folder)
+        _starting.graph = weakref.ref(tf.get_default_graph())
         return guard
+
+    @staticmethod
+    def of_hooks() -> "Guard | None":
+        """The guard that a hook has made for the default graph's coming session."""
+        is_here = _starting.guard and _starting.graph() is tf.get_default_graph()
+        return _starting.guard if is_here else None
 
     def close_with(self, session: tf.Session) -> None:
         """Closes when `session` does: after every hook's last save, and after any error."""
         close_session = session.close
 
         def close() -> None:
-            session.close = close_session
+            undo()
             close_session()
             self.close()
 
-        session.close = close
+        undo = replace(session, "close", close)
 
     def watch_signals(self) -> None:
         """Notes the next SIGINT or SIGTERM. A later one acts as it would have."""

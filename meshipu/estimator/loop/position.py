@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint.record import Bookmark, Record
 from meshipu.compat.internals.graphs import hide_waits_for
 from meshipu.compat.internals.variables import named_handle
-from meshipu.estimator.inputs import initializer_of, readers_of, tensors_in
+from meshipu.estimator.batching.inputs import initializer_of, readers_of, tensors_in
 from meshipu.runtime.host_ops import ancestors
 
 logger = logging.getLogger("meshipu")

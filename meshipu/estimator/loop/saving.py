@@ -20,9 +20,9 @@ from meshipu.checkpoint.store import diverged
 from meshipu.compat.internals import savers
 from meshipu.compat.internals.estimator import SaverHook
 from meshipu.errors import UserError
-from meshipu.estimator.guard import Guard
-from meshipu.estimator.noise import Noise
-from meshipu.estimator.position import Position
+from meshipu.estimator.loop.guard import Guard
+from meshipu.estimator.loop.noise import Noise
+from meshipu.estimator.loop.position import Position
 
 logger = logging.getLogger("meshipu")
 

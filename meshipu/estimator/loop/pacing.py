@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.estimator.events import EventFile
-from meshipu.estimator.run import Run
+from meshipu.estimator.loop.events import EventFile
+from meshipu.estimator.loop.notes import Stride
 
 # Long enough to hide the cost of a call, and short enough to answer Ctrl-C.
 _CALL_SECONDS = 0.5
@@ -44,20 +44,29 @@ class Request(NamedTuple):
 
 
 class Pacer(tf.train.SessionRunHook):
-    """Stops training at its last step, writes summaries, logs, and calls `on_progress`."""
+    """Stops training at its last step, writes summaries, logs, and calls `on_progress`.
+
+    Args:
+        periods: A host call ends on each multiple of these steps, besides the config's.
+
+    Attributes:
+        last_step: Where training is to stop. It is known after `start`.
+    """
 
     def __init__(
         self,
         config: Any,
         spec: tf.estimator.EstimatorSpec,
-        run: Run,
+        stride: Stride,
+        periods: Sequence[int | None],
         request: Request,
         events: EventFile,
         logger: logging.Logger,
     ) -> None:
-        self._config, self._spec, self._run, self._request = config, spec, run, request
+        self._config, self._spec, self._stride, self._request = config, spec, stride, request
+        self._periods = config.log_step_count_steps, config.save_summary_steps, *periods
         self._events, self._logger = events, logger
-        self._limit = self._run.steps_per_run or 1
+        self._limit = stride.steps or 1
 
     def begin(self) -> None:
         self._global_step = tf.train.get_global_step()
@@ -68,26 +77,23 @@ class Pacer(tf.train.SessionRunHook):
         self._step = self._summarized = int(session.run(self._global_step))
         # A warm start or a hook may have set the step, so only now is the last one known.
         steps = self._request.steps
-        self._last_step = self._step + steps if steps else self._request.max_steps
-        self._run.last_step = self._last_step
+        self.last_step = self._step + steps if steps else self._request.max_steps
         # Tells TensorBoard to drop what a killed run wrote beyond its last checkpoint.
         self._events.add(session_log={"status": "START"}, step=self._step + 1)
 
     @property
     def is_done(self) -> bool:
-        return self._last_step is not None and self._step >= self._last_step
+        return self.last_step is not None and self._step >= self.last_step
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
-        if self._run.steps is not None:
-            self._run.next_steps = self._steps_to_take()
-        steps = self._run.next_steps
+        choose = self._stride.choose
+        steps = self._steps_to_take() if choose else self._limit
         fetches = {"loss": self._spec.loss}
         # Since the last summary, because another hook may take steps of its own.
         if self._is_due(self._config.save_summary_steps, self._summarized, self._step + steps):
             fetches["summary"] = self._spec.scaffold.summary_op
         self._started = time.perf_counter()
-        feeds = None if self._run.steps is None else {self._run.steps: steps}
-        return tf.train.SessionRunArgs(fetches, feeds)
+        return tf.train.SessionRunArgs(fetches, choose(steps) if choose else None)
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         seconds = time.perf_counter() - self._started
@@ -96,7 +102,7 @@ class Pacer(tf.train.SessionRunHook):
             self._step, float(run_values.results["loss"]), self._step - before, seconds
         )
         rate = progress.steps / seconds
-        if self._run.steps_per_run is None:
+        if self._stride.steps is None:
             self._limit = min(max(1, int(rate * _CALL_SECONDS)), _MOST_STEPS)
         if self.is_done:
             run_context.request_stop()
@@ -114,18 +120,11 @@ class Pacer(tf.train.SessionRunHook):
             self._request.on_progress(progress)
 
     def _steps_to_take(self) -> int:
-        config = self._config
-        periods = (
-            config.log_step_count_steps,
-            config.save_summary_steps,
-            self._run.save_every,
-            self._run.period,
-        )
-        gaps = [period - self._step % period for period in periods if period]
-        if self._last_step is not None:
-            gaps.append(self._last_step - self._step)
+        gaps = [period - self._step % period for period in self._periods if period]
+        if self.last_step is not None:
+            gaps.append(self.last_step - self._step)
         return min([self._limit, *gaps])
 
     def _is_due(self, period: int | None, before: int, after: int) -> bool:
-        is_last = self._last_step is not None and after >= self._last_step
+        is_last = self.last_step is not None and after >= self.last_step
         return bool(period and (after // period > before // period or is_last))
