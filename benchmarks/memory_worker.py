@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import meshipu
-from meshipu.cli.work import recipes
+from meshipu.cli import recipes
 from meshipu.runtime.servers import workers
 
 

@@ -27,9 +27,11 @@ from typing import Any
 from meshipu.cli import options
 from meshipu.cli.commands import explain, trial
 from meshipu.cli.work import jobs
+from meshipu.cli.work.job import Job
 from meshipu.compat.process import load_tensorflow, prepare_process
 from meshipu.cost.hardware import Hardware, Link
 from meshipu.ir.layout import Layout
+from meshipu.passes.options import GivenOptions
 from meshipu.report import profiles, sweep_tables, text
 from meshipu.report.explanation import Choice
 from meshipu.report.sweep import OK, Sweep, Trial, describe, fields_of
@@ -108,10 +110,12 @@ def large(folder: Path) -> None:
     print(f"\n{(folder / 'plan').read_text()}")
 
 
-def _job(model: str, choice: Choice) -> jobs.Job:
+def _job(model: str, choice: Choice) -> Job:
     fields = dataclasses.asdict(choice)
     layout = Layout.parse(fields.pop("mesh_shape"), fields.pop("layout"))
-    return jobs.create(options.JobOptions(model, seed=0, layout=layout, **fields))
+    return jobs.create(
+        options.JobOptions(model, seed=0, layout=layout, options=GivenOptions(**fields))
+    )
 
 
 def count_memory(model: str, choices: Sequence[Choice], folder: Path) -> list[int]:
@@ -132,7 +136,7 @@ def count_memory(model: str, choices: Sequence[Choice], folder: Path) -> list[in
 class _PausedRun:
     """A training run that waits between its host calls, so that several can take turns."""
 
-    def __init__(self, job: jobs.Job, folder: Path) -> None:
+    def __init__(self, job: Job, folder: Path) -> None:
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
         thread = concurrent.futures.ThreadPoolExecutor(1)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from meshipu import checkpoint, data, ipu
     from meshipu.activation import activate
     from meshipu.checkpoint import CheckpointError, NonFiniteError
-    from meshipu.cli.work.recipes import TrainingLoop, recipe
+    from meshipu.cli.recipes import TrainingLoop, recipe
     from meshipu.cost.hardware import Hardware, Link
     from meshipu.estimator.check import check_layouts
     from meshipu.estimator.estimator import Estimator, run_config
@@ -84,7 +84,7 @@ _HOMES = {
     "RestoreHook": "meshipu.estimator.hooks",
     "SafeEstimator": "meshipu.estimator.safe",
     "SaverListener": "meshipu.estimator.hooks",
-    "TrainingLoop": "meshipu.cli.work.recipes",
+    "TrainingLoop": "meshipu.cli.recipes",
     "activate": "meshipu.activation",
     "check_layouts": "meshipu.estimator.check",
     "checked_indices": "meshipu.named.corrections.indices",
@@ -93,7 +93,7 @@ _HOMES = {
     "model_fn": "meshipu.estimator.spec",
     "mtf": "meshipu.named",
     "plan_layouts": "meshipu.report.planning",
-    "recipe": "meshipu.cli.work.recipes",
+    "recipe": "meshipu.cli.recipes",
     "run_config": "meshipu.estimator.estimator",
     "session_config": "meshipu.runtime.devices",
     "stage_boundary": "meshipu.marks",

@@ -42,7 +42,7 @@ def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any], reason: str) -> 
 
 
 def _offer_devices(graph: Any, config: Any) -> None:
-    from meshipu.ipu._core.binding import offer_devices
+    from meshipu.ipu._tracing.binding import offer_devices
 
     offer_devices(graph, config)
 

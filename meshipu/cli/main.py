@@ -14,9 +14,8 @@ from typing import Protocol, cast
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, flag_files
+from meshipu.cli import console, flag_files, recipes
 from meshipu.cli.commands import launch, run
-from meshipu.cli.work import recipes
 from meshipu.compat.process import prepare_process
 from meshipu.errors import UserError, suggest
 

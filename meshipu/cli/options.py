@@ -10,14 +10,13 @@ from typing import Any
 
 from absl import flags
 
-from meshipu.cli.work import recipes
+from meshipu.cli import recipes
 from meshipu.errors import LayoutError, UserError
 from meshipu.ir.layout import Layout
 from meshipu.ir.timetable import SCHEDULES
-from meshipu.passes.options import SHARDING_LEVELS
+from meshipu.passes.options import OPTION_NAMES, SHARDING_LEVELS, GivenOptions
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-PIPELINING = ("micro_batches", "schedule", "recompute", "shard_state")
 LARGEST_SEED = 2**31 - 1
 _LARGEST_BATCH = 2**31 - 1
 _UNUSED = "Accepted so that a flag file for training works; not used."
@@ -34,10 +33,7 @@ class JobOptions:
     seed: int | None = None
     loss_scale: str | None = None
     layout: Layout | None = None
-    micro_batches: int | None = None
-    schedule: str | None = None
-    recompute: bool | None = None
-    shard_state: str | None = None
+    options: GivenOptions = field(default_factory=GivenOptions)
 
 
 class _Shorthand(flags.Flag):
@@ -209,11 +205,12 @@ def job(
         seed=read("seed"),
         loss_scale=_loss_scale(read("loss_scale")),
         layout=layout if given(values, "mesh_shape", "layout") else None,
-        micro_batches=read("micro_batches"),
-        schedule=read("schedule"),
-        recompute=read("recompute"),
-        shard_state=read("shard_state"),
+        options=compile_options(values),
     )
+
+
+def compile_options(values: flags.FlagValues) -> GivenOptions:
+    return GivenOptions(*map(values.flag_values_dict().get, OPTION_NAMES))
 
 
 def pairs(flag: str, texts: list[str]) -> dict[str, str]:

@@ -61,7 +61,7 @@ def check_layouts(
     count = batches.cardinality() if isinstance(batches, tf.compat.v2.data.Dataset) else 0
     if count == tf.data.INFINITE_CARDINALITY:
         raise UserError("The batches never end. Give one for each step, as by dataset.take(3).")
-    pipelining = Options.parse(micro_batches, schedule, recompute, shard_state)
+    options = Options.parse(micro_batches, schedule, recompute, shard_state)
     wanted = None if layouts is None else [_parse(pair) for pair in layouts]
     batches = list(batches)
     arrays = _arrays(batches)
@@ -73,7 +73,7 @@ def check_layouts(
     one = LoweredStep(build, Layout(), seed, Options())
     tolerance = tolerance or default_tolerance(one.step.mesh.graph)
     wanted = covering_layouts(one.step.mesh.graph) if wanted is None else wanted
-    if not wanted or any(layout.mesh.size == pipelining.micro_batches == 1 for layout in wanted):
+    if not wanted or any(layout.mesh.size == options.micro_batches == 1 for layout in wanted):
         raise UserError(
             "There is nothing to compare one device with. Give a mesh of several devices, or a "
             "model that has a dimension to split."
@@ -83,7 +83,7 @@ def check_layouts(
         logger.info("Checking %s on the mesh %s.", layout.rules_text or "no rules", layout.mesh)
         with refusals():
             results.append(
-                compare(one, LoweredStep(build, layout, seed, pipelining), arrays, tolerance)
+                compare(one, LoweredStep(build, layout, seed, options), arrays, tolerance)
             )
     return CheckReport(len(batches), seed, tolerance, tuple(results))
 

@@ -20,10 +20,10 @@ from meshipu.compat.internals import estimator as stock_estimator
 from meshipu.compat.internals import exporting
 from meshipu.compat.patching import replace
 from meshipu.estimator.batching.batches import refusals
-from meshipu.estimator.caller import Caller
-from meshipu.estimator.care import care_of
 from meshipu.estimator.exporting import for_any_batch
 from meshipu.estimator.loop import training
+from meshipu.estimator.loop.caller import Caller
+from meshipu.estimator.loop.care import care_of
 from meshipu.estimator.loop.pacing import Request
 from meshipu.estimator.untrained import watched_for_weights
 

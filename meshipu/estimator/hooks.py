@@ -8,7 +8,7 @@ from meshipu.checkpoint.files import PathLike, local_path
 from meshipu.checkpoint.restoring import cast_initializers, checkpoint_initializers
 from meshipu.checkpoint.store import diverged
 from meshipu.compat.internals.estimator import is_training_graph
-from meshipu.estimator.caller import Caller
+from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.guard import Guard
 from meshipu.estimator.loop.notes import Note, Noted, NoteHook
 from meshipu.estimator.untrained import untrained

@@ -13,7 +13,7 @@ from meshipu.checkpoint.reading import hold
 from meshipu.errors import UserError, suggest
 from meshipu.estimator.batching import features as feature_records
 from meshipu.estimator.batching.batches import refusals
-from meshipu.estimator.caller import Caller
+from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.notes import Note
 
 _BARE = "features"

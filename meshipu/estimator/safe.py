@@ -16,9 +16,9 @@ from meshipu.compat.internals.estimator import EstimatorV2, OwnInput
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.arguments import as_json, call_with, warm_start_settings
 from meshipu.estimator.batching.features import receiver_like_training
-from meshipu.estimator.caller import Caller
-from meshipu.estimator.care import Care
 from meshipu.estimator.loop import training
+from meshipu.estimator.loop.caller import Caller
+from meshipu.estimator.loop.care import Care
 from meshipu.estimator.loop.pacing import Progress, Request
 
 logger = logging.getLogger("meshipu")

@@ -15,9 +15,9 @@ from meshipu.estimator.batching import batches, inputs, padding
 from meshipu.estimator.batching import features as feature_records
 from meshipu.estimator.batching.examples import Examples
 from meshipu.estimator.batching.metrics import WEIGHT, Means
-from meshipu.estimator.caller import Caller
-from meshipu.estimator.care import recorded
 from meshipu.estimator.hooks import LoweringHook
+from meshipu.estimator.loop.caller import Caller
+from meshipu.estimator.loop.care import recorded
 from meshipu.estimator.loop.noise import drawing_ops
 from meshipu.estimator.loop.notes import Note, NoteHook, Stride
 from meshipu.estimator.model import (

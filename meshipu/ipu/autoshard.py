@@ -13,7 +13,8 @@ from meshipu.compat.internals.graphs import colocated_with
 from meshipu.compat.internals.tags import forward_op
 from meshipu.errors import UserError
 from meshipu.ipu import sharding
-from meshipu.ipu._core import binding, markers, tags
+from meshipu.ipu._core import markers, tags
+from meshipu.ipu._tracing import binding
 from meshipu.passes.pipeline.cuts import balanced_cuts, sections_between
 
 __all__ = ["automatic_sharding", "ipu_autoshard"]

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshipu.errors import UserError
-from meshipu.ipu._core import markers, tags, tracing
+from meshipu.ipu._core import markers, tags
+from meshipu.ipu._tracing import tracing
 
 __all__ = ["compile"]
 

@@ -8,8 +8,9 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.internals.datasets import next_element, with_own_threads
 from meshipu.compat.internals.variables import named_handle
 from meshipu.errors import UserError
-from meshipu.ipu._core import arguments, binding, feeds, tracing
+from meshipu.ipu._core import feeds
 from meshipu.ipu._core.markers import Feed, mark
+from meshipu.ipu._tracing import arguments, binding, tracing
 from meshipu.runtime.functions import Slices
 
 __all__ = ["IPUInfeedQueue"]

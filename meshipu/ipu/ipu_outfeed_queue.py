@@ -9,8 +9,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals.variables import named_handle
 from meshipu.errors import UserError
-from meshipu.ipu._core import binding, feeds, tracing
+from meshipu.ipu._core import feeds
 from meshipu.ipu._core.markers import Feed, mark
+from meshipu.ipu._tracing import binding, tracing
 from meshipu.ipu._translation import host
 from meshipu.runtime import control_flow
 from meshipu.runtime.functions import Slices, Tensor

@@ -9,11 +9,11 @@ import tensorflow.compat.v1 as tf
 from meshipu.checkpoint.files import PathLike
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.arguments import call_with, parameters_of
-from meshipu.ipu._core.arguments import as_list
 from meshipu.ipu._estimation import reports
 from meshipu.ipu._estimation.base import LoopEstimator
 from meshipu.ipu._estimation.call import Call, Loop, Results, refuse_step_writes
 from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer
+from meshipu.ipu._tracing.arguments import as_list
 from meshipu.ipu.gradient_accumulation import GradientAccumulationReductionMethod
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.ops import pipelining_ops

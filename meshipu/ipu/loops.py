@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.ipu._core import arguments, tracing
 from meshipu.ipu._core.markers import Loop
+from meshipu.ipu._tracing import arguments, tracing
 from meshipu.ipu.ipu_infeed_queue import IPUInfeedQueue
 from meshipu.runtime.functions import Tensor
 

@@ -10,7 +10,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals.tags import attribute_scope
 from meshipu.errors import UserError
-from meshipu.ipu._core import binding, tags, tracing
+from meshipu.ipu._core import tags
+from meshipu.ipu._tracing import binding, tracing
 from meshipu.ipu._translation import host
 
 __all__ = [

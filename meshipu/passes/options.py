@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from meshipu.errors import UserError, suggest
@@ -42,6 +42,36 @@ class Options:
                 "split the weights too."
             )
         return cls(int(count), name, bool(recompute), shard_state)
+
+
+@dataclass(frozen=True)
+class GivenOptions:
+    """The options that a user has set. None leaves one to a stored run, a search or the default.
+
+    A `shard_state` of "none" asks for the state to be kept whole.
+    """
+
+    micro_batches: int | None = None
+    schedule: str | None = None
+    recompute: bool | None = None
+    shard_state: str | None = None
+
+    def over(self, others: "GivenOptions") -> "GivenOptions":
+        """Takes from `others` what these leave open."""
+        return replace(others, **{name: x for name, x in vars(self).items() if x is not None})
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """As `Lowering` and the estimators take them."""
+        return vars(self) | ({"shard_state": None} if self.shard_state == "none" else {})
+
+    @property
+    def settled(self) -> Options:
+        """With defaults for all that is open."""
+        return Options.parse(**self.arguments)
+
+
+OPTION_NAMES = tuple(x.name for x in fields(Options))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from meshipu.ir.layout import Layout
 from meshipu.ir.timetable import Span
 from meshipu.ir.types import Dim
 from meshipu.passes.options import Options
+from meshipu.report import text
 
 FORMAT = "meshipu-explanation"
 VERSION = 1
@@ -28,6 +29,10 @@ class Choice:
     schedule: str = "interleaved"
     recompute: bool = False
     shard_state: str | None = None
+
+    @property
+    def is_default(self) -> bool:
+        return self == Choice()
 
     @property
     def flags(self) -> list[str]:
@@ -172,8 +177,6 @@ class Explanation:
         return {"format": FORMAT, "version": VERSION, **totals, **_plain(self)}
 
     def __str__(self) -> str:
-        from meshipu.report import text
-
         return text.render(self)
 
 
@@ -205,8 +208,6 @@ class Ranking:
         return {"format": "meshipu-ranking", "version": VERSION, **vars(self), **plans}
 
     def __str__(self) -> str:
-        from meshipu.report import text
-
         return text.render_ranking(self)
 
 

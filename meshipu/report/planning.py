@@ -4,7 +4,6 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from meshipu.cost import candidates
@@ -16,7 +15,7 @@ from meshipu.estimator.model import Model
 from meshipu.ir.layout import Layout, Mesh, Pairs
 from meshipu.ir.types import BATCH
 from meshipu.named.graph import all_operations
-from meshipu.passes.options import SHARDING_LEVELS, Options
+from meshipu.passes.options import SHARDING_LEVELS, GivenOptions, Options
 from meshipu.passes.pipeline.micro_batches import largest_batch
 from meshipu.report.explaining import Explainer
 from meshipu.report.explanation import Explanation, Ranking, choice_for
@@ -57,31 +56,22 @@ def plan_layouts(
     Those of `micro_batches`, `schedule`, `recompute` and `shard_state` that are given are kept.
     A `shard_state` of "none" keeps the state whole.
     """
-    fixed = Fixed(micro_batches, schedule, recompute, shard_state)
+    fixed = GivenOptions(micro_batches, schedule, recompute, shard_state)
     return search(Explainer(model, batch, params, hardware), devices, memory, top, effort, fixed)
 
 
-@dataclass(frozen=True)
-class Fixed:
-    """The options that a search must keep. None leaves one open."""
-
-    micro_batches: int | None = None
-    schedule: str | None = None
-    recompute: bool | None = None
-    shard_state: str | None = None
-
-    def options(self, batch: int) -> list[Options]:
-        level = None if self.shard_state == "none" else self.shard_state
-        given = Options.parse(self.micro_batches, self.schedule, self.recompute, level)
-        counts = {1, *candidates.divisors(batch), *(2**n for n in range(batch.bit_length()))}
-        return [
-            Options(count, given.schedule, recompute, sharded)
-            for count, recompute, sharded in itertools.product(
-                [given.micro_batches] if self.micro_batches else sorted(counts),
-                [False, True] if self.recompute is None else [given.recompute],
-                [level] if self.shard_state else [None, *SHARDING_LEVELS],
-            )
-        ]
+def _options(fixed: GivenOptions, batch: int) -> list[Options]:
+    """Every way to settle what `fixed` leaves open."""
+    given = fixed.settled
+    counts = {1, *candidates.divisors(batch), *(2**n for n in range(batch.bit_length()))}
+    return [
+        Options(count, given.schedule, recompute, sharded)
+        for count, recompute, sharded in itertools.product(
+            [given.micro_batches] if fixed.micro_batches else sorted(counts),
+            [False, True] if fixed.recompute is None else [given.recompute],
+            [given.shard_state] if fixed.shard_state else [None, *SHARDING_LEVELS],
+        )
+    ]
 
 
 def search(
@@ -90,7 +80,7 @@ def search(
     memory: float | None = None,
     top: int = 5,
     effort: int | None = None,
-    fixed: Fixed | None = None,
+    fixed: GivenOptions | None = None,
 ) -> Ranking:
     """See `plan_layouts`."""
     check_count("top", top)
@@ -111,7 +101,7 @@ def search(
             "a number that has smaller factors, or a larger batch."
         )
     batch = largest_batch(program)
-    options = (fixed or Fixed()).options(batch)
+    options = _options(fixed or GivenOptions(), batch)
     costs = [sketch.costs(layout, hardware) for layout in layouts]
     agenda = Agenda(costs, options, batch or 1, limit, _sections(explainer), hosting.hides_waiting)
 

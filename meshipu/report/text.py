@@ -1,15 +1,20 @@
 """Explanations as text for a terminal."""
 
+from __future__ import annotations
+
 import collections
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from meshipu.ir import timetable
 from meshipu.ir.layout import Mesh
 from meshipu.ir.types import Dim, volume
-from meshipu.report.explanation import Choice, Explanation, Ranking
 from meshipu.report.markup import printable
+
+if TYPE_CHECKING:
+    from meshipu.report.explanation import Explanation, Ranking
 
 _WIDTH = 100
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E", "Z")
@@ -66,7 +71,7 @@ def _heading(x: Explanation) -> Iterator[str]:
     weights = sum(volume(v.dims) for v in x.variables if v.role == "weight")
     devices = counted(Mesh(x.mesh).size, "device")
     yield f"One training step of {x.model} ({counted(weights, 'parameter')}) on {devices}"
-    if x.choice != Choice():
+    if not x.choice.is_default:
         yield _flags(x)
 
 

@@ -8,10 +8,11 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from meshipu.backends.tensorflow.collectives import Collectives
-from meshipu.cli import options
+from meshipu.cli import options, recipes
 from meshipu.cli.commands import explain
-from meshipu.cli.work import jobs, recipes
+from meshipu.cli.work import jobs
 from meshipu.ir.layout import Layout
+from meshipu.passes.options import GivenOptions
 from meshipu.report.explanation import Choice
 from meshipu.runtime.variables import SlicedVariable
 
@@ -145,7 +146,7 @@ def one_step(model, choice, hook, folder):
     chosen = dataclasses.asdict(choice)
     layout = Layout.parse(chosen.pop("mesh_shape"), chosen.pop("layout"))
     wanted = options.JobOptions(model, params=SIZES[model], batch_size=6, seed=0, layout=layout)
-    job = jobs.create(dataclasses.replace(wanted, **chosen))
+    job = jobs.create(dataclasses.replace(wanted, options=GivenOptions(**chosen)))
     job.estimator(folder).train(job.training_input, max_steps=1, hooks=[hook])
     stages = [position.get("stage", 0) for position in layout.mesh.coordinates]
     return explain.explainer(job).explain(choice), stages

@@ -13,9 +13,8 @@ import typing
 from pathlib import Path
 
 import meshipu
-from meshipu.cli import flag_files, main
+from meshipu.cli import flag_files, main, recipes
 from meshipu.cli.commands import run
-from meshipu.cli.work import recipes
 from meshipu.estimator import corrections
 
 PROMISED = Path(__file__).with_name("promised.txt")

@@ -7,8 +7,8 @@ The exit status is 1 if any layout disagrees, and the first tensor that departs 
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, options
-from meshipu.cli.work import jobs, recipes, sizes
+from meshipu.cli import console, options, recipes
+from meshipu.cli.work import jobs, sizes
 from meshipu.errors import UserError
 
 
@@ -42,7 +42,7 @@ def run(values: flags.FlagValues) -> int:
         seed=job.seed,
         tolerance=values.tolerance,
         check_indices=values.check_indices,
-        **job.pipelining,
+        **job.options.arguments,
     )
     if values.json:
         console.print_json(report.to_dict())

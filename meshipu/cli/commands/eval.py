@@ -10,7 +10,7 @@ from absl import flags
 
 from meshipu.cli import console, options
 from meshipu.cli.work import trained
-from meshipu.cli.work.jobs import Job
+from meshipu.cli.work.job import Job
 from meshipu.data import Examples
 from meshipu.errors import UserError
 

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from absl import flags
 
-from meshipu.cli import console, options
+from meshipu.cli import console, options, recipes
 from meshipu.cli.console import log
 from meshipu.cli.outputs import HTML_COMMENT, check_output, write_output
-from meshipu.cli.work import jobs, recipes
+from meshipu.cli.work import jobs
+from meshipu.cli.work.job import Job
 from meshipu.cost.hardware import Hardware
 from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError
-from meshipu.passes.options import Options
 from meshipu.report import profiles, text
 from meshipu.report.explanation import choice_for
 from meshipu.report.garbage import no_collection
@@ -57,7 +57,7 @@ def run(values: flags.FlagValues) -> int:
     chosen, page = options.job(values), check_output(options.path(values, "html"))
     hardware = profiles.resolve(options.path(values, "hardware"))
     job = jobs.create(chosen)
-    choice = choice_for(job.layout, Options.parse(**job.pipelining))
+    choice = choice_for(job.layout, job.options.settled)
     explanation = explainer(job, hardware).explain(choice, strict=True)
     if unused := options.unused(values):
         log.info("Nothing is trained, so explain ignores %s.", unused)
@@ -72,7 +72,7 @@ def run(values: flags.FlagValues) -> int:
     return 0
 
 
-def explainer(job: jobs.Job, hardware: Hardware | None = None) -> "Explainer":
+def explainer(job: Job, hardware: Hardware | None = None) -> "Explainer":
     """Builds the job's training step. Of its data, only the shapes of one example are used."""
     if not recipes.is_named(job.function):
         raise UserError(f"Model {job.name} is an IPU model, so it has no layout to work out.")
@@ -87,7 +87,7 @@ def explainer(job: jobs.Job, hardware: Hardware | None = None) -> "Explainer":
     return Explainer(job.model, (features, labels), job.model_params, hardware, job.name)
 
 
-def job_flags(values: flags.FlagValues, job: jobs.Job) -> dict[str, Any]:
+def job_flags(values: flags.FlagValues, job: Job) -> dict[str, Any]:
     """What to train, so that another process can do so from any folder. A list repeats its flag."""
     changed = sorted(options.pairs("params", values.params))
     return {

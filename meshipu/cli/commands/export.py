@@ -10,6 +10,7 @@ from absl import flags
 from meshipu.cli import options
 from meshipu.cli.console import log
 from meshipu.cli.work import trained
+from meshipu.passes.options import OPTION_NAMES
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -22,7 +23,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     base = options.path(values, "export_dir")
     model = trained.load(values)
-    if options.given(values, "mesh_shape", "layout", *options.PIPELINING):
+    if options.given(values, "mesh_shape", "layout", *OPTION_NAMES):
         log.info("An export is for one device, so it is the same under every mesh.")
     path = model.job.estimator(model.folder).export_saved_model(
         str(base or model.folder / "export"), checkpoint_path=model.checkpoint

@@ -13,9 +13,8 @@ from typing import Any
 
 from absl import flags
 
-from meshipu.cli import options
+from meshipu.cli import options, recipes
 from meshipu.cli.console import log
-from meshipu.cli.work import recipes
 from meshipu.cli.work.settings import Settings
 from meshipu.errors import UserError
 from meshipu.pretrained import gpt2, hub, vocabulary

@@ -16,8 +16,10 @@ from meshipu.cli.commands import explain
 from meshipu.cli.console import log
 from meshipu.cli.outputs import check_output, write_output
 from meshipu.cli.work import jobs
+from meshipu.cli.work.job import Job
 from meshipu.errors import UserError
 from meshipu.ir.layout import MAX_MESH_SIZE, Layout
+from meshipu.passes.options import OPTION_NAMES, GivenOptions
 from meshipu.report import profiles, text
 from meshipu.report.explanation import Choice, Explanation, Ranking
 from meshipu.report.garbage import no_collection
@@ -86,10 +88,10 @@ class Request:
             log.info("The search chooses a mesh for --devices, so it ignores --mesh_shape.")
 
     def search(self, explainer: "Explainer", top: int) -> Ranking:
-        from meshipu.report.planning import Fixed, search
+        from meshipu.report.planning import search
 
         values = self._values
-        fixed = Fixed(**{name: values[name].value for name in options.PIPELINING})
+        fixed = options.compile_options(values)
         devices = values.devices or values.mesh_shape
         return search(explainer, devices, self._memory, top, values.effort, fixed)
 
@@ -105,7 +107,7 @@ def auto_request(values: flags.FlagValues) -> Request | None:
     return Request(values)
 
 
-def with_best_layout(job: jobs.Job, request: Request) -> jobs.Job:
+def with_best_layout(job: Job, request: Request) -> Job:
     ranking = request.search(explain.explainer(job, request.hardware), top=1)
     if not ranking.best:
         raise UserError(str(ranking))
@@ -114,10 +116,10 @@ def with_best_layout(job: jobs.Job, request: Request) -> jobs.Job:
     log.info("Chose %s, with a predicted step of %s.", chosen, seconds)
     changed: dict[str, Any] = {
         name: value if (value := getattr(best.choice, name)) != getattr(Choice, name) else None
-        for name in options.PIPELINING
+        for name in OPTION_NAMES
     }
     layout = Layout.parse(best.choice.mesh_shape, best.choice.layout)
-    return dataclasses.replace(job, layout=layout, **changed)
+    return dataclasses.replace(job, layout=layout, options=GivenOptions(**changed))
 
 
 def _bytes(written: str | None) -> float | None:
@@ -135,7 +137,7 @@ def _bytes(written: str | None) -> float | None:
     return size
 
 
-def _flag_file(values: flags.FlagValues, job: jobs.Job, best: Explanation) -> str:
+def _flag_file(values: flags.FlagValues, job: Job, best: Explanation) -> str:
     """All that `meshipu train` needs. A resumed run would keep any option that is left out."""
     training = flags.FlagValues()
     options.define_training(training)

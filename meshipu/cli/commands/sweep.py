@@ -15,14 +15,16 @@ from typing import Any
 
 from absl import flags
 
-from meshipu.cli import console, options
+from meshipu.cli import console, options, recipes
 from meshipu.cli.commands import explain, launch, plan
 from meshipu.cli.console import log
-from meshipu.cli.work import jobs, recipes, sizes, sweeping
+from meshipu.cli.work import jobs, sizes, sweeping
+from meshipu.cli.work.job import Job
 from meshipu.cluster.addresses import TfConfig
 from meshipu.data.files import read_bytes
 from meshipu.errors import UserError, suggest
 from meshipu.ir.layout import Layout
+from meshipu.passes.options import GivenOptions
 from meshipu.report import sweep_tables
 from meshipu.report.explanation import Choice
 from meshipu.report.sweep import OK
@@ -70,8 +72,8 @@ def run(values: flags.FlagValues) -> int:
     request = plan.Request(values)
     if unused := options.unused(values):
         log.info("A sweep times a few steps and keeps no model, so it ignores %s.", unused)
-    no_layout: dict[str, Any] = dict.fromkeys(("layout", *options.PIPELINING))
-    job = jobs.create(dataclasses.replace(wanted, seed=wanted.seed or 0, **no_layout))
+    plain = dataclasses.replace(wanted, seed=wanted.seed or 0, layout=None, options=GivenOptions())
+    job = jobs.create(plain)
     if not (values.workers or TfConfig.read().workers):  # Only a trial learns their memory.
         sizes.require_depth(job, training=True)
     folder = options.path(values, "sweep_dir") or Path("sweeps", job.name.replace(".py:", "_"))
@@ -163,13 +165,13 @@ def _read_try(text: str) -> dict[str, Any]:
     return {name: parsed[name].value for name in options.given(parsed, *_LAYOUT_FLAGS)}
 
 
-def _contents(job: jobs.Job) -> str:
+def _contents(job: Job) -> str:
     """A digest of the data, and of the file if the model is the user's own."""
     file = job.source.rpartition(":")[0]
     code = hashlib.sha256(read_bytes(file)).hexdigest()[:16] if file else "built in"
     return f"{job.fingerprint}, {code}"
 
 
-def _job_flags(values: flags.FlagValues, job: jobs.Job) -> list[str]:
+def _job_flags(values: flags.FlagValues, job: Job) -> list[str]:
     words = explain.spelled({**explain.job_flags(values, job), "seed": job.seed})
     return words + [values[name].serialize() for name in options.given(values, *launch.FLAGS)]

@@ -13,16 +13,18 @@ from typing import Any
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, options
+from meshipu.cli import console, options, recipes
 from meshipu.cli.commands import plan
 from meshipu.cli.commands.eval import evaluate
 from meshipu.cli.console import log
-from meshipu.cli.work import jobs, profile, recipes, sizes
+from meshipu.cli.work import jobs, profile, sizes
+from meshipu.cli.work.job import Job
 from meshipu.cli.work.metrics_log import MetricsLog
 from meshipu.cli.work.settings import Settings, model_name
 from meshipu.compat.process import load_tensorflow
 from meshipu.errors import LayoutError, UserError
 from meshipu.ir.layout import Layout
+from meshipu.passes.options import GivenOptions
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -104,7 +106,7 @@ def _default_folder(model: str | None) -> Path:
 
 def _plan(
     values: flags.FlagValues, wanted: options.JobOptions, folder: Path
-) -> tuple[jobs.Job, Settings, int | None, bool]:
+) -> tuple[Job, Settings, int | None, bool]:
     """Returns the job, its settings, any step that it resumes from, and whether it is a new run."""
     load_tensorflow()
     from meshipu import checkpoint
@@ -125,7 +127,7 @@ def _plan(
         if old != new:
             raise UserError(f"{folder} holds a run of {old}, not {new}. Give another --model_dir.")
     if stored and wanted.layout is not None:  # These go with the mesh that they were for.
-        stored = dataclasses.replace(stored, schedule=None, recompute=None, shard_state=None)
+        stored = dataclasses.replace(stored, options=GivenOptions(stored.options.micro_batches))
     if record and wanted.layout is None:
         wanted = dataclasses.replace(wanted, layout=Layout.parse(record.mesh_shape, record.layout))
     if record and not stored and wanted.seed is None:
@@ -157,11 +159,11 @@ def _inherited(source: Path | None, wanted: options.JobOptions) -> Settings | No
     theirs = found.record and Settings.from_json(found.record.settings, Path(found.path).parent)
     if not (theirs and wanted.model and model_name(theirs.model) == model_name(wanted.model)):
         return None
-    own: dict[str, Any] = dict.fromkeys(("data", "seed", "loss_scale", *options.PIPELINING))
-    return dataclasses.replace(theirs, **own)
+    own: dict[str, Any] = dict.fromkeys(("data", "seed", "loss_scale"))
+    return dataclasses.replace(theirs, options=GivenOptions(), **own)
 
 
-def _misfits(job: jobs.Job) -> list[str]:
+def _misfits(job: Job) -> list[str]:
     """What the model shows to be wrong with the rules that could be read."""
     import tensorflow as tf
 
@@ -216,7 +218,7 @@ def _keep_files(settings: Settings, folder: Path) -> None:
 
 def _train(
     estimator: "meshipu.SafeEstimator",
-    job: jobs.Job,
+    job: Job,
     folder: Path,
     step: int,
     last_step: int,

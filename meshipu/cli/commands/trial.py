@@ -16,6 +16,7 @@ from absl import flags
 import meshipu
 from meshipu.cli import options
 from meshipu.cli.work import jobs
+from meshipu.cli.work.job import Job
 from meshipu.compat.process import load_tensorflow
 from meshipu.cost.hardware import machine_memory
 from meshipu.cost.room import TooLargeError
@@ -64,7 +65,7 @@ def run(values: flags.FlagValues, result: str) -> int:
 
 
 def train_until(
-    job: jobs.Job, folder: Path, enough: "Callable[[list[meshipu.Progress]], bool]"
+    job: Job, folder: Path, enough: "Callable[[list[meshipu.Progress]], bool]"
 ) -> list["meshipu.Progress"]:
     """Trains as `meshipu train` does, input included, but without its logs and later saves.
 
@@ -84,7 +85,7 @@ def train_until(
     return calls
 
 
-def _time(job: jobs.Job, folder: Path, seconds: float) -> dict[str, Any]:
+def _time(job: Job, folder: Path, seconds: float) -> dict[str, Any]:
     found, started = dict[str, Any](), time.perf_counter()
 
     def enough(calls: list["meshipu.Progress"]) -> bool:
@@ -107,7 +108,7 @@ def count_every_tensor() -> None:
     os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(machine_memory() // 2**20))
 
 
-def peak_memory(job: jobs.Job, folder: Path) -> int | None:
+def peak_memory(job: Job, folder: Path) -> int | None:
     """The most bytes of tensors at once, in the steps after the first host call."""
     peaks = []
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.cli.work.jobs import Job, in_order
-from meshipu.cli.work.recipes import TrainingLoop
+from meshipu.cli.recipes import TrainingLoop
+from meshipu.cli.work.job import Job, in_order
 from meshipu.data import Examples
 from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError, suggest
@@ -17,8 +17,8 @@ from meshipu.estimator.arguments import call_with
 from meshipu.ipu._core.placement import ipus_for
 from meshipu.ipu._estimation.base import LoopEstimator
 from meshipu.ipu._estimation.room import bytes_of
-from meshipu.ipu._estimation.stepwise import StepwiseModelTracer, StepwisePipelineTracer
 from meshipu.ipu._estimation.tracer import PREDICT, TRAIN, Tracer
+from meshipu.ipu._stepwise import StepwiseModelTracer, StepwisePipelineTracer
 from meshipu.ipu.config import IPUConfig
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
 
@@ -46,10 +46,10 @@ class IpuJob(Job):
                 )
         if self.loss_scale:
             raise UserError(f"{kind} It scales its own loss, so drop --loss_scale.")
-        if self.shard_state:
+        if self.options.settled.shard_state:
             raise UserError(f"{kind} Each of its replicas holds all state, so drop --shard_state.")
         for name in ("schedule", "recompute"):
-            if self.pipelining[name] and not self._is_pipeline:
+            if self.options.arguments[name] and not self._is_pipeline:
                 raise UserError(f"Model {self.name} is not a pipeline, so drop --{name}.")
         if self.recipe.loop and self._is_pipeline:
             raise UserError(f"Model {self.name} is a pipeline, so it cannot bring a `loop` too.")
@@ -68,18 +68,19 @@ class IpuJob(Job):
         replicas, ipus = provided["replicas"], ipus_for(provided["shards"])
         options = IPUConfig()
         options.auto_select_ipus = replicas * ipus
-        options.allow_recompute = bool(self.recompute)
+        options.allow_recompute = bool(self.options.recompute)
         config = RunConfig(IPURunConfig(_STEPS_AHEAD, options, replicas, ipus), **run_options or {})
         common = self.function, config, {**self.params, **provided}
         tracer: Tracer
         if self._is_pipeline:
-            tracer = StepwisePipelineTracer(*common, self.schedule)
+            tracer = StepwisePipelineTracer(*common, self.options.schedule)
         else:
             tracer = StepwiseModelTracer(*common, self._checked_loop if self.recipe.loop else None)
         return LoopEstimator(tracer, model_dir, seed=self.seed, **arguments)
 
     def check_training(self) -> None:
-        replicas, micro_batches, parts = self._size("replica"), self.micro_batches or 1, self._parts
+        replicas, parts = self._size("replica"), self._parts
+        micro_batches = self.options.settled.micro_batches
         if self.batch_size % parts:
             raise UserError(
                 f"--batch_size={self.batch_size} does not divide into {parts} equal parts "
@@ -122,13 +123,13 @@ class IpuJob(Job):
 
     @property
     def _parts(self) -> int:
-        return self._size("replica") * (self.micro_batches or 1)
+        return self._size("replica") * self.options.settled.micro_batches
 
     @property
     def _provided(self) -> dict[str, int]:
         return {
             "batch_size": max(1, self.batch_size // self._parts),
-            "micro_batches": self.micro_batches or 1,
+            "micro_batches": self.options.settled.micro_batches,
             "replicas": self._size("replica"),
             "seed": self.seed,
             "shards": self._size("ipu"),

@@ -4,14 +4,15 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from meshipu import durable
-from meshipu.cli.work.recipes import Param
+from meshipu.cli.recipes import Param
 from meshipu.data.files import read_bytes
 from meshipu.errors import UserError, suggest
+from meshipu.passes.options import OPTION_NAMES, GivenOptions
 
 _VERSION_KEY = "command_line"
 _VERSION = 1
@@ -32,10 +33,7 @@ class Settings:
     loss_scale: str | None
     train_steps: int
     # These are stored only if they are set.
-    micro_batches: int | None = None
-    schedule: str | None = None
-    recompute: bool | None = None
-    shard_state: str | None = None
+    options: GivenOptions = field(default_factory=GivenOptions)
     files: Sequence[str] | None = None  # The params that name a file in the model directory.
 
     @property
@@ -44,27 +42,27 @@ class Settings:
         return not self.data_fingerprint
 
     def to_json(self) -> dict[str, Any]:
-        optional = {field.name for field in dataclasses.fields(self) if field.default is None}
-        items = (dataclasses.asdict(self) | {"params": self._stored_params()}).items()
-        return {_VERSION_KEY: _VERSION, **{k: v for k, v in items if v or k not in optional}}
+        required = {name: getattr(self, name) for name in _required()}
+        optional = self.options.arguments | {"files": self.files}
+        own = required | {"params": self._stored_params()}
+        return {_VERSION_KEY: _VERSION, **own, **{k: v for k, v in optional.items() if v}}
 
     @classmethod
     def from_json(cls, stored: Any, folder: Path) -> "Settings | None":
         """Returns None for the settings of a run that the command line did not start."""
         if not isinstance(stored, Mapping) or _VERSION_KEY not in stored:
             return None
-        fields = dataclasses.fields(cls)
-        required = {field.name for field in fields if field.default is dataclasses.MISSING}
-        if stored[_VERSION_KEY] != _VERSION or not stored.keys() >= required:
+        if stored[_VERSION_KEY] != _VERSION or not stored.keys() >= set(_required()):
             raise UserError(
                 f"The settings in {folder} are not of version {_VERSION}, the one that this "
                 "meshipu reads. Upgrade meshipu."
             )
-        known = {field.name: stored[field.name] for field in fields if field.name in stored}
+        known = {name: stored[name] for name in _required()}
         params = known["params"] = dict(stored["params"])
         for name in stored.get("files", ()):
             params[name] = str(folder / Path(params[name]).name)
-        return cls(**known)
+        options = GivenOptions(*map(stored.get, OPTION_NAMES))
+        return cls(**known, options=options, files=stored.get("files"))
 
     def keep_files(self, folder: Path) -> None:
         """Copies the files that `params` name into the model directory, which then stands alone."""
@@ -113,6 +111,10 @@ class Settings:
                 else f"--data was {old}, and is now {new}"
             )
         return changes
+
+
+def _required() -> list[str]:
+    return [x.name for x in dataclasses.fields(Settings) if x.name not in ("options", "files")]
 
 
 def model_name(model: str) -> str:

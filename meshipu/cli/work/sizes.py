@@ -12,7 +12,7 @@ import numpy as np
 from meshipu.cost import room
 
 if TYPE_CHECKING:
-    from meshipu.cli.work.jobs import Job
+    from meshipu.cli.work.job import Job
 
 # A parameter may count layers if its default is small, and is worth a look once it is large.
 _FEW, _MANY = 32, 100

@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from absl import flags
 
-from meshipu.cli import options
+from meshipu.cli import options, recipes
 from meshipu.cli.console import log
-from meshipu.cli.work import jobs, recipes, sizes
+from meshipu.cli.work import jobs, sizes
+from meshipu.cli.work.job import Job
 from meshipu.cli.work.settings import Settings
 from meshipu.compat.process import load_tensorflow
 from meshipu.data import Examples
 from meshipu.errors import UserError
 from meshipu.ir.layout import Layout, Mesh
+from meshipu.passes.options import GivenOptions
 
 if TYPE_CHECKING:
     from meshipu.checkpoint.lock import Hold
@@ -28,7 +30,7 @@ class Trained:
     folder: Path
     held: "Hold"  # A trainer in that folder cannot delete the checkpoint meanwhile.
     stored: Settings | None
-    job: jobs.Job
+    job: Job
 
     @property
     def checkpoint(self) -> str:
@@ -65,15 +67,14 @@ def load(values: flags.FlagValues) -> Trained:
             f"`meshipu train` did not write {prefix}, so it does not say which model it holds. "
             "Give --model, and --params if they differ from the model's defaults."
         )
-    unset: dict[str, Any] = dict.fromkeys(options.PIPELINING)
-    job = jobs.create(wanted, stored and replace(stored, **unset))
+    job = jobs.create(wanted, stored and replace(stored, options=GivenOptions()))
     if record and stored and not recipes.is_named(job.function):
         # An IPU model's code may fix its shards, and its micro-batches may be all that fits.
         shards = Mesh.parse(record.mesh_shape).sizes.get("ipu", 1)
         job = replace(
             job,
             layout=wanted.layout or Layout.parse({"ipu": shards}, None),
-            micro_batches=wanted.micro_batches or stored.micro_batches,
+            options=job.options.over(GivenOptions(stored.options.micro_batches)),
         )
     sizes.require_depth(job, training=False)
     log.info("Loaded model %s for %s.", job.source, prefix)

@@ -18,8 +18,8 @@ from meshipu.compat.internals import estimator as stock
 from meshipu.compat.internals.seeds import Seeds
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.batching.batches import is_bad_batch, refusals
-from meshipu.estimator.caller import Caller
-from meshipu.estimator.care import Care, care_of
+from meshipu.estimator.loop.caller import Caller
+from meshipu.estimator.loop.care import Care, care_of
 from meshipu.estimator.loop.events import EventFile
 from meshipu.estimator.loop.guard import Guard
 from meshipu.estimator.loop.noise import Noise

@@ -1,1 +1,1 @@
-"""Traces IPU programs, and binds them to devices. Nothing here is public."""
+"""What a traced IPU program is made of. Nothing here is public."""

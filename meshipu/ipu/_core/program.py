@@ -9,9 +9,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals import control_flow, graphs
 from meshipu.compat.internals.tags import forward_op
-from meshipu.ipu._core import system, tags
+from meshipu.ipu._core import indices, system, tags
 from meshipu.ipu._core.markers import Pipeline, Region, meaning_of, region_of, walk
-from meshipu.ipu._translation import indices
 from meshipu.runtime.functions import Tensor
 
 # The ops that use a variable without changing it.

@@ -14,11 +14,12 @@ from meshipu.estimator.batching.metrics import Means
 from meshipu.estimator.loop.notes import Note, NoteHook
 from meshipu.estimator.loop.pacing import Progress
 from meshipu.estimator.safe import Hooks, InputFn, SafeEstimator
-from meshipu.ipu._core import binding, system
+from meshipu.ipu._core import system
 from meshipu.ipu._estimation import accumulation
 from meshipu.ipu._estimation.call import Call, Results
 from meshipu.ipu._estimation.supply import Limit, Supply
 from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer
+from meshipu.ipu._tracing import binding
 from meshipu.runtime.devices import device_config
 
 

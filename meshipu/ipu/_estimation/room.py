@@ -5,7 +5,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.cost import room
-from meshipu.ipu._core import binding, system
+from meshipu.ipu._core import system
+from meshipu.ipu._tracing import binding
 from meshipu.runtime import servers
 
 # Many other ops may hand on the memory of an operand.

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals.variables import named_handle
 from meshipu.errors import UserError
-from meshipu.estimator.caller import Caller
+from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.position import announce_skip, rest_of_pass
 from meshipu.ipu.ipu_infeed_queue import IPUInfeedQueue
 from meshipu.ipu.ipu_run_config import IPURunConfig

@@ -13,9 +13,10 @@ from meshipu.errors import UserError
 from meshipu.estimator.arguments import parameters_of
 from meshipu.estimator.batching import features as feature_records
 from meshipu.estimator.loop.notes import Stride
-from meshipu.ipu._core import markers, system, tags, tracing
+from meshipu.ipu._core import markers, system, tags
 from meshipu.ipu._estimation.call import Call, Loop
 from meshipu.ipu._estimation.supply import Supply
+from meshipu.ipu._tracing import tracing
 from meshipu.ipu.config import system_of
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
 from meshipu.ipu.scopes import ipu_scope

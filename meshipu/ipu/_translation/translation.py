@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.internals import graphs
 from meshipu.compat.internals.tags import attribute
 from meshipu.errors import UserError
-from meshipu.ipu._core import markers, randomness
+from meshipu.ipu._core import indices, markers, randomness
 from meshipu.ipu._core.placement import AXIS, Placement, shard_of
 from meshipu.ipu._core.program import (
     FUNCTIONAL,
@@ -25,7 +25,7 @@ from meshipu.ipu._core.program import (
     sources,
 )
 from meshipu.ipu._core.replicas import Variables
-from meshipu.ipu._translation import blocks, host, indices, shortcuts, stages
+from meshipu.ipu._translation import blocks, host, shortcuts, stages
 from meshipu.ipu._translation.inputs import Inputs
 from meshipu.ipu._translation.scope import Scope, value_like
 from meshipu.ir import ops as ir_ops

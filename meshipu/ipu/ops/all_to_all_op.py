@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.ipu._core import tracing
 from meshipu.ipu._core.markers import Collective, mark
+from meshipu.ipu._tracing import tracing
 from meshipu.ipu.ops.cross_replica_ops import check_group_size, cross_replica_sum
 from meshipu.runtime.functions import Tensor
 

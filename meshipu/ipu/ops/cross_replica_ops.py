@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ipu._core import tracing
 from meshipu.ipu._core.markers import Collective, mark
+from meshipu.ipu._tracing import tracing
 from meshipu.runtime.functions import Tensor
 
 __all__ = ["assume_equal_across_replicas", "cross_replica_mean", "cross_replica_sum"]

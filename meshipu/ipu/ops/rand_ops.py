@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ipu._core import tracing
+from meshipu.ipu._tracing import tracing
 
 __all__ = ["dropout"]
 

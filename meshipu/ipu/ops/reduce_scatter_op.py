@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ipu._core import tracing
+from meshipu.ipu._tracing import tracing
 from meshipu.ipu.ops.all_to_all_op import all_gather
 from meshipu.ipu.ops.cross_replica_ops import (
     check_group_size,

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ipu._core import tracing
+from meshipu.ipu._tracing import tracing
 
 __all__ = ["replication_index"]
 

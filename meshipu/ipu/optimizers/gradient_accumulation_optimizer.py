@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ipu._core import tracing
 from meshipu.ipu._estimation import accumulation
+from meshipu.ipu._tracing import tracing
 from meshipu.ipu.gradient_accumulation import (
     DTypeChoice,
     GradientAccumulationReductionMethod,

@@ -49,7 +49,7 @@ class LoweredStep:
     """A step lowered under one layout, which can start from any state."""
 
     def __init__(
-        self, build: Callable[[], Step], layout: Layout, seed: int, pipelining: Options
+        self, build: Callable[[], Step], layout: Layout, seed: int, options: Options
     ) -> None:
         self.layout, self._graph = layout, tf.Graph()
         self._config = session_config(str(layout.mesh))
@@ -59,7 +59,7 @@ class LoweredStep:
             self.step = step = build()
             impl = MeshImpl(str(layout.mesh), layout.rules_text, session_config=self._config)
             self._lowering = Lowering(
-                step.mesh.graph, {step.mesh: impl}, seed=seed, strict=True, **asdict(pipelining)
+                step.mesh.graph, {step.mesh: impl}, seed=seed, strict=True, **asdict(options)
             )
             require_room(self._lowering, step.updates, [step.loss, *step.gradients.values()])
             self._train = self._lowering.train_step(

@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals import control_flow, graphs
 from meshipu.errors import UserError
-from meshipu.ipu._core import binding, template
+from meshipu.ipu._core import template
 from meshipu.ipu._core.markers import (
     Given,
     Initializer,
@@ -25,6 +25,7 @@ from meshipu.ipu._core.markers import (
     mark,
 )
 from meshipu.ipu._core.program import Program
+from meshipu.ipu._tracing import binding
 from meshipu.runtime.functions import Tensor
 
 # A graph collection. Its entry, if any, is the `first_iteration` of programs that are given none.

@@ -11,12 +11,12 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
 from meshipu.estimator.loop.notes import Note, NoteHook, Stride
-from meshipu.ipu._core import tracing
 from meshipu.ipu._estimation import accumulation
 from meshipu.ipu._estimation.call import Call, Loop, Results, refuse_step_writes, shards_used
 from meshipu.ipu._estimation.room import require_room
 from meshipu.ipu._estimation.supply import Supply
 from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer, pieces_of
+from meshipu.ipu._tracing import tracing
 from meshipu.ipu.ipu_estimator import IPUEstimatorSpec, ModelTracer, shard_automatically
 from meshipu.ipu.ipu_pipeline_estimator import IPUPipelineEstimatorSpec, PipelineTracer
 from meshipu.ipu.ops.pipelining_ops import PipelineSchedule

@@ -9,9 +9,10 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.internals import graphs
 from meshipu.compat.keras import is_keras_input
 from meshipu.errors import UserError
-from meshipu.ipu._core import arguments, randomness, tracing
+from meshipu.ipu._core import randomness
 from meshipu.ipu._core.markers import Given, Initializer, Loop, Pipeline, Region, meaning_of
 from meshipu.ipu._core.program import READS, own_ops, sources
+from meshipu.ipu._tracing import arguments, tracing
 from meshipu.ipu.gradient_accumulation import (
     GradientAccumulationReductionMethod,
     accumulate,

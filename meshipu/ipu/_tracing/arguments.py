@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ipu._core import tracing
 from meshipu.ipu._core.markers import Loop
+from meshipu.ipu._tracing import tracing
 from meshipu.runtime.functions import Tensor
 
 

@@ -1,0 +1,209 @@
+"""A model with all that a command needs to run it: its settings, its data and its layout."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import meshipu
+from meshipu.cli import recipes
+from meshipu.cli.work import sizes
+from meshipu.cli.work.settings import Settings, model_name
+from meshipu.data import Data, Examples, read_arrays
+from meshipu.data.examples import fingerprint, map_arrays
+from meshipu.errors import UserError
+from meshipu.ir.layout import Layout
+from meshipu.passes.options import GivenOptions
+
+
+@dataclass(frozen=True)
+class Job:
+    """A named model with its settings and layout. Its data is read on first use."""
+
+    source: str  # As `--model` takes it.
+    function: Callable[..., Any]
+    params: Mapping[str, Any]
+    data_path: Path | None
+    batch_size: int
+    seed: int
+    loss_scale: str | None
+    layout: Layout
+    options: GivenOptions
+
+    def __post_init__(self) -> None:
+        if self.recipe.loop:
+            raise UserError(f"Model {self.name} takes `mesh`, and only an IPU model has a `loop`.")
+        if "batch_size" in self.params:
+            raise UserError(
+                "--batch_size sets params['batch_size']. Take it out of the recipe's `params`, and "
+                "give its default as the recipe's `batch_size`."
+            )
+
+    @property
+    def name(self) -> str:
+        return model_name(self.source)
+
+    @property
+    def recipe(self) -> recipes.Recipe:
+        return recipes.recipe_of(self.function)
+
+    @property
+    def model_params(self) -> dict[str, Any]:
+        """What the model function is given, as it is by an Estimator."""
+        return {**self.params, "batch_size": self.batch_size}
+
+    @functools.cached_property
+    def model(self) -> Callable[..., Any]:
+        """The named model function, with loss scaling if that is wanted."""
+        if self.loss_scale or self.params.get("precision") == "float16":
+            return _scaling_loss(self.function, self.loss_scale)
+        return self.function
+
+    @functools.cached_property
+    def data(self) -> Data:
+        """What the recipe's loader returns."""
+        if self.recipe.data:
+            data = self.recipe.data(self.data_path, dict(self.params))
+        elif self.data_path:
+            data = read_arrays(self.data_path)
+        else:
+            raise UserError(
+                f"Model {self.name} brings no data. Give --data, or a loader through "
+                "@meshipu.recipe(data=...)."
+            )
+        if not isinstance(data, Examples) and not (
+            isinstance(data, tuple) and [isinstance(part, Examples) for part in data] == [True] * 2
+        ):
+            raise UserError(
+                f"The loader of model {self.name} returned a {type(data).__name__} that is neither "
+                "meshipu.data.Examples(features, labels) nor a pair of Examples."
+            )
+        return data
+
+    @property
+    def parts(self) -> tuple[Examples, ...]:
+        return (self.data,) if isinstance(self.data, Examples) else self.data
+
+    @functools.cached_property
+    def splits(self) -> tuple[Examples, Examples]:
+        """The training examples and the held-out ones."""
+        for part in self.parts:
+            self.require_labels(part)
+        return self.data.split() if isinstance(self.data, Examples) else self.data
+
+    @property
+    def train(self) -> Examples:
+        return self.splits[0]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return "-".join(map(fingerprint, self.parts))
+
+    @property
+    def example(self) -> str:
+        """The types and shapes of one example's features, such as "uint8[28, 28]"."""
+
+        def describe(array: np.ndarray) -> str:
+            return f"{array.dtype}{list(array.shape[1:])}"
+
+        return str(map_arrays(describe, self.parts[0].features))
+
+    @property
+    def takes_labels(self) -> bool:
+        return "labels" in inspect.signature(self.function).parameters
+
+    def require_labels(self, examples: Examples) -> None:
+        if examples.labels is None and self.takes_labels:
+            raise UserError(
+                f"There are no labels for {examples.source}, and model {self.name} takes labels. "
+                "An .npz file keeps them in the array y. IDX images keep them in a file beside "
+                "them, with 'labels' for 'images' in its name."
+            )
+
+    def settings(self, train_steps: int) -> Settings:
+        return Settings(
+            model=self.source,
+            params=self.params,
+            data=str(self.data_path.absolute()) if self.data_path else None,
+            data_fingerprint=self.fingerprint,
+            example=self.example,
+            batch_size=self.batch_size,
+            seed=self.seed,
+            loss_scale=self.loss_scale,
+            train_steps=train_steps,
+            files=[name for name in self.recipe.files if self.params[name]],
+            options=self.options,
+        )
+
+    def estimator(self, model_dir: Path, run_options: Any = None, **arguments: Any) -> Any:
+        """Returns a `SafeEstimator` that has a `predictor`. `run_options` are its RunConfig's."""
+        return meshipu.Estimator(
+            self.model,
+            str(self.layout.mesh),
+            self.layout.rules_text,
+            str(model_dir),
+            params=dict(self.params),
+            seed=self.seed,
+            batch_size=self.batch_size,
+            config=meshipu.run_config(str(self.layout.mesh), **run_options or {}),
+            **self.options.arguments,
+            **arguments,
+        )
+
+    def check_training(self) -> None:
+        """Refuses flags that would do for evaluating, but not for training."""
+        sizes.require_batches(self)
+        sizes.require_depth(self, training=True)
+
+    def weigh(self, batch: Any, training: bool) -> tuple[int, int]:
+        """Builds the model on a small batch. Returns its variables' bytes, and its operations."""
+        import tensorflow as tf
+
+        from meshipu.estimator.model import PREDICT, TRAIN, build_model
+        from meshipu.named.room import variable_bytes
+        from meshipu.named.weightless import weightless
+
+        with weightless():
+            features, labels = (map_arrays(tf.constant, x) for x in batch)
+            labels, mode = (labels, TRAIN) if training else (None, PREDICT)
+            params = {**self.params, "batch_size": tf.nest.flatten(features)[0].shape[0]}
+            graph = build_model(self.model, features, labels, mode, params).graph
+        return variable_bytes(graph), len(graph.operations)
+
+    def training_input(self, step: int) -> Any:
+        return self.train.training_dataset(self.seed, self.batch_size, step)
+
+    def ordered_input(self, parts: Sequence[Examples], labelled: bool) -> Any:
+        """A dataset of every example once. If it need not be `labelled`, it may lack labels."""
+        return in_order(parts, self.batch_size)
+
+
+def in_order(parts: Sequence[Examples], batch_size: int) -> Any:
+    datasets = [part.ordered_dataset(batch_size) for part in parts]
+    return functools.reduce(lambda first, second: first.concatenate(second), datasets)
+
+
+def _scaling_loss(function: Callable[..., Any], flag: str | None) -> Callable[..., Any]:
+    """Without the flag, the scale is dynamic, unless the model has chosen one."""
+    from meshipu.estimator.model import optimizer_of  # It loads TensorFlow.
+
+    @functools.wraps(function)
+    def model(*args: Any, **kwargs: Any) -> Any:
+        output = function(*args, **kwargs)
+        if not isinstance(output, meshipu.ModelOutput):
+            output = meshipu.ModelOutput(loss=output)
+        optimizer = optimizer_of(output)
+        if isinstance(optimizer, meshipu.LossScaleOptimizer):
+            if flag:
+                raise UserError("The model has a LossScaleOptimizer already, so drop --loss_scale.")
+        elif flag != "none":
+            scale = float(flag) if flag and flag != "dynamic" else None
+            optimizer = meshipu.LossScaleOptimizer(optimizer, scale)
+        return dataclasses.replace(output, optimizer=optimizer)
+
+    return model

@@ -1,0 +1,1 @@
+"""Traces IPU programs, and binds them to devices. Nothing here is public."""
