@@ -17,7 +17,8 @@ from meshipu.passes.running import run
 
 def eliminate_dead_code(program: Program, context: Context) -> Program:
     """Drops what no result needs."""
-    return program.with_instructions(needed(program.instructions, program.results))
+    kept = needed(program.instructions, program.results)
+    return program if len(kept) == len(program.instructions) else program.with_instructions(kept)
 
 
 # These decide alike whichever results are asked for, so a front end may run them only once.

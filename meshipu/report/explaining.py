@@ -1,4 +1,4 @@
-"""Explains a named model's training step, from the very steps that the engine would run."""
+"""Explains a named model's training step, from the very steps that the back end would run."""
 
 import collections
 import dataclasses
@@ -124,7 +124,7 @@ class Explainer:
         return self._built.graph.operations
 
     def explain(self, choice: Choice, strict: bool = False) -> Explanation:
-        """Raises LayoutError if the engine would. `strict` is as for `Lowering`."""
+        """Raises LayoutError if `Lowering` would. `strict` is as for that."""
         context = _context(choice)
         layout = context.layout
         with no_collection():
@@ -137,10 +137,10 @@ class Explainer:
             del compiled  # Before the collector wakes up and searches it.
         return explanation
 
-    def local_program(self, choice: Choice) -> Program:
+    def local_program(self, choice: Choice, strict: bool = False) -> Program:
         """What each device runs in a step, before the back end's own passes."""
         context = _context(choice)
-        if problems := layout_problems(context.layout, self.operations, strict=False, warn=True):
+        if problems := layout_problems(context.layout, self.operations, strict, warn=True):
             raise LayoutError(*problems)
         with no_collection():
             return compile_program(self._step, context)

@@ -25,8 +25,8 @@ def render(sweep: Sweep) -> str:
         _words(_MARGIN, 32, shorten(job, 90), font_size=15, font_weight=600),
         _legend(sweep),
         (_heading(trial, _TOP + _ROW * row) for row, trial in enumerate(trials)),
-        _panel(_MARGIN, "Step time", text.duration, trials, "step_seconds"),
-        _panel(_MARGIN + _PANEL, "Peak memory, all devices", text.size, trials, "memory"),
+        _panel(_MARGIN, "Step time", text.duration, trials, is_time=True),
+        _panel(_MARGIN + _PANEL, "Peak memory, all devices", text.size, trials, is_time=False),
         xmlns="http://www.w3.org/2000/svg",
         viewBox=f"0 0 {_WIDTH} {height}",
         width=_WIDTH,
@@ -62,11 +62,14 @@ def _heading(trial: Trial, top: int) -> Iterator[Element]:
 
 
 def _panel(
-    left: int, title: str, show: Callable[[float], str], trials: Sequence[Trial], field: str
+    left: int, title: str, show: Callable[[float], str], trials: Sequence[Trial], is_time: bool
 ) -> Iterator[Element]:
     """Bars start at zero, and each has its figure beside it, so there is no axis."""
     yield _words(left, _TOP - 16, title, font_weight=600, font_size=13)
-    pairs = [(getattr(trial, field), getattr(trial, f"predicted_{field}")) for trial in trials]
+    pairs = [
+        (x.step_seconds, x.predicted_step_seconds) if is_time else (x.memory, x.predicted_memory)
+        for x in trials
+    ]
     scale = _LONGEST_BAR / max((x for pair in pairs for x in pair if x), default=1)
     for row, (trial, pair) in enumerate(zip(trials, pairs)):
         for line, (figure, colour) in enumerate(zip(pair, (_MEASURED, _PREDICTED))):
@@ -74,7 +77,7 @@ def _panel(
                 continue
             y, end = _TOP + _ROW * row + 16 + (_BAR + 2) * line, figure * scale
             yield tag("rect", x=left, y=y, width=max(end, 1.0), height=_BAR, fill=colour)
-            if field == "step_seconds" and not line and trial.fastest and trial.slowest:
+            if is_time and not line and trial.fastest and trial.slowest:
                 start, end = trial.fastest * scale, min(trial.slowest * scale, _LONGEST_BAR + 20)
                 yield tag(
                     "path", d=f"M{left + start:.1f} {y + _BAR / 2}H{left + end:.1f}", stroke=_INK

@@ -1,6 +1,6 @@
 """Shows what a training step would hold, compute and send under a layout, without running it.
 
-Slices and collectives are those of the engine. Activations and times are predictions. No weights
+Slices and collectives are those of a real run. Activations and times are predictions. No weights
 are made, so the model and the mesh may be far larger than this machine.
 """
 
@@ -20,6 +20,7 @@ from meshipu.cli.work.job import Job
 from meshipu.cost.hardware import Hardware
 from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError
+from meshipu.ir import printer
 from meshipu.report import profiles, text
 from meshipu.report.explanation import choice_for
 from meshipu.report.garbage import no_collection
@@ -37,6 +38,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("html", None, text, flag_values=values)
     text = "List each variable and collective, instead of merging those of repeated layers."
     flags.DEFINE_bool("all", False, text, flag_values=values)
+    text = "Print the program that each device runs in a step, instead of what it costs."
+    flags.DEFINE_bool("program", False, text, flag_values=values)
 
 
 def define_prediction(values: flags.FlagValues) -> None:
@@ -54,13 +57,22 @@ def define_hardware(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     if options.is_auto(values):
         raise UserError("`meshipu plan` chooses a layout. Give one to `meshipu explain`.")
+    about_costs = [f"--{x}" for x in ("all", "hardware", "html", "json") if values[x].value]
+    if values.program and about_costs:
+        raise UserError(
+            f"--program prints instructions, not costs, so it has no use for "
+            f"{' or '.join(about_costs)}. Run `meshipu explain` once for each."
+        )
     chosen, page = options.job(values), check_output(options.path(values, "html"))
     hardware = profiles.resolve(options.path(values, "hardware"))
     job = jobs.create(chosen)
-    choice = choice_for(job.layout, job.options.settled)
-    explanation = explainer(job, hardware).explain(choice, strict=True)
+    choice, step = choice_for(job.layout, job.options.settled), explainer(job, hardware)
     if unused := options.unused(values):
         log.info("Nothing is trained, so explain ignores %s.", unused)
+    if values.program:
+        print(printer.render(step.local_program(choice, strict=True)))
+        return 0
+    explanation = step.explain(choice, strict=True)
     if page:
         from meshipu.report.page import render
 

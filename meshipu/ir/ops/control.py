@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from meshipu.ir.instruction import Block, Form, Instruction, Op, expect
-from meshipu.ir.timetable import Task, Timetable
+from meshipu.errors import UserError
+from meshipu.ir.instruction import Block, Form, Instruction, InvalidProgram, Op, expect
+from meshipu.ir.timetable import Task, Timetable, validate
 from meshipu.ir.types import DType, Symbol, Value
 
 
@@ -114,6 +115,10 @@ class Pipeline(Op):
         return [x for work in self.work.values() for x in work.sends.get(task, ())]
 
     def check(self, instruction: Instruction) -> None:
+        try:
+            validate(self.timetable)
+        except UserError as error:
+            raise InvalidProgram(str(error)) from None
         expect(self.work.keys() == set(self.timetable.tasks), "Each task has its work.")
         carried = sorted(i for work in self.work.values() for i in work.carried)
         expect(carried == list(range(len(instruction.outputs))), "One task carries each value.")
