@@ -134,8 +134,9 @@ class Group(Op):
     body: tuple[Instruction, ...]
 
     def check(self, instruction: Instruction) -> None:
-        places = {x.place for x in self.body}
-        expect(len(places) == 1, "Its instructions run at one place.")
+        # What leads to its outputs may be another place's work, which it repeats.
+        makers = (x for x in self.body if not set(x.outputs).isdisjoint(instruction.outputs))
+        expect(all(x.place == instruction.place for x in makers), "It runs at its outputs' place.")
 
 
 @dataclass(frozen=True)
