@@ -26,6 +26,7 @@ setup(
     install_requires=[
         "absl-py>=2.1,<3",
         "mesh-tensorflow==0.1.21",
+        "ml-dtypes>=0.5,<1",
         "numpy>=2.1,<3",
         "tensorflow>=2.21,<2.23",
         "tensorflow-estimator==2.15.0",

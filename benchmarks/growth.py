@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import resource
 import statistics
 import subprocess
 import sys
@@ -37,6 +38,30 @@ def costs_of_depth(layers: int, devices: int) -> dict[str, float]:
     }
 
 
+def costs_of_command(layers: int, devices: int) -> dict[str, float]:
+    """Of two steps of a narrow GPT and its evaluation, from the start of the process to its end."""
+
+    def cpu_seconds() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    with tempfile.TemporaryDirectory() as folder:
+        params = f"layers={layers},width=32,d_ff=64"
+        command = _training(folder, devices, params=params, train_steps=2)
+        started, used = time.perf_counter(), cpu_seconds()
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        costs = {"Seconds": time.perf_counter() - started, "CPU seconds": cpu_seconds() - used}
+    if done.returncode:
+        sys.exit(f"Training failed:\n{done.stderr}")
+    return costs
+
+
+def _training(folder: str, devices: int, **flags: object) -> list[str]:
+    flags |= {"model_dir": folder, "mesh_shape": f"all:{devices}", "layout": "batch:all"}
+    words = [f"--{name}={value}" for name, value in flags.items()]
+    return [sys.executable, "-m", "meshipu", "train", "--model=gpt", *words]
+
+
 def session_memory(marks: Sequence[int], devices: int) -> list[float]:
     """What a session that trains the reference GPT holds as it nears each of these steps."""
     held, taken = [], 0
@@ -52,18 +77,8 @@ def session_memory(marks: Sequence[int], devices: int) -> list[float]:
 def command_memory(marks: Sequence[int], devices: int) -> list[float]:
     """What `meshipu train` holds just after each of these steps, while it logs and saves."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = {
-            "model": "gpt",
-            "model_dir": folder,
-            "mesh_shape": f"all:{devices}",
-            "layout": "batch:all",
-            "batch_size": 8,
-            "train_steps": 2 * marks[-1],
-            "log_every": 10,
-            "save_every": marks[0],
-        }
-        command = [sys.executable, "-m", "meshipu", "train"]
-        command += [f"--{name}={value}" for name, value in flags.items()]
+        steps = {"train_steps": 2 * marks[-1], "log_every": 10, "save_every": marks[0]}
+        command = _training(folder, devices, batch_size=8, **steps)
         with (
             tempfile.TemporaryFile("w+") as log,
             subprocess.Popen(command, stdout=log, stderr=log) as process,
@@ -106,6 +121,15 @@ def print_layers(devices: int) -> None:
     )
 
 
+def print_command(devices: int) -> None:
+    depths = 4, FACTOR * 4
+    shallow, deep = (costs_of_command(layers, devices) for layers in depths)
+    _print_growth(
+        [f"`meshipu train`, {on_devices(devices)}", *(f"{layers} layers" for layers in depths)],
+        {name: (shallow[name], deep[name]) for name in shallow},
+    )
+
+
 def print_steps(devices: int) -> None:
     runs = {
         "The reference GPT in a session": (session_memory, 20),
@@ -118,7 +142,7 @@ def print_steps(devices: int) -> None:
 
 
 def main() -> None:
-    parts = {"layers": print_layers, "steps": print_steps}
+    parts = {"layers": print_layers, "command": print_command, "steps": print_steps}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--devices", type=int, nargs="+", choices=[1, 2], default=[1])

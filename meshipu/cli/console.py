@@ -5,10 +5,11 @@ import json
 import logging
 import math
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from tqdm import tqdm
@@ -16,6 +17,9 @@ from tqdm import tqdm
 log = logging.getLogger("meshipu")
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_TICKS = 1
+# In a log file, a stage that is over sooner than this gets no line.
+_SECONDS_BETWEEN_STAGES = 3
 _BAR = "step {n}/{total} |{bar}| {desc}"
 
 
@@ -72,6 +76,48 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Status(contextlib.AbstractContextManager["Status"]):
+    """Says what long work is at, and for how long it has gone on.
+
+    On a terminal it is one line, which vanishes at the end. In a log file it is a line now and
+    then. A thread writes it, since the work may spend a long time in one call.
+
+    Attributes:
+        stage: What is being done now.
+    """
+
+    def __init__(self, stage: str) -> None:
+        self.stage = stage
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._tick, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._started = self._said_at = time.monotonic()
+        self._said: str | None = None
+        self._line: tqdm | None = None
+        if sys.stderr.isatty():
+            self._line = tqdm(desc=self.stage, bar_format="{desc}", dynamic_ncols=True, leave=False)
+        self._thread.start()
+        return self
+
+    def _tick(self) -> None:
+        while not self._is_over.wait(_SECONDS_BETWEEN_TICKS):
+            now, stage = time.monotonic(), self.stage
+            text = f"{stage}, {tqdm.format_interval(now - self._started)} so far"
+            pause = _SECONDS_BETWEEN_LINES if stage == self._said else _SECONDS_BETWEEN_STAGES
+            if self._line is not None:
+                self._line.set_description_str(text)
+            elif now - self._said_at >= pause:
+                self._said, self._said_at = stage, now
+                tqdm.write(text, file=sys.stderr)
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_over.set()
+        self._thread.join()
+        if self._line is not None:
+            self._line.close()
 
 
 class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):

@@ -4,6 +4,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+_NEW_OBJECTS = 100_000
+
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
@@ -22,3 +24,14 @@ def no_collection() -> Iterator[None]:
             gc.unfreeze()
         if enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def rare_collection() -> Iterator[None]:
+    """For building a TensorFlow graph, which leaves cycles behind and so needs some collections."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _NEW_OBJECTS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -51,7 +51,6 @@ class DeviceFunction:
         attributes = graphs.FUNCTION_ATTRIBUTES[style]
         self._name, self._function = name, graphs.define(graph, attributes)
         self._inlined = style == "inlined"
-        self._dtypes = [output.dtype for output in graph.outputs]
         self.captures: Sequence[Tensor] = list(graph.external_captures)
         self._attrs = {
             "f": tf.AttrValue(func={"name": self._function.name}),
@@ -70,7 +69,7 @@ class DeviceFunction:
             with tf.device(device):
                 return list(self._function.call_flat(*arguments) or ())
         graphs.add_function(self._function)
-        op = graphs.create_op(self._call, arguments, self._dtypes, self._attrs, self._name, device)
+        op = graphs.create_op(self._call, arguments, self._attrs, self._name, device)
         if self._inlined and graphs.Context().is_in_control_flow:
             # The function's constants join a loop or branch only if the call has a control input.
             with tf.device(device):

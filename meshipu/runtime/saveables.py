@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.internals.graphs import ensure_shape
 from meshipu.compat.internals.variables import SaveableObject, SaveSpec
 from meshipu.ir.types import Dims
 from meshipu.runtime import slicing
@@ -84,7 +85,7 @@ class StorageSaveable(SaveableObject):
             (whole,) = restored_tensors
             if restored_shapes is not None:
                 whole = tf.reshape(whole, self._shape)
-            return storage.write(tf.ensure_shape(whole, self._shape, name="shape_in_checkpoint"))
+            return storage.write(ensure_shape(whole, self._shape, "shape_in_checkpoint"))
         saved = dict(zip(self._filled, restored_tensors))
 
         def source(part: Part, device: str) -> Tensor:
@@ -102,7 +103,7 @@ class StorageSaveable(SaveableObject):
             x, origin = self._storage.read_part(part), slicing.spans(self._storage.dims, part)[0]
             if lengths != self._storage.shape:
                 x = tf.slice(x, [a - b for a, b in zip(starts, origin)], lengths)
-            return tf.cast(x, self._dtype)
+            return x if x.dtype == self._dtype else tf.cast(x, self._dtype)
 
         spec = slice_spec(self._shape, starts, lengths)
         return SaveSpec(read, spec, name, self._dtype, self._host)

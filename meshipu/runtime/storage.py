@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.internals.variables import assign_all, new_handles
+from meshipu.compat.internals.graphs import no_op
+from meshipu.compat.internals.variables import assign_all, has_value, new_handles, read
 from meshipu.ir.layout import Mesh
 from meshipu.ir.types import Dims
 from meshipu.runtime import slicing
@@ -57,13 +58,13 @@ class Storage:
 
     def read_part(self, part: Part) -> Tensor:
         device, handle = next(iter(self.copies[part].items()))
-        with tf.device(device):
-            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=self.dtype)
+        return read(handle, self.dtype, device)
 
     def read(self, dtype: Any) -> Tensor:
         """The whole value."""
         slices = {part: self.read_part(part) for part in self.copies}
-        return tf.cast(slicing.join(slices, self.dims), dtype)
+        whole = slicing.join(slices, self.dims)
+        return whole if dtype == self.dtype else tf.cast(whole, dtype)
 
     def write_part(self, part: Part, source: Source) -> list[Any]:
         """Writes every copy of one part."""
@@ -76,8 +77,7 @@ class Storage:
 
     def write_parts(self, source: Source) -> Any:
         writes = [write for part in self.copies for write in self.write_part(part, source)]
-        with tf.control_dependencies(writes):
-            return tf.no_op("written")
+        return no_op("written", writes)
 
     def write(self, whole: Tensor) -> Any:
         return self.write_parts(lambda part, _: slicing.cut(whole, self.dims, part))
@@ -85,5 +85,5 @@ class Storage:
     def is_initialized(self) -> Tensor:
         """Asks one copy of each part; all copies are only ever written together."""
         handles = [next(iter(copies.values())) for copies in self.copies.values()]
-        answers = [tf.raw_ops.VarIsInitializedOp(resource=handle) for handle in handles]
+        answers = [has_value(handle) for handle in handles]
         return tf.reduce_all(answers) if len(answers) > 1 else answers[0]

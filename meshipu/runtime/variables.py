@@ -139,8 +139,8 @@ class SlicedVariable(VariableProtocol):
 
         with tf.name_scope(None), tf.name_scope(self.name.replace(":0", "/init")):
             self._writes = {part: storage.write_part(part, source) for part in storage.copies}
-            with tf.control_dependencies([op for own in self._writes.values() for op in own]):
-                self._initializer_op = self._load_op = tf.no_op("written")
+            writes = [op for own in self._writes.values() for op in own]
+            self._initializer_op = self._load_op = graphs.no_op("written", writes)
             self.snapshot = None if self._eager else storage.read(self.dtype)
         if self._eager:
             self._initial_value, self._fed = None, {}
@@ -182,7 +182,9 @@ class SlicedVariable(VariableProtocol):
         return self.shape
 
     def is_initialized(self, name: str | None = None) -> Tensor:
-        return tf.identity(self.storage.is_initialized())
+        answer = self.storage.is_initialized()
+        # `place` can redirect only what reads an op, so an early answer needs a reader.
+        return answer if self._placed else tf.identity(answer)
 
     def read_value(self) -> Tensor:
         """The whole value, joined from the slices."""

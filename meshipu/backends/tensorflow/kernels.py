@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.backends.tensorflow.convolution import convolve
 from meshipu.backends.tensorflow.products import Products
+from meshipu.compat.internals.graphs import create_op
 from meshipu.ir import ops
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Instruction
@@ -152,6 +153,9 @@ def _map(
         case fn if fn.is_random:
             distribution, sizes = fn.label.removeprefix("random_"), list(map(int, op.parameters))
             y = random.draw(distribution, xs[0], xs[1:], sizes, result.dtype)
+        case fn if result.dtype.is_float and not op.parameters:
+            # These are most of a model's ops, and need nothing that a wrapper does.
+            y = create_op(OP_TYPES[fn], xs, {}, OP_TYPES[fn]).outputs[0]
         case fn:
             function, names = _raw_op(fn)
             y = function(**dict(zip(names, [*xs, *op.parameters])))

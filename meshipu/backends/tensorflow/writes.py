@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.internals.graphs import create_op
 from meshipu.compat.internals.variables import variable_around
 from meshipu.ir.ops import Mode
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Tensor
 from meshipu.runtime.storage import Storage
 
 _WRITES = {
-    Mode.SET: tf.raw_ops.AssignVariableOp,
-    Mode.ADD: tf.raw_ops.AssignAddVariableOp,
-    Mode.SUB: tf.raw_ops.AssignSubVariableOp,
+    Mode.SET: "AssignVariableOp",
+    Mode.ADD: "AssignAddVariableOp",
+    Mode.SUB: "AssignSubVariableOp",
 }
 
 
@@ -43,7 +44,7 @@ def writer(targets: tuple[Update, ...]) -> DeviceFunction:
             elif callable(mode):
                 mode(variable_around(handle, x.shape, x.dtype), x)
             else:
-                _WRITES[mode](resource=handle, value=x)
+                create_op(_WRITES[mode], [handle, x], {}, _WRITES[mode])
         return [tf.constant(True)]
 
     specs = [HANDLE] * len(storages)

@@ -4,9 +4,13 @@ If the model directory has a checkpoint, training resumes from it exactly, and f
 out keep the values that the run had.
 """
 
+import atexit
+import contextlib
 import dataclasses
+import gc
 import numbers
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +28,10 @@ from meshipu.cli.work.settings import Settings, model_name
 from meshipu.compat.process import load_tensorflow
 from meshipu.errors import LayoutError, UserError
 from meshipu.ir.layout import Layout
+from meshipu.ir.program import Program
 from meshipu.passes.options import GivenOptions
+from meshipu.passes.running import observing
+from meshipu.report.garbage import rare_collection
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -41,7 +48,10 @@ def run(values: flags.FlagValues) -> int:
     folder = options.path(values, "model_dir") or _default_folder(wanted.model)
     options.check_model_dir(folder)
     warm_start = _warm_start(values)
-    job, settings, step, is_new = _plan(values, wanted, folder)
+    # Taking a large model's graphs apart would hold up the exit for seconds.
+    atexit.register(gc.freeze)
+    with rare_collection():
+        job, settings, step, is_new = _plan(values, wanted, folder)
     if wrong_rules:
         if not recipes.is_named(job.function):
             raise UserError(f"Model {job.name} has no named dimensions, so drop --layout.")
@@ -91,7 +101,8 @@ def run(values: flags.FlagValues) -> int:
             if is_new:
                 MetricsLog(folder).make_way()
             _train(estimator, job, folder, step or 0, settings.train_steps, values)
-    results = evaluate(job, estimator, [held_out])
+    with rare_collection(), console.Status("evaluating"):
+        results = evaluate(job, estimator, [held_out])
     what = "Evaluated" if job.recipe.evaluate else f"On {len(held_out):,} held-out examples"
     log.info("%s: %s.", what, _summarize(results))
     console.print_json(results)
@@ -230,6 +241,7 @@ def _train(
     def on_progress(progress: "meshipu.Progress") -> None:
         nonlocal started
         if not started:
+            start_up.close()
             # Not sooner: only now is this process known to be the folder's one trainer.
             metrics.rewind(progress.step - progress.steps)
             started = True
@@ -240,10 +252,28 @@ def _train(
     def train(until: int, hooks: Any = ()) -> None:
         estimator.train(job.training_input, hooks, max_steps=until, on_progress=on_progress)
 
-    with console.ProgressBar(last_step, job.batch_size) as bar:
+    with console.ProgressBar(last_step, job.batch_size) as bar, contextlib.ExitStack() as start_up:
+        start_up.enter_context(_starting())
         if values.profile:
             profile.trace_steps(train, folder, step, last_step)
         train(last_step)
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    """Shows how far the first step is from running."""
+    from meshipu.backends.tensorflow.passes import PASSES
+
+    def on_pass(name: str, program: Program) -> None:
+        is_last = name == PASSES[-1].__name__
+        status.stage = "starting: " + ("preparing TensorFlow's graph" if is_last else "compiling")
+
+    with (
+        rare_collection(),
+        console.Status("starting: building the model") as status,
+        observing(on_pass),
+    ):
+        yield
 
 
 def _summarize(results: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
+from tensorflow.python.framework.ops import _create_c_op
 from tensorflow.python.training import training_util
 
 # An opaque function stays whole and as written. Inlining it would make start-up grow with the
@@ -33,9 +34,21 @@ def trace(
 ) -> Any:
     """The graph of `body`, which takes a tensor for each spec. Any `effects` run, and in order."""
     with tf.device(None):
+        graph = func_graph.FuncGraph(name)
+        with graph.as_default():
+            arguments = tuple(_placeholder(f"args_{i}", spec) for i, spec in enumerate(specs))
+        options = {"add_control_dependencies": effects, "create_placeholders": False}
         return func_graph.func_graph_from_py_func(
-            name, body, tuple(specs), {}, add_control_dependencies=effects
+            name, body, arguments, {}, func_graph=graph, **options
         )
+
+
+def _placeholder(name: str, spec: Any) -> Any:
+    attrs = {
+        "dtype": tf.AttrValue(type=spec.dtype.as_datatype_enum),
+        "shape": tf.AttrValue(shape=spec.shape.as_proto()),
+    }
+    return create_op("Placeholder", [], attrs, name, "").outputs[0]
 
 
 def define(graph: Any, attributes: Iterable[str]) -> Any:
@@ -59,15 +72,55 @@ def find_function(graph: Any, name: str) -> Any:
 
 
 def create_op(
-    op_type: str, inputs: Sequence[Any], dtypes: Sequence[Any], attrs: Any, name: str, device: str
+    op_type: str, inputs: Sequence[Any], attrs: Any, name: str, device: str | None = None
 ) -> Any:
-    """Adds an op to the default graph, without the cost of the generated wrappers."""
-    graph = tf.get_default_graph()
-    op = graph._create_op_internal(
-        op_type, list(inputs), list(dtypes), name=name, attrs=attrs, compute_device=False
-    )
-    op._set_device_from_string(device)
+    """Adds an op to the default graph, at a fifth of the cost of the generated wrappers.
+
+    It converts no input, and mostly records no Python stack. Without a `device` it follows the
+    current device scope.
+    """
+    graph, inputs = tf.get_default_graph(), list(inputs)
+    if context := graph._get_control_flow_context():
+        # Left to itself, a loop or branch brings in one input at a time and lists them all again
+        # after each, which takes minutes for an op that has every variable as an input.
+        inputs = [context.AddValue(x) for x in inputs]
+    if type(graph) in (tf.Graph, func_graph.FuncGraph) and all(map(is_at_hand, inputs)):
+        graph._check_not_finalized()
+        node = tf.NodeDef(op=op_type, name=graph.unique_name(name), attr=attrs)
+        waits = graph._control_dependencies_for_inputs({x.op for x in inputs})
+        with graph._mutation_lock():
+            made = _create_c_op(graph, node, inputs, waits, extract_traceback=False)
+            op = tf.Operation._from_c_op(made, graph)
+            op._control_flow_post_processing(inputs)
+            graph._create_op_helper(op, compute_device=device is None)
+    else:  # The graph has inputs to capture, or ways of its own.
+        op = graph._create_op_internal(
+            op_type, inputs, name=name, attrs=attrs, compute_device=device is None
+        )
+    if device is not None:
+        op._set_device_from_string(device)
     return op
+
+
+def is_at_hand(tensor: Any) -> bool:
+    """Whether `tensor` belongs to the graph that is being built."""
+    return tf.is_symbolic_tensor(tensor) and tensor.graph is tf.get_default_graph()
+
+
+def no_op(name: str, after: Sequence[Any]) -> Any:
+    """An op that runs once others have. Under eager execution they already have."""
+    if tf.executing_eagerly():
+        return None
+    with tf.get_default_graph().control_dependencies(after):
+        return create_op("NoOp", [], {}, name)
+
+
+def ensure_shape(tensor: Any, shape: Sequence[int], name: str) -> Any:
+    """A quicker `tf.ensure_shape`."""
+    if not is_at_hand(tensor):
+        return tf.ensure_shape(tensor, shape, name)
+    attrs = {"shape": tf.AttrValue(shape=tf.TensorShape(shape).as_proto())}
+    return create_op("EnsureShape", [tensor], attrs, name).outputs[0]
 
 
 def copy_op(op: Any, inputs: Sequence[Any], device: str) -> Any:
@@ -77,7 +130,7 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str) -> Any:
         for name in filter(None, (x.func.name, *(function.name for function in x.list.func))):
             add_function(find_function(op.graph, name))
     name = op.name.rpartition("/")[2] or op.type
-    return create_op(op.type, inputs, [x.dtype for x in op.outputs], attrs, name, device)
+    return create_op(op.type, inputs, attrs, name, device)
 
 
 def copy_ops(

@@ -27,4 +27,4 @@ def onednn_batched_product(a: Any, b: Any, transpose_a: bool, transpose_b: bool)
         "adj_y": tf.AttrValue(b=transpose_b),
         "_kernel": tf.AttrValue(s=b"MklNameChangeOp"),
     }
-    return create_op(_BATCHED_PRODUCT, [a, b], [tf.float32], attrs, "BatchMatMul", "").outputs[0]
+    return create_op(_BATCHED_PRODUCT, [a, b], attrs, "BatchMatMul", "").outputs[0]

@@ -10,7 +10,7 @@ from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object
 from tensorflow.python.util import object_identity
 
-from meshipu.compat.internals.graphs import Context, create_op
+from meshipu.compat.internals.graphs import Context, create_op, is_at_hand
 
 SaveableObject: Any = saveable_object.SaveableObject
 SaveSpec: Any = saveable_object.SaveSpec
@@ -128,13 +128,26 @@ def assign_all(handles: Mapping[str, Any], value: Any) -> list[Any]:
     if not Context().is_plain:
         writes = [tf.raw_ops.AssignVariableOp(resource=x, value=value) for x in handles.values()]
         return [write for write in writes if write is not None]
-    graph, node = tf.get_default_graph(), tf.NodeDef(op="AssignVariableOp")
-    node.attr["dtype"].type = value.dtype.as_datatype_enum
-    definition, writes = graph.op_def_for_type(node.op), []
-    for node.device, handle in handles.items():
-        node.name = graph.unique_name("write")
-        writes.append(tf.Operation.from_node_def(node, graph, [handle, value], op_def=definition))
-    return writes
+    return [
+        create_op("AssignVariableOp", [handle, value], {}, "write", device)
+        for device, handle in handles.items()
+    ]
+
+
+def read(handle: Any, dtype: Any, device: str) -> Any:
+    """A variable's value. If `device` is empty, the read follows the current device scope."""
+    if not is_at_hand(handle):
+        with tf.device(device):
+            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+    attrs = {"dtype": tf.AttrValue(type=dtype.as_datatype_enum)}
+    return create_op("ReadVariableOp", [handle], attrs, "ReadVariableOp", device or None).outputs[0]
+
+
+def has_value(handle: Any) -> Any:
+    """Whether anything has been assigned to a variable."""
+    if not is_at_hand(handle):
+        return tf.raw_ops.VarIsInitializedOp(resource=handle)
+    return create_op("VarIsInitializedOp", [handle], {}, "VarIsInitializedOp").outputs[0]
 
 
 def read_all(handles: Sequence[Any], dtypes: Sequence[Any], device: str) -> list[Any]:
@@ -145,7 +158,7 @@ def read_all(handles: Sequence[Any], dtypes: Sequence[Any], device: str) -> list
         "N": tf.AttrValue(i=len(handles)),
         "dtypes": tf.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in dtypes]}),
     }
-    return list(create_op("_ReadVariablesOp", handles, dtypes, attrs, "read", device).outputs)
+    return list(create_op("_ReadVariablesOp", handles, attrs, "read", device).outputs)
 
 
 def initial_accumulator(optimizer: Any) -> float:

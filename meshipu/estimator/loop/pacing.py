@@ -69,9 +69,10 @@ class Pacer(tf.train.SessionRunHook):
         self._limit = stride.steps or 1
 
     def begin(self) -> None:
+        self._loss_summary = None
         self._global_step = tf.train.get_global_step()
         if not any(x.op.name == "loss" for x in tf.get_collection(tf.GraphKeys.SUMMARIES)):
-            tf.summary.scalar("loss", self._spec.loss)
+            self._loss_summary = tf.summary.scalar("loss", self._spec.loss)
 
     def start(self, session: tf.Session) -> None:
         self._step = self._summarized = int(session.run(self._global_step))
@@ -90,8 +91,11 @@ class Pacer(tf.train.SessionRunHook):
         steps = self._steps_to_take() if choose else self._limit
         fetches = {"loss": self._spec.loss}
         # Since the last summary, because another hook may take steps of its own.
-        if self._is_due(self._config.save_summary_steps, self._summarized, self._step + steps):
-            fetches["summary"] = self._spec.scaffold.summary_op
+        period, summary = self._config.save_summary_steps, self._spec.scaffold.summary_op
+        self._summarizes = self._is_due(period, self._summarized, self._step + steps)
+        # A session prepares the whole step again for each new set of fetches, which takes seconds.
+        if self._summarizes or (period and self._is_only_the_loss(summary)):
+            fetches["summary"] = summary
         self._started = time.perf_counter()
         return tf.train.SessionRunArgs(fetches, choose(steps) if choose else None)
 
@@ -108,7 +112,7 @@ class Pacer(tf.train.SessionRunHook):
             run_context.request_stop()
         if not math.isfinite(progress.loss):  # The checkpoint hook is about to stop the run.
             return
-        if "summary" in run_values.results:
+        if self._summarizes:
             summary = tf.Summary.FromString(run_values.results["summary"])
             summary.value.add(tag="global_step/sec", simple_value=rate)
             self._events.add(summary=summary, step=self._step)
@@ -124,6 +128,10 @@ class Pacer(tf.train.SessionRunHook):
         if self.last_step is not None:
             gaps.append(self.last_step - self._step)
         return min([self._limit, *gaps])
+
+    def _is_only_the_loss(self, summary: Any) -> bool:
+        merged = list(summary.op.inputs) if tf.is_symbolic_tensor(summary) else []
+        return len(merged) == 1 and merged[0] is self._loss_summary
 
     def _is_due(self, period: int | None, before: int, after: int) -> bool:
         is_last = self.last_step is not None and after >= self.last_step
