@@ -12,7 +12,7 @@ from meshipu.errors import UserError
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.program import Program, descendants, needed, needs_of
-from meshipu.ir.types import Value
+from meshipu.ir.types import DType, Value
 from meshipu.named.translation import Translated
 from meshipu.passes import LAYOUT_PASSES, form_pipelines, run
 from meshipu.passes.options import Context
@@ -57,7 +57,7 @@ class Compiled:
         reads = {x.op.variables[0]: x for x in instructions if isinstance(x.op, ops.Read)}
         self.reads = {variable: reads[symbol] for variable, symbol in whole.variables.items()}
         # A write that something waits for, through `mtf.depend`, is a step like any other.
-        self._awaited = {x for y in instructions if isinstance(y.op, ops.After) for x in y.inputs}
+        self._awaited = {x for y in instructions for x in y.inputs if x.dtype == DType.TOKEN}
         self._versions: dict[Totals, _Version] = {}
         self._late = descendants(instructions, is_total)
         self._needs = needs_of(instructions, _is_visible) if self._late else {}

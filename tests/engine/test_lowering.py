@@ -225,6 +225,29 @@ def test_an_assignment_that_is_depended_on_twice_applies_once(mesh, monkeypatch)
         )
 
 
+def test_an_assignment_that_only_a_loop_depends_on_applies_once(mesh):
+    w = variable(mesh)
+    add = mtf.assign_add(w, imported(mesh))
+    start = mtf.constant(mesh, 0, dtype=tf.int32)
+    (count,) = mtf.while_loop(
+        lambda i: mtf.less(i, 3), lambda i: [mtf.depend(i + 1, [add])], [start]
+    )
+    lowering = lower(mesh)
+    fetches = [lowering.export_to_tf_tensor(count), lowering.lowered_operation(add)]
+    # A second write would race with the loop's own, so the variable's value might not show it.
+    graph = tf.get_default_graph().as_graph_def()
+    adders = {
+        function.signature.name
+        for function in graph.library.function
+        if any(node.op == "AssignAddVariableOp" for node in function.node_def)
+    }
+    calls = [x for x in graph.node if "f" in x.attr and x.attr["f"].func.name in adders]
+    assert len(calls) == len({x.device for x in calls}) == 6
+    with session(CONFIG) as opened:
+        opened.run(fetches)
+        np.testing.assert_allclose(opened.run(tf.global_variables()[0]), 4 * X, atol=1e-5)
+
+
 def test_the_gradient_of_a_function_that_draws_is_refused(mesh):
     x = imported(mesh)
     (dx,) = mtf.gradients([mtf.cwise(lambda x: tf.nn.dropout(x, rate=0.5), [x])], [x])
