@@ -254,6 +254,14 @@ def test_a_missing_batch_dimension_and_a_wrong_mark_are_refused():
             meshipu.stage_boundary([x, x])
 
 
+def test_a_batch_dimension_that_only_a_result_is_broadcast_to_is_no_batch():
+    with Model() as m:
+        w = m.variable("w", normal(4), "a")
+        mtf.broadcast(w, [mtf.Dimension("batch", 6), *w.shape.dims])
+        with pytest.raises(LayoutError, match=r"dimension 'batch'.* It has: a\.$"):
+            lower(m.mesh, micro_batches=2)
+
+
 def test_a_stage_without_work_is_pointed_out():
     with Model() as m, pytest.warns(LayoutWarning, match="layers give work to only 2"):
         two_layers(m)

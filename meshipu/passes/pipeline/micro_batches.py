@@ -40,11 +40,11 @@ Splits = Mapping[Value, Split]
 
 def split_batch(program: Program, context: Context) -> Program:
     """Makes micro-batches. Outside training, a small batch makes fewer than were asked for."""
-    count, size = context.options.micro_batches, largest_batch(program.instructions)
+    count, size = context.options.micro_batches, largest_batch(program.step)
     if count == 1 or not program.instructions:
         return program
     if not size:
-        dims = (dim for y in program.instructions for x in y.outputs for dim in x.dims)
+        dims = (dim for y in program.step for x in y.outputs for dim in x.dims)
         names = sorted({dim.name for dim in dims if dim.name[0] != "_"})
         raise LayoutError(
             f"Micro-batches split the dimension {BATCH!r}, which the model does not have. Give "
