@@ -70,7 +70,7 @@ def measure_hardware(seconds: float = 5.0) -> Hardware:
 
 
 def _call(body: Callable[[Tensor], Tensor], x: Tensor, style: Style = "opaque") -> Tensor:
-    """Runs `body` as the engine runs a stage or a fused block."""
+    """Runs `body` as the back end runs a function or a fused block."""
     function = DeviceFunction(lambda y: [body(y)], [tf.TensorSpec(x.shape)], "probe", style)
     return function(_DEVICES[0], [x])[0]
 

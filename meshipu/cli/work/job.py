@@ -141,7 +141,7 @@ class Job:
         )
 
     def estimator(self, model_dir: Path, run_options: Any = None, **arguments: Any) -> Any:
-        """Returns a `SafeEstimator` that has a `predictor`. `run_options` are its RunConfig's."""
+        """Returns a `SafeEstimator` that a `Predictor` can take. `run_options` configure it."""
         return meshipu.Estimator(
             self.model,
             str(self.layout.mesh),

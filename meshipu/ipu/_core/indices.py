@@ -1,7 +1,7 @@
 """Stops a run at a label, or an index into a variable's table, that is out of range.
 
 `tf.one_hot` makes zeros of such a label, and a GPU's kernels carry on too. A CPU's kernels fail,
-but from inside a stage their message may be lost.
+but from inside a function their message may be lost.
 """
 
 from typing import Any, NamedTuple
