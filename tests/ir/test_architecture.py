@@ -106,7 +106,8 @@ def test_the_listings_are_what_the_passes_make():
 def test_every_pass_and_every_op_is_named():
     names = [x.__name__ for x in (*PASSES, *REQUEST_PASSES)]
     names += [x.name for x in typing.get_args(ops.AnyOp)]
-    assert [name for name in names if f"`{name}`" not in PAGE.read_text()] == []
+    missing = [name for name in names if f"`{name}`" not in PAGE.read_text()]
+    assert not missing, "Add these to the table of passes or of ops in docs/architecture.md."
 
 
 @pytest.mark.parametrize("page", [PAGE, GUIDE], ids=lambda page: page.name)

@@ -17,7 +17,7 @@ from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import InvalidProgram
 from meshipu.passes import PASSES, partition
 from meshipu.passes.options import Options
-from tests.ir.random_programs import OPTIONS, cases, descent, embedding, tied_residual
+from tests.ir.random_programs import OPTIONS, cases, descent, embedding, features, tied_residual
 from tests.ir.trials import check_back_end, check_passes, for_random
 
 # How many times the usual number of programs to try.
@@ -25,6 +25,7 @@ EFFORTS = [1, pytest.param(10, marks=pytest.mark.full)]
 REWRITES = st.builds(Rewrites, st.just(True), st.just(True), st.sampled_from([2, 3, 1]))
 BACK_END = REWRITES, st.sampled_from([24, 8]), st.booleans()
 PLAIN = {"stages": st.just(1), "options": st.just(Options())}
+NO_WORK = "No program gave these passes work. Add a layer that does to random_programs.LAYERS."
 
 
 def options_with(**chosen):
@@ -40,7 +41,7 @@ def test_every_pass_keeps_the_answer(effort):
     thrifty = options_with(micro_batches=2, recompute=True, shard_state="weights")
     changed = for_random(40 * effort, check_passes, cases())
     changed |= for_random(12 * effort, check_passes, cases(layers=[tied_residual], options=thrifty))
-    assert changed == names(PASSES)
+    assert not names(PASSES) - changed, NO_WORK
 
 
 @pytest.mark.parametrize("effort", EFFORTS)
@@ -48,7 +49,15 @@ def test_every_pass_of_the_tensorflow_back_end_keeps_the_answer(effort):
     sparse = cases(starts=[embedding], optimizers=[descent], meshes=["", "x:2"], **PLAIN)
     changed = for_random(15 * effort, check_back_end, cases(), *BACK_END)
     changed |= for_random(15 * effort, check_back_end, sparse, *BACK_END)
-    assert changed == names([*REQUEST_PASSES, write_rows])
+    assert not names([*REQUEST_PASSES, write_rows]) - changed, NO_WORK
+
+
+def test_write_rows_returns_the_same_program_if_it_has_no_work():
+    def is_same(case):
+        local = partition(case.program, case.context)
+        return [write_rows(local, case.context) is local]
+
+    assert for_random(3, is_same, cases(starts=[features], meshes=[""], **PLAIN)) == {True}
 
 
 def forgets_masks(x):

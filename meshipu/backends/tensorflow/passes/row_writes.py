@@ -24,6 +24,7 @@ def write_rows(program: Program, context: Context) -> Program:
         return program
     makers = makers_of(program.instructions)
     instructions: list[Instruction] = []
+    has_work = False
     for instruction in program.instructions:
         if isinstance(op := instruction.op, ops.Write):
             targets, inputs = [], list[Value]()
@@ -32,10 +33,11 @@ def write_rows(program: Program, context: Context) -> Program:
                 found = _scattered(x, makers, instructions) if adds else None
                 targets.append(target._replace(by_rows=bool(found)))
                 inputs += found or [x]
+                has_work |= bool(found)
             op = replace(op, targets=tuple(targets))
             instruction = instruction.beside(op, inputs, instruction.outputs)
         instructions.append(instruction)
-    return program.with_instructions(instructions)
+    return program.with_instructions(instructions) if has_work else program
 
 
 def _scattered(
