@@ -9,6 +9,8 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
+from meshipu.compat.internals.graphs import create_op
+from meshipu.runtime.control_flow import while_loop
 
 
 def lower(weights):
@@ -45,6 +47,19 @@ def test_a_loop_of_steps_reads_and_writes_every_variable():
             session.run(steps)
             values = session.run(tf.trainable_variables())
     np.testing.assert_allclose(values, np.arange(7) * 0.9**3, rtol=1e-6)
+
+
+def test_an_op_that_brings_a_tensor_into_a_loop_keeps_its_control_dependencies():
+    def body(count):
+        with tf.control_dependencies([awaited := count + 1]):
+            op = create_op("Neg", [outside], {}, "negated")
+        assert op.control_inputs == [awaited.op]
+        return [awaited - op.outputs[0]]
+
+    with tf.Graph().as_default(), tf.Session() as session:
+        outside = tf.constant(3)
+        final = while_loop(lambda count: tf.reshape(count < 5, []), body, [tf.constant(0)])
+        assert session.run(final) == [8]
 
 
 def test_reading_too_early_gives_an_error_that_names_the_variable():

@@ -80,14 +80,15 @@ def create_op(
     current device scope.
     """
     graph, inputs = tf.get_default_graph(), list(inputs)
-    if context := graph._get_control_flow_context():
-        # Left to itself, a loop or branch brings in one input at a time and lists them all again
-        # after each, which takes minutes for an op that has every variable as an input.
-        inputs = [context.AddValue(x) for x in inputs]
     if type(graph) in (tf.Graph, func_graph.FuncGraph) and all(map(is_at_hand, inputs)):
         graph._check_not_finalized()
         node = tf.NodeDef(op=op_type, name=graph.unique_name(name), attr=attrs)
         waits = graph._control_dependencies_for_inputs({x.op for x in inputs})
+        if context := graph._get_control_flow_context():
+            # Left to itself, a loop or branch brings in one input at a time and lists them all
+            # again after each, which is quadratic for an op that takes every variable. The waits
+            # are found first, since TensorFlow takes what it brings in to have waited already.
+            inputs = [context.AddValue(x) for x in inputs]
         with graph._mutation_lock():
             made = _create_c_op(graph, node, inputs, waits, extract_traceback=False)
             op = tf.Operation._from_c_op(made, graph)
