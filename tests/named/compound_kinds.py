@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu import mtf
-from tests.named.operation_kinds import extreme, on_floats, on_numbers
+from tests.named.operation_kinds import on_floats, on_numbers
 
 
 @on_floats
@@ -66,7 +66,7 @@ def pool(case, x):
     blocks = tf.reshape(covered, [-1, *np.ravel([counts, windows], "F"), channels])
     order = [0, *range(1, 2 * rank + 2, 2), *range(2, 2 * rank + 1, 2)]
     rows = tf.reshape(tf.transpose(blocks, order), [-1, math.prod(windows)])
-    pooled = extreme(rows, [1], tf.reduce_max) if name == "max" else tf.reduce_mean(rows, 1)
+    pooled = (tf.reduce_max if name == "max" else tf.reduce_mean)(rows, 1)
     build = getattr(mtf.layers, f"{name}_pool{rank}d")
     expected = tf.reshape(pooled, [*batch, *counts, channels])
     return case.apply(f"{name} pool {windows}", lambda t: build(t, windows), expected, x.names, x)

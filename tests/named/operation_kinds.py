@@ -25,15 +25,6 @@ on_numbers = kind(lambda dtype: dtype != tf.bool)
 on_anything = kind(lambda dtype: True)
 
 
-def extreme(x, axes, reduce):
-    """A maximum or minimum that gives each tied entry the whole gradient, as pooling does."""
-    if not x.dtype.is_floating:
-        return reduce(x, axes)
-    best = tf.stop_gradient(reduce(x, axes, keepdims=True))
-    moved = tf.where_v2(tf.equal(x, best), x - tf.stop_gradient(x), 0)
-    return tf.reduce_sum(best, axes) + tf.reduce_sum(moved, axes)
-
-
 def contract(operands, names):
     equation = ",".join("".join(v.names) for v in operands) + "->" + "".join(names)
     product = tf.einsum(equation, *(tf.cast(v.expected, tf.float64) for v in operands))

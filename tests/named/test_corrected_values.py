@@ -258,6 +258,21 @@ def test_pooling_gives_no_gradient_to_rows_that_no_window_covers():
     assert_array_equal(dx, tape.gradient(pooled, images))
 
 
+def test_pooling_a_flat_region_has_the_gradient_of_its_level():
+    images, weights = np.maximum(normal(2, 4, 6, 3), 0.5), normal(2, 2, 3, 3, seed=1)
+    windows = images.reshape(2, 2, 2, 3, 2, 3)
+    wins = windows == windows.max((2, 4), keepdims=True)
+    counts = wins.sum((2, 4), keepdims=True)
+    assert set(counts.ravel()) == {1, 4}
+    with Model() as m:
+        x = m.tensor(images, "a h w b")
+        pooled = mtf.layers.max_pool2d(x)
+        scaled = pooled * mtf.import_tf_tensor(m.mesh, tf.constant(weights), pooled.shape)
+        dx = m.run(gradient(scaled, x), *SPLIT)
+    expected = wins / counts * weights[:, :, None, :, None]
+    assert_allclose(dx, expected.reshape(images.shape), rtol=1e-6)
+
+
 def convolution(images, kernel, stride, padding, transposed):
     strides = [stride] * (images.ndim - 2)
     if not transposed:

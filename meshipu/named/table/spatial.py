@@ -76,10 +76,14 @@ def pool(t: Translation, op: Any) -> Value:
 
 
 def pool_gradient(t: Translation, op: Any) -> Value:
+    """Entries that tie for a window's maximum share its gradient evenly."""
     x, cropped, inner = _windows(t, op, dims_of(op.inputs[1]))
     _, y, dy = t.operands(op)
     if op._pool_fn_string.startswith("MAX"):
-        dx = t.select(t.map(Fn.EQUAL, x, y), dy, 0)
+        wins, wide = t.map(Fn.EQUAL, x, y), dy.dtype.accumulator
+        winners = t.reduce(t.cast(wins, wide), inner, ops.Reduction.SUM)
+        share = t.map(Fn.DIVIDE, t.cast(dy, wide), t.map(Fn.MAXIMUM, winners, 1))
+        dx = t.select(wins, t.cast(share, dy.dtype), 0)
     else:
         dx = _share(t, dy, inner)
     dx = t.reshape(t.arrange(dx, x.dims), cropped)
