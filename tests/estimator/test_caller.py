@@ -3,7 +3,7 @@
 import pytest
 import tensorflow.compat.v1 as tf
 
-from meshipu.estimator.caller import Caller
+from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.notes import Note, Noted, NoteHook, Stride
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
+from meshipu.ipu import _rounds as rounds
 from meshipu.ipu import loops
 from meshipu.ipu._core import markers
 from meshipu.ipu._tracing import arguments, tracing
 from meshipu.ipu.gradient_accumulation import GradientAccumulationReductionMethod
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedMode
-from meshipu.ipu.ops import _rounds as rounds
 
 __all__ = [
     "OptimizerFunctionOutput",
