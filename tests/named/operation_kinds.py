@@ -279,6 +279,7 @@ def one_hot(case, x):
     ((name, size),) = case.new_dims(1, x.names).items()
     on, off = case.choice([(1.0, 0.0), (0.5, -0.25)])
     hits = x.expected.numpy()[..., None] == np.arange(size)
+    case.has_stray_indices |= not np.all(hits.any(-1) | (x.expected.numpy() == -1))
 
     def build(t):
         return mtf.one_hot(t, mtf.Dimension(name, size), on, off, case.float)

@@ -4,6 +4,7 @@
 works out each result's dimensions for itself, and gets its gradients from a tape.
 """
 
+import contextlib
 import dataclasses
 import math
 from unittest import mock
@@ -12,6 +13,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu import mtf
+from meshipu.named.corrections.indices import unchecked
 from meshipu.passes import fusible
 from tests.named.running import Model, lower, started
 
@@ -69,6 +71,8 @@ class Case:
         self.values, self.leaves, self.used = [], [], set()
         self.updates, self.final_variables = [], {}
         self.is_random = False
+        # A product of such a `one_hot` with a variable is refused, where the oracle has zeros.
+        self.has_stray_indices = False
         steps = [self.choice(kinds) for _ in range(self.rng.integers(1, 4))]
         steps.insert(self.rng.integers(len(steps) + 1), kinds[seed % len(kinds)])
         with tf.GradientTape() as self.tape:
@@ -173,7 +177,7 @@ class Case:
 
     def apply(self, label, build, expected, names, *operands, exact=False):
         """Records `build(*operands)`, which must equal `expected`, whose axes are `names`."""
-        with self.model:
+        with self.model, unchecked() if self.has_stray_indices else contextlib.nullcontext():
             tensor = build(*(v.tensor for v in operands))
         self.used.update(operands)
         return self.record(label, tensor, expected, names, exact and all(v.exact for v in operands))
