@@ -102,7 +102,7 @@ class _Options:
     batch_size: int | None
     strict: bool
     skip_input: bool
-    pipelining: Options
+    compiler: Options
 
 
 class _SpecBuilder:
@@ -232,8 +232,8 @@ class _SpecBuilder:
     def _lower(self, built: BuiltModel) -> Lowering:
         require_weights(built.graph, self._impl)
         meshes = {built.mesh: self._impl}
-        pipelining = Options() if self._exporting else self._options.pipelining
-        options = {"seed": self._seed, **dataclasses.asdict(pipelining)}
+        compiler = Options() if self._exporting else self._options.compiler
+        options = {"seed": self._seed, **dataclasses.asdict(compiler)}
         if self._hooks:  # A further copy of the model, which has nothing new to warn of.
             with warnings.catch_warnings(action="ignore", category=LayoutWarning):
                 return Lowering(built.graph, meshes, **options)
