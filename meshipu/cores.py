@@ -1,12 +1,15 @@
-"""How many cores this process has, and whether lowered programs share out work among them."""
+"""The cores and GPUs of this process, and whether lowered programs share out work among cores."""
 
+import itertools
 import os
+from pathlib import Path
 
 from meshipu.errors import UserError
 
 SWITCH = "MESHIPU_REWRITES"
 # With more cores than this, lanes would be too thin, and kernels keep their own threads.
 _LANE_CORES = 4
+_DEVICE_FILES = Path("/dev")
 
 
 def rewrites_enabled() -> bool:
@@ -23,3 +26,17 @@ def has_lanes(cores: int) -> bool:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def gpus() -> list[str]:
+    """The NVIDIA GPUs that this process may use, by their ids for CUDA_VISIBLE_DEVICES.
+
+    It loads no driver, which would start threads, and so cannot tell whether CUDA works.
+    """
+    count = sum(os.access(x, os.R_OK | os.W_OK) for x in _DEVICE_FILES.glob("nvidia[0-9]*"))
+    present = [str(number) for number in range(count)]
+    if not present or "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return present
+    named = map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+    # CUDA reads the list up to the first entry that names no device.
+    return list(itertools.takewhile(lambda x: x in present or x[:4] in ("GPU-", "MIG-"), named))
