@@ -6,6 +6,8 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 HUGGING_FACE = ["huggingface-hub>=1,<3", "safetensors>=0.6,<1", "tokenizers>=0.22,<1"]
+# JAX keeps its cache within bounds only with filelock.
+XLA = ["filelock>=3.12,<4", "jax>=0.10,<0.12"]
 
 setup(
     name="meshipu",
@@ -36,9 +38,13 @@ setup(
     extras_require={
         "auto": ["ortools>=9.10,<10"],
         "huggingface": HUGGING_FACE,
+        "xla": XLA,
+        "cuda": [*XLA, "jax[cuda12]", "tensorflow[and-cuda]"],
+        "tpu": [*XLA, "jax[tpu]"],
         "peers": ["jax>=0.10,<0.11", "torch==2.13.0"],
         "dev": [
             *HUGGING_FACE,
+            *XLA,
             "build",
             "hypothesis>=6.100,<7",
             "import-linter>=2,<3",

@@ -32,7 +32,7 @@ class Activation:
         return f"<meshipu activation: {len(_in_force)} reroutes in force>"
 
 
-def activate(*, tf1: bool = False) -> Activation:
+def activate(*, tf1: bool = False, backend: str | None = None) -> Activation:
     """Makes stock Mesh TensorFlow, TPUEstimator and IPU programs run on meshipu's engine.
 
     It holds for the whole process, and calling it again changes nothing. Call it before TensorFlow
@@ -40,11 +40,15 @@ def activate(*, tf1: bool = False) -> Activation:
 
     Args:
         tf1: Also switch to graph mode, and have `import tensorflow` give TensorFlow 1's names.
+        backend: "tensorflow" or "xla", for every mesh that names none.
 
     Returns:
         A context manager that takes back what this call rerouted. The corrections to Mesh
         TensorFlow stay, as they do after `from meshipu import mtf`.
     """
+    from meshipu.backends import choice
+
+    backend = choice.check(backend)
     if "meshipu.activation.table" not in sys.modules:
         process.prepare_process()
         process.load_tensorflow()
@@ -52,7 +56,11 @@ def activate(*, tf1: bool = False) -> Activation:
 
     activation = Activation()
     try:
-        for reroute in (*table.REROUTES, *(table.TF1_REROUTES if tf1 else ())):
+        for reroute in (
+            *table.REROUTES,
+            *(table.TF1_REROUTES if tf1 else ()),
+            *table.choosing(backend),
+        ):
             if reroute.name not in _in_force:
                 _in_force[reroute.name] = reroute.apply()
                 activation._names.append(reroute.name)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from meshipu.backends import choice
 from meshipu.compat import moved, summaries, tf1, tpu
 from meshipu.compat.aliases import alias
 from meshipu.compat.internals import grappler, sessions
@@ -155,3 +156,10 @@ TF1_REROUTES = (
     Reroute("graph mode", "TensorFlow 1 programs build graphs.", tf1.use_graph_mode),
     Reroute("import tensorflow", "Its old names are now in compat.v1.", tf1.use_old_names),
 )
+
+
+def choosing(backend: str | None) -> tuple[Reroute, ...]:
+    reason = "A stock mesh cannot name a back end."
+    return (Reroute(f"{backend} back end", reason, partial(choice.choose, backend)),) * bool(
+        backend
+    )

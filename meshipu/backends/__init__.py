@@ -6,16 +6,20 @@ it, and requests share whatever values they have in common.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from meshipu.cost.clock import Clock, Timing
 from meshipu.cost.hardware import Hosting
 from meshipu.cost.room import Kernel
 from meshipu.cost.traffic import Collective
 from meshipu.ir.instruction import Instruction
+from meshipu.ir.layout import Mesh
 from meshipu.ir.program import Program
 from meshipu.ir.types import Symbol, Value
 from meshipu.passes.options import Context
+
+if TYPE_CHECKING:
+    from meshipu.runtime.storage import Storage
 
 # One of the host framework's tensors for each device of the mesh.
 Slices = Sequence[Any]
@@ -84,22 +88,42 @@ class Executable(Protocol):
     def plan(self) -> Plan: ...
 
     def start(
-        self, outer: Callable[[Any], Any] | None = None, given: Mapping[Value, Slices] | None = None
+        self,
+        outer: Callable[[Any], Any] | None = None,
+        given: Mapping[Value, Slices] | None = None,
+        is_last: Any = None,
     ) -> Execution:
         """Begins a run.
 
         Args:
             outer: Gives the tensor to use in place of one that a symbol stands for.
             given: The slices of the program's parameters.
+            is_last: In a loop of runs, a tensor that says whether anyone will see this one's
+                results.
         """
 
 
 class Backend(Protocol):
+    name: str
+
     def optimize(self, program: Program, context: Context) -> Program:
         """Runs those of its own passes that do not depend on the request."""
 
     def plan(self, program: Program, hosting: Hosting | None = None) -> Plan:
         """For some hardware, or else with nothing done for the sake of speed."""
+
+    def assign(self, mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
+        """Names a device for each of the mesh's, among the `named` ones or those at hand."""
+
+    def spread(self, mesh: Mesh, order: Sequence[str]) -> list[str]:
+        """The same on workers, such that the last axes of `order` are likeliest to share one."""
+
+    def needed_in_session(self, devices: Sequence[str]) -> Sequence[str]:
+        """Those of its devices that have to be the session's."""
+
+    @property
+    def storage(self) -> type["Storage"]:
+        """What keeps a variable's slices."""
 
     def load(
         self,

@@ -14,7 +14,8 @@ from typing import Protocol, cast
 from absl import flags
 
 import meshipu
-from meshipu.cli import console, flag_files, recipes
+from meshipu.backends import choice
+from meshipu.cli import console, flag_files, options, recipes
 from meshipu.cli.commands import launch, run
 from meshipu.compat.process import prepare_process
 from meshipu.errors import UserError, suggest
@@ -127,7 +128,7 @@ def _dispatch(words: list[str], connect: Callable[[], None] | None) -> int | run
     prepare_process()
     # Left unparsed, the global flags would parse our arguments when a library first reads one.
     flags.FLAGS.mark_as_parsed()
-    with console.messages(verbose):
+    with console.messages(verbose), choice.choosing(values.flag_values_dict().get("backend")):
         try:
             if connect:
                 connect()
@@ -147,6 +148,8 @@ def _load(name: str) -> tuple[Command, flags.FlagValues]:
     command = cast(Command, importlib.import_module(f"meshipu.cli.commands.{module}"))
     values = flags.FlagValues()
     command.define_flags(values)
+    if "mesh_shape" in values:
+        options.define_backend(values)
     if "mesh_shape" in values and getattr(command, "USES_DEVICES", True):
         launch.define_flags(values)
     text = "Show TensorFlow's log, and the traceback of an error."

@@ -10,6 +10,7 @@ from typing import Any
 
 from absl import flags
 
+from meshipu.backends.choice import BACKENDS
 from meshipu.cli import recipes
 from meshipu.errors import LayoutError, UserError
 from meshipu.ir.layout import Layout
@@ -153,6 +154,11 @@ def define_layout(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("recompute", None, text, flag_values=values)
     text = "Split the optimizer's state among the replicas, or the weights too."
     flags.DEFINE_enum("shard_state", None, ["none", *SHARDING_LEVELS], text, flag_values=values)
+
+
+def define_backend(values: flags.FlagValues) -> None:
+    text = "What runs the model. Default: xla where JAX finds an accelerator, else tensorflow."
+    flags.DEFINE_enum("backend", None, list(BACKENDS), text, values, case_sensitive=False)
 
 
 def given(values: flags.FlagValues, *names: str) -> list[str]:

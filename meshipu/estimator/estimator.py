@@ -53,7 +53,7 @@ class Estimator(SafeEstimator):
         config: A RunConfig. Unless it has a `session_config`, it is given the mesh's devices.
 
     `seed`, `steps_per_run`, `settings` and `warm_start_from` are as for `SafeEstimator`, and
-    `micro_batches`, `schedule`, `recompute` and `shard_state` as for `Lowering`.
+    `micro_batches`, `schedule`, `recompute`, `shard_state` and `backend` as for `Lowering`.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class Estimator(SafeEstimator):
         schedule: str | None = None,
         recompute: bool = False,
         shard_state: str | None = None,
+        backend: str | None = None,
         settings: Any = None,
         warm_start_from: Any = None,
         config: Any = None,
@@ -86,6 +87,7 @@ class Estimator(SafeEstimator):
             schedule=schedule,
             recompute=recompute,
             shard_state=shard_state,
+            backend=backend,
         )
         if config is None:
             config = run_config(mesh_shape)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from meshipu.backends import choice
 from meshipu.compat.internals.estimator import hide_missing_params_warning
 from meshipu.errors import LayoutWarning, UserError, check_count
 from meshipu.estimator.batching import batches, inputs, padding
@@ -55,6 +56,7 @@ def model_fn(
     schedule: str | None = None,
     recompute: bool = False,
     shard_state: str | None = None,
+    backend: str | None = None,
 ) -> Callable[..., Any]:
     """Returns a `model_fn` for an Estimator or a TPUEstimator, with its hooks wired.
 
@@ -71,7 +73,7 @@ def model_fn(
         strict: Whether a rule for a dimension that the model lacks is an error, or a warning.
         skip_input: False leaves the input where it starts, even if it is the one last read.
 
-    `micro_batches`, `schedule`, `recompute` and `shard_state` are as for `Lowering`.
+    `micro_batches`, `schedule`, `recompute`, `shard_state` and `backend` are as for `Lowering`.
     """
     model_arguments(model)
     options = _Options(
@@ -82,6 +84,7 @@ def model_fn(
         strict,
         skip_input,
         Options.parse(micro_batches, schedule, recompute, shard_state),
+        choice.check(backend),
     )
 
     def named_model_fn(features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
@@ -103,6 +106,7 @@ class _Options:
     strict: bool
     skip_input: bool
     compiler: Options
+    backend: str | None
 
 
 class _SpecBuilder:
@@ -125,10 +129,11 @@ class _SpecBuilder:
         self._exporting = mode == PREDICT and inputs.are_fed(batch) and not self._caller.keeps_mesh
         self._size = self._batch_size()
         if self._exporting:
-            self._impl = MeshImpl([], [], [""])
+            self._impl = MeshImpl([], [], [""], backend="tensorflow")
         else:
             mesh, rules = options.layout.mesh.axes, options.layout.rules
-            self._impl = MeshImpl(mesh, rules, session_config=config.session_config)
+            session, backend = config.session_config, options.backend
+            self._impl = MeshImpl(mesh, rules, session_config=session, backend=backend)
         self._hooks: list[tf.train.SessionRunHook] = []
 
     def train(self) -> tf.estimator.EstimatorSpec:

@@ -10,9 +10,13 @@ from functools import cached_property
 from typing import Any
 
 from meshipu.errors import LayoutError, suggest
+from meshipu.ir.types import Dims
 
 # A string such as "replica:2,ipu:2", a dict, a sequence of pairs, or None for nothing.
 Pairs = str | Mapping[str, Any] | Iterable[Sequence[Any]] | None
+
+# Which part of each dimension a slice holds.
+Part = tuple[int, ...]
 
 MAX_MESH_SIZE = 4096
 # The axis that cuts a model into the stages of a pipeline. It splits no dimension.
@@ -67,6 +71,11 @@ class Mesh:
 
     def __str__(self) -> str:
         return ",".join(f"{name}:{size}" for name, size in self.axes)
+
+
+def parts_of(dims: Dims, mesh: Mesh) -> list[Part]:
+    """The part that each device of the mesh holds."""
+    return [tuple(at[dim.axis] if dim.axis else 0 for dim in dims) for at in mesh.coordinates]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import graphlib
 import heapq
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -69,6 +69,17 @@ def needed(
                 missing.update(instruction.inputs)
                 break
     return kept[::-1]
+
+
+def every_instruction(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """These, each followed by those in its loops, branches and tasks."""
+    for instruction in instructions:
+        yield instruction
+        op = instruction.op
+        for block in (
+            [x.block for x in op.work.values()] if isinstance(op, ops.Pipeline) else op.blocks
+        ):
+            yield from every_instruction(block.instructions)
 
 
 def descendants(

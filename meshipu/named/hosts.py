@@ -9,7 +9,7 @@ from meshipu.cost.hardware import quietest_first
 from meshipu.cost.traffic import Collective, bytes_by_axis
 from meshipu.ir.layout import Mesh
 from meshipu.named.mesh_impl import MeshImpl
-from meshipu.runtime.devices import spread, task_of
+from meshipu.runtime.devices import task_of
 
 _LOG = logging.getLogger("meshipu")
 # A collection whose key is no string is left out of exported graphs.
@@ -19,7 +19,7 @@ _KEY = ("meshipu_axis_orders",)
 def follow_earlier(impl: MeshImpl) -> None:
     """Lowerings in one graph may share variables, so the first decides for all."""
     if impl.is_spread and (order := _orders().get(impl.plan.mesh)):
-        impl.move_to(spread(impl.plan.mesh, order))
+        impl.move_to(impl.backend.spread(impl.plan.mesh, order))
 
 
 def keep_busiest_inside(impl: MeshImpl, traffic: Callable[[], Sequence[Collective]]) -> None:

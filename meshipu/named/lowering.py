@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.backends import choice
 from meshipu.compat.internals import graphs
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.cost.traffic import Collective
@@ -43,6 +44,7 @@ class Lowering(mtf.Lowering):
         recompute: Whether the backward pass computes most activations again, to save memory.
         shard_state: "optimizer" splits the optimizer's state among the replicas, which are the
             devices along the axis that splits `batch`. "weights" splits the weights too.
+        backend: As for `MeshImpl`, for the meshes that name none.
 
     Raises:
         LayoutError: With every problem of the layout.
@@ -61,6 +63,7 @@ class Lowering(mtf.Lowering):
         schedule: str | None = None,
         recompute: bool = False,
         shard_state: str | None = None,
+        backend: str | None = None,
     ) -> None:
         if not isinstance(mesh_to_impl, Mapping):
             raise UserError("Give the meshes as a dict: Lowering(graph, {mesh: impl}).")
@@ -68,7 +71,8 @@ class Lowering(mtf.Lowering):
         self.graph, self.seed = graph, _choose_seed(seed)
         self._home = graphs.Context()
         self._saw_global_step = tf.train.get_global_step() is not None
-        ours = {impl: MeshImpl.like(impl) for impl in mesh_to_impl.values()}
+        with choice.choosing(backend := choice.check(backend)):
+            ours = {x: MeshImpl.like(x).on_backend(backend) for x in mesh_to_impl.values()}
         self.mesh_to_impl = {mesh: ours[impl] for mesh, impl in mesh_to_impl.items()}
         operations = self._operations_by_impl()
         problems = []
@@ -161,7 +165,8 @@ class Lowering(mtf.Lowering):
             # Inside a branch or under control dependencies of its own, a step shares no ops.
             return step(program.execution if self._home.is_current else program.executable.start())
         specs = [tf.TensorSpec(x.shape.to_integer_list, x.dtype) for x in fetches]
-        return repeat_steps(lambda outer: step(program.executable.start(outer)), steps, specs)
+        start = program.executable.start
+        return repeat_steps(lambda outer, last: step(start(outer, is_last=last)), steps, specs)
 
     def copy_masters_to_slices(self) -> Any:
         """There is nothing to copy. Calling this makes each `tf.group` of updates atomic."""
@@ -175,7 +180,8 @@ class Lowering(mtf.Lowering):
     def check_devices(self, session: Any) -> None:
         """Raises LayoutError if `session` lacks a device of the mesh."""
         present = [device.name for device in session.list_devices()]
-        require_devices((d for impl in self._programs for d in impl.devices), present)
+        for impl in self._programs:
+            require_devices(impl.backend.needed_in_session(impl.devices), present)
 
     def collectives(self, *wanted: Any) -> list[Collective]:
         """Lists the collectives that computing some mtf tensors and assignments issues.

@@ -7,11 +7,11 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
-from meshipu.backends import Transport
+from meshipu.backends import Transport, choice
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutError
 from meshipu.ir.layout import Layout, Pairs
-from meshipu.runtime.devices import assign_devices, goes_to_workers
+from meshipu.runtime.devices import goes_to_workers
 
 _LOG = logging.getLogger("meshipu")
 _SLOW_TO_BUILD = 256
@@ -29,6 +29,7 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
         session_config: The `tf.ConfigProto` of the session that will run the graph, if it has one.
         transport: "auto" lets the CPU devices of one process reduce through shared memory. "ring"
             uses TensorFlow's ring all-reduce between all devices.
+        backend: "tensorflow" or "xla". By default it is "xla" where JAX finds an accelerator.
 
     Raises:
         LayoutError: If the mesh shape or a device is wrong. Problems of the rules wait for
@@ -43,6 +44,7 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
         *,
         session_config: Any = None,
         transport: Transport = "auto",
+        backend: str | None = None,
     ) -> None:
         if isinstance(layout, mtf.LayoutRules):
             layout = sorted(layout._pairs)
@@ -55,7 +57,22 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
         self.is_spread = goes_to_workers(devices)
         if self.is_spread and transport == "ring":
             raise LayoutError("Transport 'ring' works within one process. On workers, use 'auto'.")
-        self.move_to(assign_devices(mesh, devices, session_config))
+        self._asked = choice.check(backend), devices, session_config
+        names_cpus = any("cpu" in str(device).lower() for device in devices or ())
+        self.backend = choice.resolve(backend, transport == "auto" and not names_cpus)
+        self.move_to(self.backend.assign(mesh, devices, session_config))
+
+    def on_backend(self, backend: str | None) -> "MeshImpl":
+        """The same mesh on a back end, unless it has named another."""
+        named, devices, config = self._asked
+        if backend in (None, self.backend.name):
+            return self
+        if named:
+            raise LayoutError(f"The MeshImpl is for the {named} back end, not {backend}. Drop one.")
+        other = copy.copy(self)
+        other.backend = choice.resolve(backend)
+        other.move_to(other.backend.assign(self.plan.mesh, devices, config))
+        return other
 
     def move_to(self, placed: list[str]) -> None:
         """Puts the mesh on these devices, given by their full names."""

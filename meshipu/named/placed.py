@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from meshipu.backends import Backend, Devices, Execution
-from meshipu.backends.tensorflow import TensorFlowBackend
+from meshipu.backends import Devices, Execution
 from meshipu.cost.traffic import Collective
 from meshipu.errors import LayoutWarning, UserError
 from meshipu.ir import ops
@@ -19,8 +18,6 @@ from meshipu.passes.options import Context, Options
 from meshipu.runtime.functions import Slices, Tensor
 from meshipu.runtime.storage import Distribution, Storage
 from meshipu.runtime.variables import SlicedVariable
-
-BACKEND: Backend = TensorFlowBackend()
 
 
 class PlacedProgram:
@@ -40,7 +37,7 @@ class PlacedProgram:
         # Another graph that shares a variable may have cut the model elsewhere.
         held = {x: _master(v).storage.distribution.devices for v, x in whole.variables.items()}
         homes = {x: places.index(devices) for x, devices in held.items() if devices in places}
-        self.compiled = compiled = Compiled(whole, Context(impl.plan, options, homes), BACKEND)
+        self.compiled = compiled = Compiled(whole, Context(impl.plan, options, homes), impl.backend)
         overlaps = len(places) > 1 and options.micro_batches > 1
         if whole.assignments and options.schedule != Options.schedule and not overlaps:
             message = (
@@ -49,12 +46,12 @@ class PlacedProgram:
             )
             warnings.warn(message, LayoutWarning, stacklevel=2)
         training = compiled.training()
-        hosts.keep_busiest_inside(impl, lambda: BACKEND.plan(compiled.local).traffic(training))
+        hosts.keep_busiest_inside(impl, lambda: impl.backend.plan(compiled.local).traffic(training))
         storages = {x: self._place(v, compiled.reads[v], seed) for v, x in whole.variables.items()}
         devices = Devices([x for stage in impl.stage_devices for x in stage], impl.transport)
         trains = any(variable.trainable for op in whole.assignments for variable in op.variables)
         symbols = {**whole.symbols, **storages}
-        self.executable = BACKEND.load(compiled.local, devices, symbols, seed, trains)
+        self.executable = impl.backend.load(compiled.local, devices, symbols, seed, trains)
         self.executable.plan.prepare(training)
         self.execution = self.executable.start()
 
@@ -93,9 +90,9 @@ class PlacedProgram:
         # Two graphs may share a variable under other names, as long as they split it alike.
         dims = tuple(dim._replace(name="") for dim in read.output.dims)
         mesh, devices = self.impl.plan.mesh.of_one_stage, self.impl.stage_devices[read.place]
-        return _master(variable).place(
-            Distribution(dims, mesh, devices, variable.slice_dtype), seed
-        )
+        kind = self.impl.backend.storage
+        distribution = Distribution(dims, mesh, devices, variable.slice_dtype, kind)
+        return _master(variable).place(distribution, seed)
 
 
 def _master(variable: Any) -> SlicedVariable:

@@ -118,8 +118,8 @@ def _as_ours(impl: Any) -> MeshImpl:
 def _for_a_server(impl: MeshImpl, graph: Any) -> MeshImpl:
     """A server has one device. Only a program that hands in slices needs its mesh there."""
     if any(isinstance(op, mtf.ImportLaidOutTensorOperation) for op in graph.operations):
-        return MeshImpl(impl.shape, impl.layout_rules, ["cpu:0"])
-    return MeshImpl([], [], ["cpu:0"])
+        return MeshImpl(impl.shape, impl.layout_rules, ["cpu:0"], backend="tensorflow")
+    return MeshImpl([], [], ["cpu:0"], backend="tensorflow")
 
 
 def placement_mesh(cls: type, /, *args: Any, **kwargs: Any) -> MeshImpl | None:

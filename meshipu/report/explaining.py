@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from meshipu.backends import choice as backends
 from meshipu.cost.clock import Clock, Load
 from meshipu.cost.hardware import Hardware, Hosting, quietest_first
 from meshipu.cost.traffic import bytes_by_axis
@@ -21,7 +22,6 @@ from meshipu.ir.layout import Layout, Mesh, Pairs
 from meshipu.ir.program import Program, needed
 from meshipu.named.compiled import Compiled
 from meshipu.named.graph import layout_problems
-from meshipu.named.placed import BACKEND
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
@@ -99,6 +99,7 @@ class Explainer:
         name: str | None = None,
     ) -> None:
         self.hardware: Hardware = resolve(hardware)
+        self.backend = backends.BACKENDS[backends.chosen() or "tensorflow"]
         self.name = name or getattr(model, "__name__", "model")
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise UserError("Give the batch as a pair, (features, labels). Labels may be None.")
@@ -132,7 +133,7 @@ class Explainer:
                 warnings.simplefilter("always", LayoutWarning)
                 if problems := layout_problems(layout, self.operations, strict, warn=True):
                     raise LayoutError(*problems)
-                compiled = Compiled(self.whole, context, BACKEND)
+                compiled = Compiled(self.whole, context, self.backend)
             explanation = self._describe(compiled, choice, layout, [str(x.message) for x in caught])
             del compiled  # Before the collector wakes up and searches it.
         return explanation
@@ -149,7 +150,7 @@ class Explainer:
         self, compiled: Compiled, choice: Choice, layout: Layout, notes: list[str]
     ) -> Explanation:
         mesh = layout.mesh
-        plan = BACKEND.plan(compiled.local, Hosting(self.hardware, mesh))
+        plan = self.backend.plan(compiled.local, Hosting(self.hardware, mesh))
         plan.prepare(compiled.training())
         request, writes, _ = compiled.request(self._updates, self._fetches, alone=True)
         collectives = plan.traffic(request)

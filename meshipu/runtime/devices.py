@@ -16,7 +16,7 @@ from meshipu.ir.layout import STAGE_AXIS, Mesh, Pairs
 from meshipu.runtime import servers
 
 _LOG = logging.getLogger("meshipu")
-_LOCAL_TASK = "/job:localhost/replica:0/task:0"
+LOCAL_TASK = "/job:localhost/replica:0/task:0"
 _NAME_MORE = "For a device each, name that many different ones, or leave the names out."
 _ADVICE = (
     "For a CPU device each, give the Estimator meshipu.run_config(mesh_shape), or give both the "
@@ -69,7 +69,7 @@ def _offered(config: Any) -> dict[str, list[str]]:
     if config is not None:
         counts["CPU"] = config.device_count.get("CPU", 1)
         counts["GPU"] = min(counts["GPU"], config.device_count.get("GPU", counts["GPU"]))
-    return {k: [f"{_LOCAL_TASK}/device:{k}:{i}" for i in range(n)] for k, n in counts.items()}
+    return {k: [f"{LOCAL_TASK}/device:{k}:{i}" for i in range(n)] for k, n in counts.items()}
 
 
 def full_name(device: Any) -> str:
@@ -79,7 +79,7 @@ def full_name(device: Any) -> str:
         raise LayoutError(
             f"Cannot read the device name {device!r}. Write names such as 'cpu:0' or 'gpu:1'."
         ) from None
-    default = tf.DeviceSpec.from_string(f"{_LOCAL_TASK}/device:CPU:0")
+    default = tf.DeviceSpec.from_string(f"{LOCAL_TASK}/device:CPU:0")
     return str(default.make_merged_spec(parsed).to_string())
 
 
@@ -94,28 +94,15 @@ def assign_devices(
         config: The session's `ConfigProto`, or None for a session without one.
         advice: What the warning about a folded mesh tells the user to do.
     """
-    if isinstance(named, str):
-        raise LayoutError(f"Give the devices as a list of names, such as [{named!r}].")
-    if named is not None and len(named) > mesh.size:
-        raise LayoutError(
-            f"Mesh '{mesh}' has {mesh.size} devices, but {len(named)} are named. "
-            f"Name at most {mesh.size}, or enlarge the mesh."
-        )
+    check_names(mesh, named)
     if goes_to_workers(named):
-        if named and any(named):
-            _LOG.warning("The mesh runs on the workers, in place of the devices that it names.")
-        devices, workers = spread(mesh), len(servers.workers())
-        if mesh.size < workers:
-            _LOG.warning(
-                "The mesh has room for only %d of the %d workers. Give a larger mesh shape.",
-                *(mesh.size, workers),
-            )
-        _LOG.info("Running on %s.", describe(list(dict.fromkeys(devices))))
+        warn_of_workers(mesh, named)
+        announce("tensorflow", mesh, devices := spread(mesh), None)
         return devices
     offered = _offered(config)
     if named and any(named):
         devices = [full_name(device) for device in named]
-        local = [device for device in devices if device.startswith(_LOCAL_TASK)]
+        local = [device for device in devices if device.startswith(LOCAL_TASK)]
         if config is None and not tf.executing_eagerly():
             # A session that is yet to be made may have any number of CPU devices.
             local = [device for device in local if ":CPU:" not in device]
@@ -123,15 +110,39 @@ def assign_devices(
     else:
         devices = (offered["GPU"] or offered["CPU"])[: mesh.size]
 
+    announce("tensorflow", mesh, devices, _NAME_MORE if named and any(named) else advice)
+    return [devices[i * len(devices) // mesh.size] for i in range(mesh.size)]
+
+
+def check_names(mesh: Mesh, named: Sequence[str] | None) -> None:
+    if isinstance(named, str):
+        raise LayoutError(f"Give the devices as a list of names, such as [{named!r}].")
+    if named is not None and len(named) > mesh.size:
+        raise LayoutError(
+            f"Mesh '{mesh}' has {mesh.size} devices, but {len(named)} are named. "
+            f"Name at most {mesh.size}, or enlarge the mesh."
+        )
+
+
+def warn_of_workers(mesh: Mesh, named: Sequence[str] | None) -> None:
+    if named and any(named):
+        _LOG.warning("The mesh runs on the workers, in place of the devices that it names.")
+    if mesh.size < (workers := len(servers.workers())):
+        _LOG.warning(
+            "The mesh has room for only %d of the %d workers. Give a larger mesh shape.",
+            *(mesh.size, workers),
+        )
+
+
+def announce(backend: str, mesh: Mesh, devices: Sequence[str], advice: str | None) -> None:
+    """Logs where a mesh runs. Given `advice`, it also warns if the mesh is folded."""
     distinct = list(dict.fromkeys(devices))
-    if len(distinct) < mesh.size:
+    _LOG.info("Running on %s, with the %s back end.", describe(distinct), backend)
+    if advice and len(distinct) < mesh.size:
         _LOG.warning(
             "Mesh '%s' has %d devices and is folded onto %s, with the same results. %s",
-            *(mesh, mesh.size, describe(distinct), _NAME_MORE if named and any(named) else advice),
+            *(mesh, mesh.size, describe(distinct), advice),
         )
-    else:
-        _LOG.info("Running on %s.", describe(distinct))
-    return [devices[i * len(devices) // mesh.size] for i in range(mesh.size)]
 
 
 def goes_to_workers(named: Sequence[str] | None) -> bool:
@@ -139,28 +150,31 @@ def goes_to_workers(named: Sequence[str] | None) -> bool:
     return bool(servers.workers()) and not (named and all("/job:" in str(x) for x in named))
 
 
-def spread(mesh: Mesh, order: Sequence[str] | None = None) -> list[str]:
+def spread(
+    mesh: Mesh, order: Sequence[str] | None = None, offered: Sequence[Sequence[str]] = ()
+) -> list[str]:
     """Returns a device on some worker for each device of the mesh.
 
     Args:
         mesh: The mesh. Each worker gets an equal run of its devices.
         order: Its axes, such that devices along the last one are the likeliest to share a worker.
             By default the stages come first, and the others as the mesh lists them.
+        offered: The devices of each worker, if they are not TensorFlow's.
     """
     if tf.executing_eagerly_outside_functions():
         raise LayoutError(
             "An eager program cannot use workers. Build it in a tf.Graph, use an Estimator, or "
             "launch it with `run --tf1`."
         )
-    workers = servers.workers()
+    offered = offered or [worker.devices for worker in servers.workers()]
     order = order or sorted(mesh.sizes, key=lambda axis: axis != STAGE_AXIS)
     ranked = sorted(range(mesh.size), key=lambda i: [mesh.coordinates[i][axis] for axis in order])
-    used = min(len(workers), mesh.size)
+    used = min(len(offered), mesh.size)
     devices: dict[int, str] = {}
-    for index, worker in enumerate(workers[:used]):
+    for index, names in enumerate(offered[:used]):
         own = ranked[index * mesh.size // used : (index + 1) * mesh.size // used]
-        count = min(len(own), len(worker.devices))
-        devices |= {x: worker.devices[i * count // len(own)] for i, x in enumerate(own)}
+        count = min(len(own), len(names))
+        devices |= {x: names[i * count // len(own)] for i, x in enumerate(own)}
     return [devices[number] for number in range(mesh.size)]
 
 
@@ -169,8 +183,14 @@ def task_of(device: str) -> str:
     return device.rpartition("/")[0]
 
 
+def host_of(device: str) -> str:
+    """The first CPU device of the process that has a device."""
+    spec = tf.DeviceSpec.from_string(device)
+    return str(spec.replace(device_type="CPU", device_index=0).to_string())
+
+
 def is_remote(device: str) -> bool:
-    return not device.startswith(_LOCAL_TASK)
+    return not device.startswith(LOCAL_TASK)
 
 
 def require_devices(wanted: Iterable[str], present: Sequence[str]) -> None:
@@ -185,7 +205,7 @@ def require_devices(wanted: Iterable[str], present: Sequence[str]) -> None:
 def describe(devices: Sequence[str]) -> str:
     names = [
         re.sub(r"/job:worker/replica:0/task:(\d+)/device:", r"worker \1's ", name)
-        for name in (device.removeprefix(f"{_LOCAL_TASK}/device:") for device in devices)
+        for name in (device.removeprefix(f"{LOCAL_TASK}/device:") for device in devices)
     ]
     return (
         ", ".join(names) if len(names) <= 4 else f"{len(names)} devices ({names[0]} to {names[-1]})"

@@ -1,6 +1,8 @@
 """Ops that stop a run because of its data, in words that can be found again in the error."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -14,6 +16,18 @@ def require(condition: Tensor, before: str, number: Tensor, after: str) -> Any:
     """Fails the run unless `condition` holds. The words take no quotes, which would be escaped."""
     words = tf.strings.join([_MARK + before, tf.as_string(number), after])
     return tf.raw_ops.Assert(condition=condition, data=[words])
+
+
+@contextlib.contextmanager
+def passing_on(mark: str) -> Iterator[None]:
+    """For the body of a `py_func`. An error with `mark` in it fails the run like `require`."""
+    try:
+        yield
+    except Exception as error:
+        found = re.search(rf"{mark}(.*)", f"{type(error).__name__}: {error}")
+        if found:
+            raise ValueError(f"[{_MARK}{found[1]}]") from None
+        raise
 
 
 def complaint_in(error: tf.errors.OpError) -> str | None:

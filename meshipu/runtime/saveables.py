@@ -10,10 +10,11 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals.graphs import ensure_shape
 from meshipu.compat.internals.variables import SaveableObject, SaveSpec
+from meshipu.ir.layout import Part
 from meshipu.ir.types import Dims
 from meshipu.runtime import slicing
+from meshipu.runtime.devices import host_of
 from meshipu.runtime.functions import Tensor
-from meshipu.runtime.slicing import Part
 from meshipu.runtime.storage import Source, Storage
 
 # TensorFlow's checkpoint reader can reassemble slices of these types only.
@@ -46,7 +47,7 @@ class StorageSaveable(SaveableObject):
     ) -> None:
         self._storage, self._dtype, self._parts = storage, dtype, parts or list(storage.copies)
         self._shape = [dim.size for dim in storage.dims]
-        self._host = _host_of(next(iter(storage.copies[self._parts[0]])))
+        self._host = host_of(next(iter(storage.copies[self._parts[0]])))
         self._is_sliced = dtype.name in SLICEABLE and all(self._shape)
         self._filled = [part for part in self._parts if self._is_filled(part)]
         specs = [SaveSpec(lambda: storage.read(dtype), "", name, dtype, self._host)]
@@ -58,7 +59,7 @@ class StorageSaveable(SaveableObject):
         """Parts that are all padding go with the first host."""
         hosts: dict[str, list[Part]] = {}
         for part in self._parts:
-            own = _host_of(next(iter(self._storage.copies[part])))
+            own = host_of(next(iter(self._storage.copies[part])))
             is_apart = self._is_sliced and self._is_filled(part)
             hosts.setdefault(own if is_apart else self._host, []).append(part)
         make = functools.partial(StorageSaveable, self._storage, self.name, self._dtype, self.op)
@@ -117,7 +118,7 @@ def parts_of_whole(whole: Tensor, dims: Dims) -> Source:
 
     def read(part: Part, device: str) -> Tensor:
         starts, lengths = slicing.spans(dims, part)
-        with tf.device(_host_of(device)):
+        with tf.device(host_of(device)):
             if not all(lengths):
                 return tf.zeros([dim.local for dim in dims], whole.dtype)
             (real,) = tf.raw_ops.RestoreV2(
@@ -141,11 +142,6 @@ def _is_initializer(x: Tensor) -> bool:
 def _is_sliceable(read: Any) -> bool:
     path, name = (tf.compat.as_str(np.ravel(tf.get_static_value(x))[0]) for x in read.inputs[:2])
     return tf.train.NewCheckpointReader(path).get_variable_to_dtype_map()[name].name in SLICEABLE
-
-
-def _host_of(device: str) -> str:
-    spec = tf.DeviceSpec.from_string(device)
-    return str(spec.replace(device_type="CPU", device_index=0).to_string())
 
 
 def _blocks(

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from meshipu import accelerators
 from meshipu.cluster import health, processes
 from meshipu.cluster.addresses import Address, Cluster
 from meshipu.compat.internals.kernels import has_onednn
@@ -37,16 +38,20 @@ class Worker(NamedTuple):
 
     Attributes:
         memory: The most bytes that the process can hold, and the most that its machine can.
+        accelerator: The kind that JAX can use there, if any.
     """
 
     name: str
+    address: Address
     host: str
     devices: Sequence[str]
     memory: Sequence[float] = (math.inf, math.inf)
+    accelerator: str | None = None
 
 
 _workers: list[Worker] = []
 _servers: list[Any] = []
+_on_break: list[Callable[[str], object]] = []
 
 
 def workers() -> Sequence[Worker]:
@@ -71,7 +76,7 @@ def serve(port: int) -> None:
     with tf.Graph().as_default(), tf.Session(server.target) as session:
         memory = of_process().bytes, of_machine().bytes
         about = {"software": _software(), "host": socket.gethostname(), "memory": memory}
-        _write_about(session, about)
+        _write_about(session, about | {"accelerator": accelerators.usable()})
 
 
 def control(cluster: Cluster, on_break: Callable[[str], object]) -> None:
@@ -99,6 +104,13 @@ def control(cluster: Cluster, on_break: Callable[[str], object]) -> None:
     pin_python_ops(f"/job:{_CONTROLLER_JOB}/replica:0/task:0/device:CPU:0")
     # For each new set of fetches, a new thread copies the whole graph and then frees the copy.
     watch_runs(server.target, on_break, after_first=processes.release_free_memory)
+    _on_break[:] = [on_break]
+
+
+def report_break(message: str) -> None:
+    """For a connection between workers that is not TensorFlow's."""
+    for on_break in _on_break:
+        on_break(message)
 
 
 def hosts(cluster: Cluster) -> dict[str, str]:
@@ -180,7 +192,7 @@ def _meet(cluster: Cluster, index: int) -> Worker:
     count = sum(spec.device_type == kind for spec in specs)
     task = f"/job:{_WORKER_JOB}/replica:0/task:{index}"
     devices = [f"{task}/device:{kind}:{i}" for i in range(count)]
-    return Worker(name, about["host"], devices, about.get("memory", (math.inf, math.inf)))
+    return Worker(name, address, about["host"], devices, about["memory"], about["accelerator"])
 
 
 def _write_about(session: Any, about: dict[str, Any]) -> None:

@@ -4,18 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.ir.layout import Mesh
+from meshipu.ir.layout import Part
 from meshipu.ir.ops import Copy
 from meshipu.ir.types import Dims
 from meshipu.runtime.functions import Tensor
-
-# Which part of each dimension a slice holds.
-Part = tuple[int, ...]
-
-
-def parts_of(dims: Dims, mesh: Mesh) -> list[Part]:
-    """The part that each device of the mesh holds."""
-    return [tuple(at[dim.axis] if dim.axis else 0 for dim in dims) for at in mesh.coordinates]
 
 
 def spans(dims: Dims, part: Part) -> tuple[list[int], list[int]]:

@@ -13,7 +13,7 @@ from meshipu.runtime import control_flow
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.host_ops import Replay, ancestors
 
-StepBuilder = Callable[[Callable[[Tensor], Tensor]], tuple[Any, list[Tensor]]]
+StepBuilder = Callable[[Callable[[Tensor], Tensor], Tensor], tuple[Any, list[Tensor]]]
 
 _INCREMENTS = frozenset({"Assign", "AssignAdd", "AssignAddVariableOp", "AssignVariableOp"})
 
@@ -22,7 +22,8 @@ def repeat_steps(step: StepBuilder, count: Any, specs: Sequence[Any]) -> tuple[A
     """Takes `count` steps in one run. A step draws its input only once the one before is done.
 
     Args:
-        step: Given what to call on each tensor from outside the loop, returns an op and tensors.
+        step: Given what to call on each tensor from outside the loop, and whether it is the last,
+            returns an op and tensors.
         count: A number or a scalar tensor.
         specs: The types of the step's tensors.
     """
@@ -32,7 +33,7 @@ def repeat_steps(step: StepBuilder, count: Any, specs: Sequence[Any]) -> tuple[A
 
     def body(done: Tensor, *_: Tensor) -> list[Tensor]:
         with tf.control_dependencies([tf.identity(done)]):
-            op, values = step(Replay())
+            op, values = step(Replay(), done + 1 >= count)
         with tf.control_dependencies([op]):
             return [done + 1, *values]
 

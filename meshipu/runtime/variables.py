@@ -10,14 +10,14 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.internals import graphs
 from meshipu.compat.internals.variables import VariableProtocol, new_handles
 from meshipu.errors import LayoutError, UserError
-from meshipu.ir.layout import Mesh
+from meshipu.ir.layout import Mesh, Part
 from meshipu.ir.types import Dim
 from meshipu.runtime import initializers, random, slicing
 from meshipu.runtime.devices import is_remote
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.host_ops import ancestors
 from meshipu.runtime.saveables import StorageSaveable, parts_of_whole
-from meshipu.runtime.storage import Distribution, Storage
+from meshipu.runtime.storage import Distribution, HandleStorage, Storage
 
 
 class SlicedVariable(VariableProtocol):
@@ -56,8 +56,10 @@ class SlicedVariable(VariableProtocol):
             (self.handle,) = new_handles([name], [""], self.shape, self.dtype)
             self.name = f"{name}:0" if self._eager else self.handle.name
             dims = tuple(Dim("", size) for size in self.shape.as_list())
-            distribution = Distribution(dims, Mesh(), (self.handle.device,), self.dtype)
-            self._use(Storage(name, distribution, self.handle), self._initial_value)
+            distribution = Distribution(
+                dims, Mesh(), (self.handle.device,), self.dtype, HandleStorage
+            )
+            self._use(HandleStorage(name, distribution, self.handle), self._initial_value)
             if not self._eager:
                 self.handle_read = self.storage.read_part((0,) * len(dims))
                 keys = {tf.GraphKeys.GLOBAL_VARIABLES} if collections is None else {*collections}
@@ -78,7 +80,12 @@ class SlicedVariable(VariableProtocol):
             single = distribution.mesh.size == 1 and distribution.dtype == self.dtype
             home = distribution.devices[0]
             in_place = single and not self._placed and ":CPU:0" in home and not is_remote(home)
-            storage = Storage(name, distribution, self.handle if in_place else None)
+            in_place = in_place and distribution.kind is HandleStorage
+            storage = (
+                HandleStorage(name, distribution, self.handle)
+                if in_place
+                else distribution.kind(name, distribution)
+            )
             if self._eager:
                 self._use(storage, self.read_value())
                 if not in_place:
@@ -120,7 +127,7 @@ class SlicedVariable(VariableProtocol):
             return self._initial_value
         key = random.key_from(seed, name) if recipe.seed is None else random.key_from(recipe.seed)
 
-        def source(part: slicing.Part, device: str) -> Tensor:
+        def source(part: Part, device: str) -> Tensor:
             begin = slicing.spans(storage.dims, part)[0]
             return initializers.draw_slice(
                 recipe, key, shape, begin, storage.shape, self.dtype, device
@@ -130,10 +137,10 @@ class SlicedVariable(VariableProtocol):
 
     def _use(self, storage: Storage, initial: Any) -> None:
         self.storage = storage
-        self._fed: dict[slicing.Part, Tensor] = {}
+        self._fed: dict[Part, Tensor] = {}
         initial_part = initial if callable(initial) else parts_of_whole(initial, storage.dims)
 
-        def source(part: slicing.Part, device: str) -> Tensor:
+        def source(part: Part, device: str) -> Tensor:
             self._fed[part] = initial_part(part, device)
             return self._fed[part]
 

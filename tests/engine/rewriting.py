@@ -4,9 +4,9 @@ import contextlib
 import random
 from unittest import mock
 
-from meshipu.backends.tensorflow.passes import lanes, row_writes, tiles
+from meshipu.backends.tensorflow.passes import lanes, tiles
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
-from meshipu.passes import fusible
+from meshipu.passes import fusible, row_writes
 
 
 @contextlib.contextmanager

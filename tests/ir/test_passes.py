@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from meshipu.backends.tensorflow.passes import PASSES as REQUEST_PASSES
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
-from meshipu.backends.tensorflow.passes.row_writes import write_rows
 from meshipu.errors import UserError
 from meshipu.ir import ops
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import InvalidProgram
 from meshipu.passes import PASSES, partition
 from meshipu.passes.options import Options
+from meshipu.passes.row_writes import write_rows
 from tests.ir.random_programs import OPTIONS, cases, descent, embedding, features, tied_residual
 from tests.ir.trials import check_back_end, check_passes, for_random
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from meshipu.backends.tensorflow import TensorFlowBackend
 from meshipu.backends.tensorflow.passes import PASSES as REQUEST_PASSES
-from meshipu.backends.tensorflow.passes import lanes, row_writes, steps, tiles
+from meshipu.backends.tensorflow.passes import lanes, steps, tiles
 from meshipu.backends.tensorflow.schedule import Schedule
 from meshipu.errors import LayoutError, LayoutWarning
 from meshipu.ir import ops
 from meshipu.ir.interpreter import interpret
 from meshipu.ir.verifier import verify
-from meshipu.passes import LAYOUT_PASSES, PASSES, form_pipelines, fusible
+from meshipu.passes import LAYOUT_PASSES, PASSES, form_pipelines, fusible, row_writes
 from meshipu.passes.running import observing, run
 
 

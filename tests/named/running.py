@@ -8,11 +8,13 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
+from meshipu.backends.choice import chosen
 
 
 def lower(mesh, mesh_shape="all:1", layout="", folded=False, seed=0, transport="auto", **more):
     """Returns the lowering of a mesh's graph, and the configuration for its session."""
     config = meshipu.session_config("all:1" if folded else mesh_shape)
+    transport = "auto" if chosen() == "xla" else transport
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", meshipu.LayoutWarning)
         impl = meshipu.MeshImpl(mesh_shape, layout, session_config=config, transport=transport)

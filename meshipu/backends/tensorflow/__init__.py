@@ -3,28 +3,53 @@
 `passes` and `cost` need no TensorFlow.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from meshipu.backends import Devices, Executable, Plan
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
-from meshipu.backends.tensorflow.passes.row_writes import write_rows
 from meshipu.backends.tensorflow.plan import StepPlan
 from meshipu.cost.hardware import Hosting
+from meshipu.ir.layout import Mesh
 from meshipu.ir.program import Program
 from meshipu.ir.types import Symbol
 from meshipu.passes.options import Context
+from meshipu.passes.row_writes import write_rows
 from meshipu.passes.running import run
+
+if TYPE_CHECKING:
+    from meshipu.runtime.storage import Storage
 
 
 class TensorFlowBackend:
     """A `Backend`."""
+
+    name = "tensorflow"
 
     def optimize(self, program: Program, context: Context) -> Program:
         return run([write_rows], program, context)
 
     def plan(self, program: Program, hosting: Hosting | None = None) -> Plan:
         return StepPlan(program, Rewrites.for_hosting(hosting) if hosting else Rewrites())
+
+    def assign(self, mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
+        from meshipu.runtime.devices import assign_devices
+
+        return assign_devices(mesh, named, config)
+
+    def spread(self, mesh: Mesh, order: Sequence[str]) -> list[str]:
+        from meshipu.runtime.devices import spread
+
+        return spread(mesh, order)
+
+    def needed_in_session(self, devices: Sequence[str]) -> Sequence[str]:
+        return devices
+
+    @property
+    def storage(self) -> type["Storage"]:
+        from meshipu.runtime.storage import HandleStorage
+
+        return HandleStorage
 
     def load(
         self,

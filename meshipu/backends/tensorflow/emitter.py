@@ -17,7 +17,7 @@ from meshipu.backends.tensorflow.writes import Update
 from meshipu.compat.internals.variables import read_all
 from meshipu.ir import ops
 from meshipu.ir.instruction import Block, Instruction, InvalidProgram
-from meshipu.ir.layout import Mesh
+from meshipu.ir.layout import Mesh, parts_of
 from meshipu.ir.program import Program
 from meshipu.ir.types import Symbol, Value
 from meshipu.runtime import slicing
@@ -74,7 +74,7 @@ class Emitter:
 
     def whole(self, value: Value, slices: Slices) -> Tensor:
         """Of the copies of a slice, the first device's is used."""
-        parts = slicing.parts_of(value.dims, self._machine.mesh)
+        parts = parts_of(value.dims, self._machine.mesh)
         return slicing.join(dict(reversed(list(zip(parts, slices)))), value.dims)
 
     def commit(self, writes: Sequence[Instruction], inputs: Sequence[Slices]) -> tuple[Any, Any]:
@@ -215,7 +215,7 @@ class Emitter:
         dims, whole = value.dims, self._outer(tensor)
         if not tensor.shape.is_fully_defined():
             whole = tf.ensure_shape(whole, [dim.size for dim in dims])
-        parts = slicing.parts_of(dims, self._machine.mesh)
+        parts = parts_of(dims, self._machine.mesh)
         slices = {part: slicing.cut(whole, dims, part) for part in dict.fromkeys(parts)}
         return [slices[part] for part in parts]
 

@@ -59,6 +59,7 @@ class Executor:
         self,
         outer: Callable[[Tensor], Tensor] | None = None,
         given: Mapping[Value, Slices] | None = None,
+        is_last: Tensor = None,
     ) -> Emitter:
         return Emitter(self._machine, self.plan, outer or (lambda tensor: tensor), given or {})
 

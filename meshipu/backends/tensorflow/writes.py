@@ -10,7 +10,7 @@ from meshipu.compat.internals.graphs import create_op
 from meshipu.compat.internals.variables import variable_around
 from meshipu.ir.ops import Mode
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Tensor
-from meshipu.runtime.storage import Storage
+from meshipu.runtime.storage import HandleStorage
 
 _WRITES = {
     Mode.SET: "AssignVariableOp",
@@ -22,7 +22,7 @@ _WRITES = {
 class Update(NamedTuple):
     """An `ops.Target`, with what its symbols stand for."""
 
-    storage: Storage
+    storage: HandleStorage
     mode: Mode | Callable[..., Any]
     by_rows: bool
 

@@ -3,6 +3,7 @@
   SCRIPT     A Python file, or a folder or zip file with a __main__.py.
   -m MODULE  A module, as for `python -m`.
   --tf1      Graph mode, and TensorFlow 1's names on plain `import tensorflow`.
+  --backend  tensorflow or xla. Default: xla where JAX finds an accelerator.
 
 Everything after the script or module goes to the program. Its exit status is the command's.
 """
@@ -19,10 +20,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from meshipu.activation import activate
+from meshipu.backends import choice
 from meshipu.cli import console
 from meshipu.errors import UserError, suggest
 
-USAGE = "meshipu run [--tf1] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+USAGE = "meshipu run [--tf1] [--backend=NAME] (SCRIPT | -m MODULE) [ARGUMENT ...]"
 
 _TF1_HINT = "meshipu: this looks like a TensorFlow 1 program. Try: meshipu run --tf1 ..."
 _OUR_FRAMES = (__name__, "runpy", "importlib._bootstrap", "importlib._bootstrap_external")
@@ -35,10 +37,11 @@ class Program(NamedTuple):
     arguments: Sequence[str]
     is_module: bool
     tf1: bool
+    backend: str | None
 
     def prepared(self, safe_path: bool = bool(sys.flags.safe_path)) -> Self:
         """Activates meshipu, and sets `sys.path` and `sys.argv` as `python` would."""
-        activate(tf1=self.tf1)
+        activate(tf1=self.tf1, backend=self.backend)
         first = [] if safe_path else [os.path.dirname(os.path.realpath(self.name))]
         if self.is_module:
             first = [os.getcwd()] * len(first)
@@ -106,17 +109,21 @@ def _require_module(name: str) -> None:
 
 def parse(words: Sequence[str]) -> Program | None:
     """Reads the words after `run`, without loading TensorFlow. Returns None for a call for help."""
-    rest, tf1, is_module = list(words), False, False
+    rest, tf1, is_module, backend = list(words), False, False, None
     while rest and rest[0].startswith("-") and not is_module:
         option = rest.pop(0)
         if option.lstrip("-") in ("h", "help", "helpshort", "helpfull"):
             return None
         if option == "--":
             break
+        if option.partition("=")[0] == "--backend":
+            backend = choice.check(option.partition("=")[2] or (rest.pop(0) if rest else ""))
+            continue
         if option not in ("--tf1", "-m"):
+            nearest = suggest(option.partition("=")[0], ["--tf1", "--backend"])
             raise UserError(
-                f"`meshipu run` has no flag {option}.{suggest(option, ['--tf1'])} The program's "
-                f"own flags come after its name: {USAGE}"
+                f"`meshipu run` has no flag {option}.{nearest} The program's own flags come after "
+                f"its name: {USAGE}"
             )
         tf1, is_module = tf1 or option == "--tf1", option == "-m"
     if not rest or not rest[0] or (is_module and rest[0].startswith(("-", "."))):
@@ -124,7 +131,7 @@ def parse(words: Sequence[str]) -> Program | None:
     name, *arguments = rest
     if not is_module:
         _require_script(name)
-    return Program(name, arguments, is_module, tf1)
+    return Program(name, arguments, is_module, tf1, backend)
 
 
 def _require_script(path: str) -> None:

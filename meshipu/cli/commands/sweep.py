@@ -174,4 +174,6 @@ def _contents(job: Job) -> str:
 
 def _job_flags(values: flags.FlagValues, job: Job) -> list[str]:
     words = explain.spelled({**explain.job_flags(values, job), "seed": job.seed})
-    return words + [values[name].serialize() for name in options.given(values, *launch.FLAGS)]
+    return words + [
+        values[name].serialize() for name in options.given(values, "backend", *launch.FLAGS)
+    ]

@@ -43,8 +43,10 @@ def _serve(port: int) -> NoReturn:
     # A worker holds nothing to save, and Python cannot shut a running server down.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     load_tensorflow()
+    from meshipu.backends.bridge import hosts
     from meshipu.runtime import servers
 
+    hosts.serve()
     servers.serve(port)
     log.info("Serving on port %d of every interface.", port)
     while True:

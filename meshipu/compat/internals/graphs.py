@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Any
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
 from tensorflow.python.framework.ops import _create_c_op
@@ -220,6 +221,18 @@ class Context:
             graph._set_control_flow_context(control_flow)
             with graph.control_dependencies(waits):
                 yield
+
+
+def eagerly() -> contextlib.AbstractContextManager[None]:
+    """Leaves every graph, even in a program that has switched eager execution off."""
+    return context.eager_mode()
+
+
+def every_op(graph: Any) -> Iterator[Any]:
+    """Those of a graph, and of the functions that it calls."""
+    yield from graph.get_operations()
+    for function in graph._functions.values():
+        yield from every_op(function.graph)
 
 
 def is_stateful(op: Any) -> bool:

@@ -11,6 +11,9 @@ from tensorflow.python.ops import script_ops
 from meshipu.compat.internals.sessions import Opening, before_opening
 from meshipu.compat.patching import Undo, replace
 
+# TensorFlow refers to these only weakly.
+_offered: dict[str, Callable[..., Any]] = {}
+
 
 def redirect_sessions(address: str, configure: Callable[[Any], None]) -> Undo:
     """Has each new session that names no target open on `address`.
@@ -42,6 +45,11 @@ def pin_python_ops(task: str) -> Undo:
             return stock(*args, **kwargs)
 
     return replace(script_ops, "_internal_py_func", make)
+
+
+def offer_python_op(token: str, function: Callable[..., Any]) -> None:
+    """Has this process call `function` for each `PyFunc` op with `token`, whoever built the op."""
+    _offered[token] = script_ops._py_funcs._funcs[token] = function
 
 
 def watch_runs(

@@ -1,4 +1,4 @@
-"""The two moments at which meshipu has to act on a session that it did not make."""
+"""The moments at which meshipu has to act on a session that it did not make."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.client import session
 from tensorflow.python.eager import context
 
-from meshipu.compat.patching import Undo, replace
+from meshipu.compat.patching import Undo, replace, together
 
 # A program may open its session before it says how many devices it wants. Spare ones cost nothing.
 CPU_DEVICES = 64
@@ -56,6 +56,46 @@ def reroute_sessions(listener: Callable[[Any, Any], None]) -> Undo:
         listener(opening.graph, opening.config)
 
     return before_opening(add_devices)
+
+
+def around_runs(
+    concerns: Callable[[Any], bool], run: Callable[[Any, list[Any], Any, Callable[[Any], Any]], Any]
+) -> Undo:
+    """Hands each run of the graphs that it `concerns` to `run`.
+
+    That is given the session, the ops that are wanted, the feeds by their tensors' references, and
+    what to call with those feeds or others.
+    """
+    stock, stock_callable = session.BaseSession._do_run, session.BaseSession.make_callable
+
+    @functools.wraps(stock)
+    def do_run(self: Any, handle: Any, ops: Any, tensors: Any, feeds: Any, *others: Any) -> Any:
+        if not concerns(self.graph):
+            return stock(self, handle, ops, tensors, feeds, *others)
+        wanted = [*ops, *(x.op for x in tensors)]
+        return run(self, wanted, feeds, lambda fed: stock(self, handle, ops, tensors, fed, *others))
+
+    @functools.wraps(stock_callable)
+    def make_callable(self: Any, fetches: Any, feed_list: Any = None, *args: Any, **kw: Any) -> Any:
+        if feed_list or not concerns(self.graph):
+            return stock_callable(self, fetches, feed_list, *args, **kw)
+        return functools.partial(self.run, fetches)  # Stock's would go round `_do_run`.
+
+    base = session.BaseSession
+    return together(replace(base, "_do_run", do_run), replace(base, "make_callable", make_callable))
+
+
+def before_closing(notice: Callable[[Any], None]) -> Undo:
+    stock = session.BaseSession.close
+
+    @functools.wraps(stock)
+    def close(self: Any) -> None:
+        try:
+            notice(self)
+        finally:
+            stock(self)
+
+    return replace(session.BaseSession, "close", close)
 
 
 def before_runs(graph: Any, prepare: Callable[[list[Any]], None]) -> None:

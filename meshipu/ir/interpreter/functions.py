@@ -12,7 +12,7 @@ from meshipu.ir.interpreter import random
 from meshipu.ir.interpreter.arrays import Array, cast
 from meshipu.ir.types import DType
 
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
 def function_of(fn: Fn, parameters: Sequence[float], dtype: DType) -> Callable[..., Array]:
@@ -67,7 +67,7 @@ def function_of(fn: Fn, parameters: Sequence[float], dtype: DType) -> Callable[.
         case Fn.RSQRT:
             return lambda x: 1 / np.sqrt(x)
         case Fn.SELU:
-            return lambda x: _SELU_SCALE * np.where(x < 0, _SELU_ALPHA * np.expm1(x), x)
+            return lambda x: SELU_SCALE * np.where(x < 0, SELU_ALPHA * np.expm1(x), x)
         case Fn.SIGMOID:
             return lambda x: 1 / (1 + np.exp(-x))
         case Fn.SIGN:
@@ -132,7 +132,7 @@ def function_of(fn: Fn, parameters: Sequence[float], dtype: DType) -> Callable[.
         case Fn.RSQRT_GRAD:
             return lambda y, dy: np.where(dy == 0, 0, -0.5 * dy * np.conj(y * y * y))
         case Fn.SELU_GRAD:
-            return lambda dy, y: dy * np.where(y >= 0, _SELU_SCALE, y + _SELU_SCALE * _SELU_ALPHA)
+            return lambda dy, y: dy * np.where(y >= 0, SELU_SCALE, y + SELU_SCALE * SELU_ALPHA)
         case Fn.SIGMOID_GRAD:
             return lambda y, dy: dy * np.conj(y * (1 - y))
         case Fn.SQRT_GRAD:

@@ -128,7 +128,7 @@ def top_k(op: ops.TopK, instruction: Instruction, keys: Array) -> Array:
 def check_range(op: ops.CheckRange, instruction: Instruction, indices: Array) -> Array:
     bad = indices[(indices < op.lowest) | (indices >= op.size)]
     if bad.size:
-        raise UserError(f"{op.subject} {bad[0]}, but dimension {op.dimension} has size {op.size}.")
+        raise UserError(op.complaint(bad[0]))
     return indices
 
 

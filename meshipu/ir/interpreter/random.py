@@ -10,7 +10,7 @@ from meshipu.ir.interpreter.arrays import Array, cast
 from meshipu.ir.types import DType
 
 # How many random bits a number of each type gets.
-_BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 52}
+BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 52}
 _quantile = np.vectorize(statistics.NormalDist().inv_cdf, otypes=[float])
 
 
@@ -37,7 +37,7 @@ def integers(count: int, sizes: Sequence[float], key: Array, *positions: Array) 
 
 def uniform(dtype: DType, sizes: Sequence[float], key: Array, *positions: Array) -> Array:
     """From 0 up to, but without, 1."""
-    return integers(_BITS[dtype], sizes, key, *positions) / 2 ** _BITS[dtype]
+    return integers(BITS[dtype], sizes, key, *positions) / 2 ** BITS[dtype]
 
 
 def normal(
@@ -45,7 +45,7 @@ def normal(
 ) -> Array:
     """Standard normal numbers between `-limit` and `limit`."""
     wide = dtype.accumulator
-    centred = uniform(wide, sizes, key, *positions) + 0.5 / 2 ** _BITS[wide] - 0.5
+    centred = uniform(wide, sizes, key, *positions) + 0.5 / 2 ** BITS[wide] - 0.5
     return _quantile(0.5 + centred * math.erf(limit / math.sqrt(2)))
 
 

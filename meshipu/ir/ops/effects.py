@@ -1,11 +1,15 @@
 """Ops that touch state, or whose insides the compiler cannot see."""
 
 import enum
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from meshipu.ir.instruction import Form, Instruction, Op, expect
 from meshipu.ir.types import DType, Symbol
+
+T = TypeVar("T")
 
 
 class Mode(enum.StrEnum):
@@ -39,6 +43,11 @@ class Write(Op):
     has_effect = True
     assignment: Symbol
     targets: tuple[Target, ...]
+
+    def paired(self, inputs: Iterable[T]) -> list[tuple[Target, tuple[T, ...]]]:
+        """Each target, with its own of the instruction's inputs."""
+        rest = iter(inputs)
+        return [(x, tuple(itertools.islice(rest, 1 + x.by_rows))) for x in self.targets]
 
     def check(self, instruction: Instruction) -> None:
         count = sum(1 + target.by_rows for target in self.targets)

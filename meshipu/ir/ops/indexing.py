@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from meshipu.ir.instruction import Division, Form, Instruction, Op, divisions_besides, expect
-from meshipu.ir.types import Dim, DType, without
+from meshipu.ir.types import Dim, DType, Symbol, without
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,7 @@ class CheckRange(Op):
     Attributes:
         subject: The operation and what it is given, as the start of a sentence.
         dimension: The name of the dimension that they index.
+        input: Given if the indices are just the entries of this `Input`, which a host can check.
     """
 
     arity = 1
@@ -119,6 +120,14 @@ class CheckRange(Op):
     dimension: str
     size: int
     lowest: int
+    input: Symbol | None = None
+
+    def complaint(self, index: object) -> str:
+        padding = {0: "", -1: ", or -1 for padding"}.get(self.lowest, ", or less for padding")
+        return (
+            f"{self.subject} {index}, but dimension {self.dimension} has size {self.size}. "
+            f"Give 0 to {self.size - 1}{padding}."
+        )
 
     def check(self, instruction: Instruction) -> None:
         (x,), result = instruction.inputs, instruction.output

@@ -101,7 +101,9 @@ def one_hot(t: Translation, op: Any) -> Value:
     on, off = (t.outer(x, op.outputs[0].dtype) for x in (op._on_value, op._off_value))
     (indices,) = t.operands(op)
     if allowed := range_of(op):
-        indices = t.emit(ops.CheckRange(*allowed), [indices], indices.dims)
+        source = (maker := t.producer(indices)) and maker.op
+        fed = source.tensor if isinstance(source, ops.Input) else None
+        indices = t.emit(ops.CheckRange(*allowed, fed), [indices], indices.dims)
     return t.one_hot(indices, dim_of(op._output_dim), on, off)
 
 
