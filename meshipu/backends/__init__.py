@@ -112,6 +112,9 @@ class Backend(Protocol):
     def plan(self, program: Program, hosting: Hosting | None = None) -> Plan:
         """For some hardware, or else with nothing done for the sake of speed."""
 
+    def expect(self, devices: int) -> None:
+        """Is told of a mesh to come that is larger than the first."""
+
     def assign(self, mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
         """Names a device for each of the mesh's, among the `named` ones or those at hand."""
 

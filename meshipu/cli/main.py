@@ -25,7 +25,7 @@ COMMANDS = {
     "train": "Train a model, or resume its training.",
     "eval": "Print a trained model's loss and metrics as JSON.",
     "predict": "Print a trained model's predictions, or sample text from it.",
-    "export": "Write a SavedModel that plain TensorFlow serves.",
+    "export": "Write a SavedModel that plain TensorFlow serves, or StableHLO.",
     "import": "Turn a GPT-2 from Hugging Face into a model directory.",
     "run": "Run an existing Mesh TensorFlow, Estimator or IPU program unchanged.",
     "check": "Check that a model trains the same under other layouts as on one device.",

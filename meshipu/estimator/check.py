@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from meshipu.backends import choice
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.batching.batches import refusals
 from meshipu.estimator.model import TRAIN, Model, add_training, call_model, optimizer_of, widen
@@ -23,6 +24,8 @@ from meshipu.named.corrections.indices import checked_indices
 from meshipu.passes.options import Options
 
 logger = logging.getLogger("meshipu")
+# As many as a generated layout may have.
+_DEVICES = 8
 
 
 def check_layouts(
@@ -38,6 +41,7 @@ def check_layouts(
     schedule: str | None = None,
     recompute: bool = False,
     shard_state: str | None = None,
+    backend: str | None = None,
 ) -> CheckReport:
     """Trains `model` on one device and under each layout, and compares the steps.
 
@@ -50,6 +54,7 @@ def check_layouts(
         tolerance: The largest relative difference allowed. By default 1e-4, or 2e-2 if the model
             uses float16, or 1e-1 if it uses bfloat16.
         check_indices: Whether to refuse an index out of range in gathers of activations too.
+        backend: As for `MeshImpl`.
 
     `micro_batches`, `schedule`, `recompute` and `shard_state` are as for `Lowering`. They apply
     to each layout, and not to the one device.
@@ -70,7 +75,9 @@ def check_layouts(
         with checked_indices() if check_indices else contextlib.nullcontext():
             return _build_step(model, batches[0], params)
 
-    one = LoweredStep(build, Layout(), seed, Options())
+    # JAX's number of CPU devices is fixed by its first mesh, which is not to be the smallest.
+    choice.resolve(backend).expect(max((x.mesh.size for x in wanted or ()), default=_DEVICES))
+    one = LoweredStep(build, Layout(), seed, Options(), backend)
     tolerance = tolerance or default_tolerance(one.step.mesh.graph)
     wanted = covering_layouts(one.step.mesh.graph) if wanted is None else wanted
     if not wanted or any(layout.mesh.size == options.micro_batches == 1 for layout in wanted):
@@ -83,7 +90,7 @@ def check_layouts(
         logger.info("Checking %s on the mesh %s.", layout.rules_text or "no rules", layout.mesh)
         with refusals():
             results.append(
-                compare(one, LoweredStep(build, layout, seed, options), arrays, tolerance)
+                compare(one, LoweredStep(build, layout, seed, options, backend), arrays, tolerance)
             )
     return CheckReport(len(batches), seed, tolerance, tuple(results))
 

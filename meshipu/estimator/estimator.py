@@ -6,7 +6,10 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.checkpoint.errors import writing
 from meshipu.checkpoint.files import PathLike
+from meshipu.checkpoint.reading import hold
+from meshipu.estimator import stablehlo
 from meshipu.checkpoint.retention import Asked
 from meshipu.estimator.model import Model
 from meshipu.estimator.predictor import Predictor
@@ -77,6 +80,7 @@ class Estimator(SafeEstimator):
         warm_start_from: Any = None,
         config: Any = None,
     ) -> None:
+        self._model = model
         named_model_fn = model_fn(
             model,
             mesh_shape,
@@ -105,6 +109,18 @@ class Estimator(SafeEstimator):
             steps_per_run=steps_per_run,
             settings=settings,
         )
+
+    def export_stablehlo(
+        self, export_dir_base: PathLike, checkpoint_path: PathLike | None = None
+    ) -> str:
+        """Writes a model that runs without TensorFlow, for one batch size. Returns its folder."""
+        with (
+            hold(checkpoint_path or self.model_dir) as held,
+            writing("the export", export_dir_base),
+        ):
+            return stablehlo.export(
+                self._model, self.params, held.path, os.fsdecode(export_dir_base)
+            )
 
     def predictor(self, checkpoint_path: PathLike | None = None) -> Predictor:
         """Returns a function from features to predictions that keeps the model loaded."""

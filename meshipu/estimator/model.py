@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError, suggest
+from meshipu.estimator.batching.examples import Examples
 from meshipu.estimator.batching.padding import Padded, labels_of
 from meshipu.named import mtf
 
@@ -148,6 +149,21 @@ def add_training(built: BuiltModel) -> BuiltModel:
         gradients={variable.name: gradient for variable, gradient in reached.items()},
         updates=(*updates, *built.output.updates),
     )
+
+
+def examples_first(output: ModelOutput, examples: Examples, size: int) -> dict[str, Any]:
+    """The predictions, each with a row for each of the `size` examples."""
+    predictions = dict(output.predictions or {})
+    for name, x in predictions.items():
+        if axis := examples.axis(x):
+            dims = x.shape.dims
+            predictions[name] = mtf.transpose(x, [dims[axis], *dims[:axis], *dims[axis + 1 :]])
+        elif not examples.leads(x):
+            raise UserError(
+                f"The prediction {name!r} has shape {x.shape}, with no batch dimension of "
+                f"size {size}. Predictions need a row for each example."
+            )
+    return predictions
 
 
 def optimizer_of(output: ModelOutput) -> Any:

@@ -29,6 +29,7 @@ from meshipu.estimator.model import (
     Model,
     add_training,
     call_model,
+    examples_first,
     model_arguments,
     widen,
 )
@@ -302,17 +303,8 @@ class _SpecBuilder:
     def _predictions(self, batch: Any) -> batches.Rows:
         built, size = self._call(batch), batches.static_size(batch) or self._size
         examples = Examples(built.graph, batch, size)
-        predictions = dict(built.output.predictions or {})
-        independent = examples.apart(predictions.values())
-        for name, x in predictions.items():
-            if axis := examples.axis(x):
-                dims = x.shape.dims
-                predictions[name] = mtf.transpose(x, [dims[axis], *dims[:axis], *dims[axis + 1 :]])
-            elif not examples.leads(x):
-                raise UserError(
-                    f"The prediction {name!r} has shape {x.shape}, with no batch dimension of "
-                    f"size {size}. Predictions need a row for each example."
-                )
+        independent = examples.apart((built.output.predictions or {}).values())
+        predictions = examples_first(built.output, examples, size)
         exported = self._export(built, predictions)
         rows = {
             name: tf.ensure_shape(exported[name], x.shape.to_integer_list)

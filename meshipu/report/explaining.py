@@ -11,10 +11,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.backends import choice as backends
+from meshipu.backends.bridge.calls import Calls
 from meshipu.cost.clock import Clock, Load
 from meshipu.cost.hardware import Hardware, Hosting, quietest_first
 from meshipu.cost.traffic import bytes_by_axis
-from meshipu.errors import LayoutError, LayoutWarning, UserError
+from meshipu.errors import LayoutError, LayoutWarning, UserError, import_extra
 from meshipu.estimator.model import TRAIN, Model, build_model
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
@@ -145,6 +146,22 @@ class Explainer:
             raise LayoutError(*problems)
         with no_collection():
             return compile_program(self._step, context)
+
+    def lowered(self, choice: Choice, platform: str) -> list[Any]:
+        """A step on the xla back end: a `jax.export.Exported` for each of its functions."""
+        import_extra("jax", "xla", "StableHLO")
+        from meshipu.backends.xla.exporting import lower
+
+        context = _context(choice)
+        if problems := layout_problems(context.layout, self.operations, strict=True, warn=True):
+            raise LayoutError(*problems)
+        with no_collection():
+            compiled = Compiled(self.whole, context, backends.BACKENDS["xla"])
+            program, writes, fetched = compiled.request(self._updates, self._fetches, alone=True)
+            program = program.with_results([*(x.output for x in writes), *fetched])
+            calls = Calls(self.whole.symbols)
+            calls.add(needed(program.instructions, program.results))
+            return lower(program, calls.symbols, platform)
 
     def _describe(
         self, compiled: Compiled, choice: Choice, layout: Layout, notes: list[str]

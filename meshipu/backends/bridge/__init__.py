@@ -34,8 +34,14 @@ class XlaBackend:
     def plan(self, program: Program, hosting: Hosting | None = None) -> Plan:
         return StepPlan(program, Rewrites.for_accelerators() if hosting else Rewrites())
 
-    def assign(self, mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
+    def expect(self, devices: int) -> None:
         import_extra("jax", "xla", "The xla back end")
+        from meshipu.backends.bridge.devices import start
+
+        start(devices)
+
+    def assign(self, mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
+        self.expect(mesh.size)
         from meshipu.backends.bridge import devices
 
         return devices.assign(mesh, named)

@@ -29,7 +29,6 @@ def assign(mesh: Mesh, named: Sequence[str] | None) -> list[str]:
             "tf.Graph, use an Estimator, or choose the tensorflow back end."
         )
     devices.check_names(mesh, named)
-    _meet(mesh.size)
     if devices.goes_to_workers(named):
         devices.warn_of_workers(mesh, named)
         placed = spread(mesh)
@@ -60,11 +59,12 @@ def site_of(mesh: Mesh, names: Sequence[str]) -> sites.Site:
     return sites.Site.of(mesh, [_numbers[name] for name in names], platform)
 
 
-def _meet(wanted: int) -> None:
+def start(wanted: int) -> None:
     """JAX fixes its number of CPU devices when it starts, so the first mesh decides."""
     workers = servers.workers()
     if not workers:
         hosts.call("ask_for_cpus", min(wanted, _MOST_CPUS))
+        _local(None)
     elif not _offered:
         found = hosts.join(min(-(-wanted // len(workers)), _MOST_CPUS))
         for worker, (platform, numbers) in zip(workers, found):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import pickle
 import socket
 import subprocess
@@ -97,7 +98,8 @@ def join(cpu_devices: int) -> list[Any]:
     first = workers[0].address._replace(port=port)
     # The first worker has opened a port on every interface already, unless it is a local one.
     listen = str(first) if first.host == LOOPBACK else f"[::]:{port}"
-    arguments = [(str(first), listen, len(workers), i, cpu_devices) for i in range(len(workers))]
+    hosts = [worker.address.host for worker in workers]
+    arguments = [(str(first), listen, hosts, i, cpu_devices) for i in range(len(workers))]
     return call_each("join", arguments)
 
 
@@ -152,7 +154,12 @@ class _Child:
         command = [sys.executable, "-P", "-m", "meshipu.backends.xla.server", str(theirs.fileno())]
         with theirs:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()]
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,  # Gloo reports each connection there.
+                pass_fds=[theirs.fileno()],
+                # It talks only to the cluster, and a proxy would stall that.
+                env={k: x for k, x in os.environ.items() if not k.lower().endswith("_proxy")},
             )
         self._connection, self._lock = Connection(ours.detach()), threading.Lock()
 

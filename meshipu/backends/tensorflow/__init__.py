@@ -32,6 +32,9 @@ class TensorFlowBackend:
     def plan(self, program: Program, hosting: Hosting | None = None) -> Plan:
         return StepPlan(program, Rewrites.for_hosting(hosting) if hosting else Rewrites())
 
+    def expect(self, devices: int) -> None:
+        """Each session has devices of its own."""
+
     def assign(self, mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
         from meshipu.runtime.devices import assign_devices
 

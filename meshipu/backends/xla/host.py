@@ -1,11 +1,15 @@
 """One process's share of the variables and the steps, behind calls that take plain data."""
 
 import contextlib
+import gzip
+import json
 import os
 import socket
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -65,18 +69,32 @@ class Host:
             return int(trial.getsockname()[1])
 
     def join(
-        self, coordinator: str, listen: str, count: int, index: int, cpu_devices: int
+        self, coordinator: str, listen: str, hosts: Sequence[str], index: int, cpu_devices: int
     ) -> tuple[str, list[int]]:
         """Meets the other hosts, and returns its `devices`. The first listens at `listen`."""
         self.ask_for_cpus(cpu_devices)
         jax.distributed.initialize(
             coordinator,
-            count,
+            len(hosts),
             index,
             cluster_detection_method="deactivate",
             coordinator_bind_address=listen,
         )
+        settings.meet_cpus_at(hosts[index])
         return self.devices()
+
+    def start_trace(self) -> None:
+        self._traces = tempfile.TemporaryDirectory()
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+        jax.profiler.start_trace(self._traces.name, profiler_options=options)
+
+    def stop_trace(self) -> list[dict[str, Any]]:
+        """The events since `start_trace`, in Chrome's format."""
+        jax.profiler.stop_trace()
+        with self._traces as folder:
+            (path,) = Path(folder).rglob("*.trace.json.gz")
+            return list(json.loads(gzip.decompress(path.read_bytes()))["traceEvents"])
 
     def declare(self, number: int, declaration: Declaration) -> None:
         self._declared[number] = declaration

@@ -31,3 +31,19 @@ def keep_compiled_programs() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+
+
+def meet_cpus_at(address: str) -> None:
+    """Has Gloo, which joins the CPUs of several hosts, listen where the others can reach it.
+
+    By itself it takes the address of the host's name, which is often a loopback one. JAX has no
+    public setting for that.
+    """
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    def client() -> Any:
+        peers = distributed.global_state.client
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(peers, hostname=address))
+
+    xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)

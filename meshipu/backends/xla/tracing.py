@@ -50,10 +50,12 @@ class Tracer:
         rounded = {x.inputs[0] for x in instructions if _rounds_off(x)}
         for instruction in instructions:
             inputs = [self.find(x, scope) for x in instruction.inputs]
-            if instruction.outputs[0] in rounded and instruction.op == ops.Map(Fn.DIVIDE):
-                scope[instruction.output] = elementwise(instruction, exact_quotient, inputs)
-                continue
-            scope.update(zip(instruction.outputs, self._apply(instruction, inputs, scope)))
+            with jax.named_scope(instruction.origin.name or instruction.op.name):
+                if instruction.outputs[0] in rounded and instruction.op == ops.Map(Fn.DIVIDE):
+                    made: Sequence[Any] = [elementwise(instruction, exact_quotient, inputs)]
+                else:
+                    made = self._apply(instruction, inputs, scope)
+            scope.update(zip(instruction.outputs, made))
 
     def find(self, x: Value, scope: Scope) -> Any:
         if x.dtype == DType.TOKEN:

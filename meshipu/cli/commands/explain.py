@@ -40,6 +40,10 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("all", False, text, flag_values=values)
     text = "Print the program that each device runs in a step, instead of what it costs."
     flags.DEFINE_bool("program", False, text, flag_values=values)
+    text = (
+        "Print that step as the xla back end lowers it for cpu, cuda or tpu. It needs no devices."
+    )
+    flags.DEFINE_enum("stablehlo", None, ["cpu", "cuda", "tpu"], text, values, case_sensitive=False)
 
 
 def define_prediction(values: flags.FlagValues) -> None:
@@ -57,12 +61,15 @@ def define_hardware(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     if options.is_auto(values):
         raise UserError("`meshipu plan` chooses a layout. Give one to `meshipu explain`.")
-    about_costs = [f"--{x}" for x in ("all", "hardware", "html", "json") if values[x].value]
-    if values.program and about_costs:
+    views = ("program", "stablehlo", "all", "hardware", "html", "json")
+    asked = [f"--{x}" for x in views if values[x].value]
+    if (values.program or values.stablehlo) and len(asked) > 1:
         raise UserError(
-            f"--program prints instructions, not costs, so it has no use for "
-            f"{' or '.join(about_costs)}. Run `meshipu explain` once for each."
+            f"{asked[0]} prints instructions, not costs, so it has no use for "
+            f"{' or '.join(asked[1:])}. Run `meshipu explain` once for each."
         )
+    if values.stablehlo and values.backend == "tensorflow":
+        raise UserError("--stablehlo shows the work of the xla back end, so drop --backend.")
     chosen, page = options.job(values), check_output(options.path(values, "html"))
     hardware = profiles.resolve(options.path(values, "hardware"))
     job = jobs.create(chosen)
@@ -71,6 +78,10 @@ def run(values: flags.FlagValues) -> int:
         log.info("Nothing is trained, so explain ignores %s.", unused)
     if values.program:
         print(printer.render(step.local_program(choice, strict=True)))
+        return 0
+    if values.stablehlo:
+        for function in step.lowered(choice, values.stablehlo):
+            print(function.mlir_module(), end="")
         return 0
     explanation = step.explain(choice, strict=True)
     if page:

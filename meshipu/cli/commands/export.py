@@ -1,32 +1,45 @@
-"""Writes a SavedModel for any batch size, and prints its path. Serving it needs only TensorFlow.
+"""Writes a model for serving, and prints its path.
 
-The model and its settings come from the checkpoint, whatever mesh trained it.
+A SavedModel takes any batch size, and needs only TensorFlow. StableHLO takes batches of
+--batch_size, and needs only JAX, or another runtime for it. The
+ model and its settings come from the checkpoint, whatever mesh trained it.
 """
 
 import os
 
 from absl import flags
 
-from meshipu.cli import options
+from meshipu.cli import options, recipes
 from meshipu.cli.console import log
 from meshipu.cli.work import trained
+from meshipu.errors import UserError
 from meshipu.passes.options import OPTION_NAMES
+
+_FORMATS = ("saved_model", "stablehlo")
 
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_trained(values)
     text = "Each export gets a new, numbered folder in this one. Default: MODEL_DIR/export."
     flags.DEFINE_string("export_dir", None, text, flag_values=values)
+    text = "What to write."
+    flags.DEFINE_enum("format", _FORMATS[0], _FORMATS, text, values, case_sensitive=False)
     options.define_layout(values)
 
 
 def run(values: flags.FlagValues) -> int:
     base = options.path(values, "export_dir")
     model = trained.load(values)
-    if options.given(values, "mesh_shape", "layout", *OPTION_NAMES):
-        log.info("An export is for one device, so it is the same under every mesh.")
-    path = model.job.estimator(model.folder).export_saved_model(
-        str(base or model.folder / "export"), checkpoint_path=model.checkpoint
+    if options.given(values, "mesh_shape", "layout", "backend", *OPTION_NAMES):
+        log.info("An export is for one device, so it is the same under every mesh and back end.")
+    if values.format == "stablehlo" and not recipes.is_named(model.job.function):
+        raise UserError(
+            f"Model {model.job.name} is an IPU model, so it needs --format=saved_model."
+        )
+    estimator = model.job.estimator(model.folder)
+    export = (
+        estimator.export_stablehlo if values.format == "stablehlo" else estimator.export_saved_model
     )
+    path = export(str(base or model.folder / "export"), checkpoint_path=model.checkpoint)
     print(os.fsdecode(path))
     return 0

@@ -262,11 +262,9 @@ def _train(
 @contextlib.contextmanager
 def _starting() -> Iterator[None]:
     """Shows how far the first step is from running."""
-    from meshipu.backends.tensorflow.passes import PASSES
 
     def on_pass(name: str, program: Program) -> None:
-        is_last = name == PASSES[-1].__name__
-        status.stage = "starting: " + ("preparing TensorFlow's graph" if is_last else "compiling")
+        status.stage = "starting: compiling"
 
     with (
         rare_collection(),

@@ -14,6 +14,7 @@ from typing import Any
 from absl import flags
 
 import meshipu
+from meshipu.backends import choice
 from meshipu.cli import options
 from meshipu.cli.work import jobs
 from meshipu.cli.work.job import Job
@@ -126,7 +127,7 @@ def _take_peak() -> int | None:
 
     from meshipu.runtime import servers
 
-    if servers.workers():
+    if servers.workers() or choice.resolve(None).name == "xla":  # Others hold the tensors.
         return None
     total = 0
     for device in [gpu.name for gpu in tf.config.list_logical_devices("GPU")] or ["CPU:0"]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.backends import choice
 from meshipu.cli.recipes import TrainingLoop
 from meshipu.cli.work.job import Job, in_order
 from meshipu.data import Examples
@@ -44,6 +45,8 @@ class IpuJob(Job):
                     f"{kind} Its mesh has the axes 'replica' and 'ipu' (for shards or pipeline "
                     f"stages), and no {axis!r}.{suggest(axis, _AXES)}"
                 )
+        if choice.chosen() == "xla":
+            raise UserError(f"{kind} Its ops are TensorFlow's, so drop --backend=xla.")
         if self.loss_scale:
             raise UserError(f"{kind} It scales its own loss, so drop --loss_scale.")
         if self.options.settled.shard_state:

@@ -18,12 +18,14 @@ def describe(features: Any) -> dict[str, Any] | None:
     return _describe_tensor(features)
 
 
-def placeholders(description: Mapping[str, Any], name: str = "features") -> Any:
-    """Returns features that fit a description, for any batch size."""
+def placeholders(
+    description: Mapping[str, Any], name: str = "features", size: int | None = None
+) -> Any:
+    """Returns features that fit a description, for a batch of `size`, or of any."""
     if "named" in description:
-        return {key: placeholders(each, key) for key, each in description["named"].items()}
+        return {key: placeholders(each, key, size) for key, each in description["named"].items()}
     label = "".join(c if c.isascii() and c.isalnum() else "_" for c in name).strip("_")
-    return tf.placeholder(description["dtype"], [None, *description["shape"]], label or None)
+    return tf.placeholder(description["dtype"], [size, *description["shape"]], label or None)
 
 
 def receiver_like_training(checkpoint_path: str) -> Callable[[], Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.backends import Devices
+from meshipu.backends import Devices, choice
 from meshipu.backends.tensorflow import TensorFlowBackend
 from meshipu.compat.internals import graphs, sessions
 from meshipu.errors import UserError
@@ -120,6 +120,8 @@ class _Binding:
             self._variables.unwatched += fresh
 
     def _place(self, program: Program, placement: Placement) -> None:
+        if choice.chosen() == "xla":
+            raise UserError("An IPU program's ops are TensorFlow's, so it cannot run on xla.")
         translation = Translation(program, placement, self._variables)
         local, devices = translation.local, Devices(placement.devices)
         executable = TensorFlowBackend().load(local, devices, translation.symbols)

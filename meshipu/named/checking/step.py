@@ -49,7 +49,12 @@ class LoweredStep:
     """A step lowered under one layout, which can start from any state."""
 
     def __init__(
-        self, build: Callable[[], Step], layout: Layout, seed: int, options: Options
+        self,
+        build: Callable[[], Step],
+        layout: Layout,
+        seed: int,
+        options: Options,
+        backend: str | None = None,
     ) -> None:
         self.layout, self._graph = layout, tf.Graph()
         self._config = session_config(str(layout.mesh))
@@ -57,7 +62,9 @@ class LoweredStep:
             tf.set_random_seed(seed)
             tf.train.get_or_create_global_step()
             self.step = step = build()
-            impl = MeshImpl(str(layout.mesh), layout.rules_text, session_config=self._config)
+            impl = MeshImpl(
+                str(layout.mesh), layout.rules_text, session_config=self._config, backend=backend
+            )
             self._lowering = Lowering(
                 step.mesh.graph, {step.mesh: impl}, seed=seed, strict=True, **asdict(options)
             )
