@@ -7,7 +7,8 @@ from pathlib import Path
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.checkpoint.errors import CheckpointError
+from meshipu.checkpoint.errors import CheckpointError, reaching
+from meshipu.paths import AnyPath, PathLike, Url, as_path
 from meshipu.runtime import servers
 
 BASENAME = "model.ckpt"
@@ -16,16 +17,16 @@ STATE_FILE = "checkpoint"
 _DATA = r"\.data-\d{5}-of-\d{5}"
 _RECORD = ".meshipu.json"
 _MARKER = ".meshipu.incomplete"
+_READERS = ".meshipu.reader"
+_WILDCARD = re.compile(r"[*?\[]")
 _PART = re.compile(rf"(?P<name>.+?)({_DATA}|\.index|\.meta|{re.escape(_RECORD)})")
-
-PathLike = str | bytes | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """The files that share one prefix, such as `run/model.ckpt-20`."""
 
-    prefix: Path
+    prefix: AnyPath
 
     @property
     def step(self) -> int | None:
@@ -34,47 +35,55 @@ class Checkpoint:
         return int(match[1]) if match else None
 
     @property
-    def index(self) -> Path:
-        return Path(f"{self.prefix}.index")
+    def index(self) -> AnyPath:
+        return self.part(".index")
 
     @property
-    def record(self) -> Path:
-        return Path(f"{self.prefix}{_RECORD}")
+    def record(self) -> AnyPath:
+        return self.part(_RECORD)
 
     @property
-    def marker(self) -> Path:
+    def marker(self) -> AnyPath:
         """Exists while the checkpoint is being written or deleted."""
-        return Path(f"{self.prefix}{_MARKER}")
+        return self.part(_MARKER)
+
+    @property
+    def readers(self) -> AnyPath:
+        """The name that its readers claim, where there are no locks."""
+        return self.part(_READERS)
 
     @property
     def has_our_name(self) -> bool:
         return self.prefix.name == f"{BASENAME}-{self.step}"
 
-    def files(self) -> list[Path]:
+    def part(self, suffix: str) -> AnyPath:
+        return self.prefix.with_name(self.prefix.name + suffix)
+
+    def files(self) -> list[AnyPath]:
         matches = map(_PART.fullmatch, _names(self.prefix.parent))
         return [self.prefix.parent / m[0] for m in matches if m and m["name"] == self.prefix.name]
 
-    def data_files(self) -> list[Path]:
+    def data_files(self) -> list[AnyPath]:
         return [path for path in self.files() if re.fullmatch(_DATA, path.suffix)]
 
     def __str__(self) -> str:
         return str(self.prefix)
 
 
-def is_local(path: PathLike) -> bool:
-    """Whether `local_path` accepts it."""
-    return not re.search(r"^\w+://|[*?\[]", os.fsdecode(path))
+def has_wildcard(path: PathLike) -> bool:
+    return bool(_WILDCARD.search(os.fsdecode(path)))
 
 
 def is_ours_to_read(path: PathLike) -> bool:
-    """False if it is remote, in TensorFlow's first format, or a folder that points elsewhere."""
-    if not is_local(path):
+    """False if it is a pattern, in TensorFlow's first format, or a folder that points elsewhere."""
+    if has_wildcard(path):
         return False
-    place = Path(os.fsdecode(path))
-    if place.is_dir():
-        return any(place.glob("*.index")) or not tf.train.latest_checkpoint(str(place))
-    if _PART.fullmatch(place.name) or not place.is_file():
-        return True
+    place = checked_path(path)
+    with reaching(place):
+        if place.is_dir():
+            return any(place.glob("*.index")) or not tf.train.latest_checkpoint(str(place))
+        if _PART.fullmatch(place.name) or not place.is_file():
+            return True
     try:
         tf.train.NewCheckpointReader(str(place))
     except tf.errors.OpError:
@@ -82,21 +91,28 @@ def is_ours_to_read(path: PathLike) -> bool:
     return False
 
 
-def local_path(path: PathLike) -> Path:
-    """Refuses a path on which locks, renames or TensorFlow's own reader would not work."""
-    text = os.fsdecode(path)
-    if re.match(r"\w+://", text):
-        raise CheckpointError(f"'{text}' is not a local path. Use a local or mounted folder.")
-    if found := re.search(r"[*?\[]", text):
+def checked_path(path: PathLike | Url) -> AnyPath:
+    """Refuses a path at which TensorFlow's own reader would find nothing."""
+    place = as_path(path)
+    if found := _WILDCARD.search(str(place)):
         raise CheckpointError(
-            f"TensorFlow reads the {found[0]!r} in '{text}' as a wildcard, and would not find the "
+            f"TensorFlow reads the {found[0]!r} in '{place}' as a wildcard, and would not find the "
             "checkpoints there. Use a path without *, ? or [."
         )
-    # A worker may have been started in another folder.
-    return Path(text).absolute() if servers.workers() else Path(text)
+    if isinstance(place, Path):
+        # A worker may have been started in another folder.
+        return place.absolute() if servers.workers() else place
+    if place.scheme not in (known := tf.io.gfile.get_registered_schemes()):
+        raise CheckpointError(
+            f"TensorFlow has no file system for '{place}'. Use a local folder, or a URL that "
+            f"starts with one of: {', '.join(sorted(f'{x}://' for x in known if x))}."
+        )
+    if not place.name:
+        raise CheckpointError(f"'{place}' names no folder. Add one, as in '{place}runs/first'.")
+    return place
 
 
-def list_checkpoints(folder: Path) -> list[Checkpoint]:
+def list_checkpoints(folder: AnyPath) -> list[Checkpoint]:
     """Returns the finished checkpoints, whole or damaged, oldest first.
 
     The files decide, not the state file: it may be lost, empty or one save behind.
@@ -111,7 +127,7 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return sorted(finished, key=lambda each: -1 if each.step is None else each.step)
 
 
-def list_run(folder: Path) -> list[Checkpoint]:
+def list_run(folder: AnyPath) -> list[Checkpoint]:
     """Returns the checkpoints of the folder's own run, without copies or pretrained weights.
 
     A stock run may use another name. The state file tells which, and without it the steps do.
@@ -121,7 +137,7 @@ def list_run(folder: Path) -> list[Checkpoint]:
     return own or [each for each in checkpoints if each.step is not None]
 
 
-def read_state(folder: Path) -> list[str]:
+def read_state(folder: AnyPath) -> list[str]:
     """Returns the names in TensorFlow's state file, the newest last; none if it is unreadable."""
     try:
         state = tf.train.get_checkpoint_state(str(folder))
@@ -131,15 +147,22 @@ def read_state(folder: Path) -> list[str]:
     return [os.path.basename(path) for path in paths]
 
 
-def list_unfinished(folder: Path) -> list[Checkpoint]:
+def list_unfinished(folder: AnyPath) -> list[Checkpoint]:
     """Returns the checkpoints whose writing or deleting has begun and not ended."""
     marked = [name for name in _names(folder) if name.endswith(_MARKER)]
     return [Checkpoint(folder / name.removesuffix(_MARKER)) for name in marked]
 
 
-def _names(folder: Path) -> list[str]:
+def list_lone_records(folder: AnyPath) -> list[Checkpoint]:
+    """Returns the checkpoints of which only the record is left."""
+    matches = filter(None, map(_PART.fullmatch, _names(folder)))
+    with_more = {match["name"] for match in matches if match[2] != _RECORD}
+    return [each for each in list_checkpoints(folder) if each.prefix.name not in with_more]
+
+
+def _names(folder: AnyPath) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        return sorted(path.name for path in folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

@@ -1,5 +1,6 @@
-"""Finds, lists and checks checkpoints. Nothing here changes a file."""
+"""Finds, lists and checks checkpoints. Nothing here changes one."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -12,11 +13,12 @@ from pathlib import Path
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.checkpoint.errors import CheckpointError, summarize
-from meshipu.checkpoint.files import Checkpoint, PathLike, list_checkpoints, list_run, local_path
+from meshipu.checkpoint.errors import CheckpointError, reaching, summarize
+from meshipu.checkpoint.files import Checkpoint, checked_path, list_checkpoints, list_run
 from meshipu.checkpoint.lock import Hold
 from meshipu.checkpoint.record import Record, from_json
 from meshipu.compat.internals.savers import slice_keys
+from meshipu.paths import AnyPath, PathLike, Url, as_path
 
 logger = logging.getLogger("meshipu")
 
@@ -62,7 +64,7 @@ class Contents:
     variables: Sequence[Variable]
 
 
-def find(path: PathLike) -> str:
+def find(path: PathLike | Url) -> str:
     """Returns the prefix of an intact checkpoint.
 
     Args:
@@ -73,41 +75,41 @@ def find(path: PathLike) -> str:
         return held.path
 
 
-def latest(folder: PathLike) -> str | None:
+def latest(folder: PathLike | Url) -> str | None:
     """Returns the prefix of the newest intact checkpoint, or None if there are no checkpoints.
 
     Raises:
         CheckpointError: There are checkpoints, and all are damaged.
     """
-    return find(folder) if list_run(local_path(folder)) else None
+    return find(folder) if list_run(checked_path(folder)) else None
 
 
-def named_by_state(folder: PathLike) -> str | None:
+def named_by_state(folder: PathLike | Url) -> str | None:
     """Returns the checkpoint that the folder's state file names, wherever it is, if it exists."""
     path = tf.train.latest_checkpoint(str(folder))
     return path and find(path)
 
 
-def hold(path: PathLike) -> Hold:
+def hold(path: PathLike | Url) -> Hold:
     """Finds a checkpoint as `find` does, and keeps a trainer from deleting it for now."""
     while True:
-        checkpoints = _checkpoints_at(path)
-        with contextlib.suppress(_Dropped):
-            if local_path(path).is_dir():
-                return _newest_intact(list_run(local_path(path)) or checkpoints)
+        with reaching(path), contextlib.suppress(_Dropped):
+            checkpoints = _checkpoints_at(path)
+            if checked_path(path).is_dir():
+                return _newest_intact(list_run(checked_path(path)) or checkpoints)
             return _if_intact(*checkpoints)
 
 
-def read_record(path: PathLike) -> Record | None:
+def read_record(path: PathLike | Url) -> Record | None:
     """Returns the record of `find(path)`, or None if meshipu has had no part in that run."""
-    with hold(path) as held:
-        return _record_or_heir(Checkpoint(Path(held.path)))
+    with hold(path) as held, reaching(path):
+        return _record_or_heir(Checkpoint(as_path(held.path)))
 
 
-def inspect(path: PathLike) -> Contents:
+def inspect(path: PathLike | Url) -> Contents:
     """Describes the checkpoint `find(path)`."""
-    with hold(path) as held:
-        return _contents(Checkpoint(Path(held.path)))
+    with hold(path) as held, reaching(path):
+        return _contents(Checkpoint(as_path(held.path)))
 
 
 def _contents(checkpoint: Checkpoint) -> Contents:
@@ -124,12 +126,13 @@ def _contents(checkpoint: Checkpoint) -> Contents:
     return Contents(str(checkpoint), step, size, record, variables)
 
 
-def verify(path: PathLike) -> list[Verdict]:
+def verify(path: PathLike | Url) -> list[Verdict]:
     """Reads every byte of every checkpoint at `path`, oldest first."""
     verdicts = []
-    for checkpoint in _checkpoints_at(path):
-        with contextlib.suppress(_Dropped), _hold(checkpoint):
-            verdicts.append(_read_through(checkpoint))
+    with reaching(path):
+        for checkpoint in _checkpoints_at(path):
+            with contextlib.suppress(_Dropped), _hold(checkpoint):
+                verdicts.append(_unless_dropped(checkpoint, _examine(checkpoint)))
     return verdicts or verify(path)
 
 
@@ -140,7 +143,7 @@ def check(checkpoint: Checkpoint) -> Verdict:
 
 @functools.lru_cache(maxsize=64)
 def _check_once(checkpoint: Checkpoint, stamp: object) -> Verdict:
-    return _read_through(checkpoint)
+    return _examine(checkpoint)
 
 
 @functools.lru_cache(maxsize=64)
@@ -150,14 +153,21 @@ def _warn_once(checkpoint: Checkpoint, stamp: object, problem: str, instead: Che
 
 def _stamp(checkpoint: Checkpoint) -> object:
     try:
-        stats = [file.stat() for file in checkpoint.files()]
+        return tuple(map(_version, checkpoint.files()))
     except FileNotFoundError:  # A trainer is deleting it.
         return object()
-    return tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)
 
 
-def _checkpoints_at(path: PathLike) -> list[Checkpoint]:
-    place = local_path(path)
+def _version(file: AnyPath) -> object:
+    if isinstance(file, Path):
+        local = file.stat()
+        return local.st_ino, local.st_size, local.st_ctime_ns
+    stat = file.stat()
+    return stat if stat.st_mtime else tuple(map(hash, file.blocks()))
+
+
+def _checkpoints_at(path: PathLike | Url) -> list[Checkpoint]:
+    place = checked_path(path)
     if (exported := Checkpoint(place / "variables" / "variables")).files():
         return [exported]
     if place.is_dir():
@@ -182,15 +192,26 @@ class _Dropped(Exception):
 
 def _hold(checkpoint: Checkpoint) -> Hold:
     held = Hold(checkpoint)
+    _require_present(checkpoint)
+    return held
+
+
+def _require_present(checkpoint: Checkpoint) -> None:
     # The marker is the first file to come and the last to go.
     if checkpoint.marker.exists() or not checkpoint.files():
         raise _Dropped
-    return held
+
+
+def _unless_dropped(checkpoint: Checkpoint, verdict: Verdict) -> Verdict:
+    """A hold may hold nothing, so what looks like damage may be a trainer's deleting."""
+    if verdict.problem:
+        _require_present(checkpoint)
+    return verdict
 
 
 def _if_intact(checkpoint: Checkpoint) -> Hold:
     held = _hold(checkpoint)
-    if problem := check(checkpoint).problem:
+    if problem := _unless_dropped(checkpoint, check(checkpoint)).problem:
         others = reversed(list_checkpoints(checkpoint.prefix.parent))
         intact = next((other for other in others if not check(other).problem), None)
         offer = f"The newest intact one is '{intact}'." if intact else "No other is intact."
@@ -202,7 +223,7 @@ def _newest_intact(checkpoints: Sequence[Checkpoint]) -> Hold:
     problems: dict[Checkpoint, str] = {}
     for checkpoint in reversed(checkpoints):
         held = _hold(checkpoint)
-        if problem := check(checkpoint).problem:
+        if problem := _unless_dropped(checkpoint, check(checkpoint)).problem:
             problems[checkpoint] = problem
             continue
         for damaged, problem in problems.items():
@@ -238,17 +259,28 @@ def _warn_of_heir(checkpoint: Checkpoint, older: Checkpoint) -> None:
     logger.warning("'%s' is missing. Using the settings in '%s'.", checkpoint.record, older.record)
 
 
+def _examine(checkpoint: Checkpoint) -> Verdict:
+    """TensorFlow's reader reports a failed request as it does damage, so that is ruled out."""
+    verdict = _read_through(checkpoint)
+    remote = (
+        [file for file in checkpoint.files() if isinstance(file, Url)] if verdict.problem else []
+    )
+    for file in remote:
+        with reaching(file), contextlib.suppress(FileNotFoundError):
+            collections.deque(file.blocks(), maxlen=0)
+    return _read_through(checkpoint) if remote else verdict
+
+
 def _read_through(checkpoint: Checkpoint) -> Verdict:
     def damaged(problem: str) -> Verdict:
         return Verdict(str(checkpoint), checkpoint.step, problem)
 
     for file in checkpoint.files():
-        try:
-            file.open("rb").close()
-        except FileNotFoundError:
-            return damaged(f"'{file}' is missing")
-        except OSError as error:  # The bytes may be fine, so this must not count as damage.
-            raise CheckpointError(f"Cannot read '{file}': {error.strerror}.") from error
+        with reaching(file):
+            try:
+                file.open("rb").close() if isinstance(file, Path) else file.stat()
+            except FileNotFoundError:
+                return damaged(f"'{file}' is missing")
     try:
         record = _record_of(checkpoint)
     except CheckpointError:
@@ -292,7 +324,7 @@ def _blame(checkpoint: Checkpoint, variable: str, reason: str) -> str:
     if not files:
         return f"'{checkpoint}.data-*' is missing"
     count = int(files[0].suffix[-5:])
-    expected = [Path(f"{checkpoint}.data-{shard:05}-of-{count:05}") for shard in range(count)]
+    expected = [checkpoint.part(f".data-{shard:05}-of-{count:05}") for shard in range(count)]
     if missing := [file for file in expected if file not in files]:
         return f"'{missing[0]}' is missing"
     if shard := re.search(r" shard (\d+) \(", reason):

@@ -10,29 +10,27 @@ import itertools
 import json
 import logging
 import re
-import shutil
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from meshipu import durable
+from meshipu import durable, paths
 from meshipu.checkpoint import reading
 from meshipu.checkpoint.errors import CheckpointError, NonFiniteError, writing
 from meshipu.checkpoint.files import (
     BASENAME,
     STATE_FILE,
     Checkpoint,
-    PathLike,
-    list_checkpoints,
+    checked_path,
+    list_lone_records,
     list_run,
     list_unfinished,
-    local_path,
     read_state,
 )
-from meshipu.checkpoint.lock import lock_folder, mark_unless_held
+from meshipu.checkpoint.lock import FolderLock
 from meshipu.checkpoint.record import Record, to_json
 from meshipu.checkpoint.retention import DEFAULT_NEWEST, Retention
+from meshipu.paths import AnyPath, PathLike, Url, as_path
 
 logger = logging.getLogger("meshipu")
 
@@ -41,7 +39,7 @@ DAMAGED_FOLDER = "damaged"
 # The scratch files of TensorFlow's saver and of `durable.replace`.
 _SCRATCH = re.compile(
     r".*ckpt-\d+(_temp(_[0-9a-f]{32})?|\.(index|meta|data-\d{5}-of-\d{5})\.(tempstate\d+|tmp\w{32}))"
-    rf"|({STATE_FILE}|graph\.pbtxt|.+\.meshipu\.json)\.tmp([0-9a-f]{{32}})?"
+    rf"|({STATE_FILE}|graph\.pbtxt|.+\.meshipu\.json|metrics\.jsonl)\.tmp([0-9a-f]{{32}})?"
 )
 
 
@@ -55,14 +53,15 @@ class Store:
     Attributes:
         newest: The prefix of the newest checkpoint, which is intact; None in a fresh folder.
         resumed: What the newest checkpoint held when the folder was opened.
+        lock: Keeps other trainers out.
         basename: New checkpoints are named this, and their step.
     """
 
     def __init__(
-        self, folder: PathLike, keep: int | None = None, keep_every_hours: float | None = None
+        self, folder: PathLike | Url, keep: int | None = None, keep_every_hours: float | None = None
     ) -> None:
-        self.folder, self.basename = local_path(folder), BASENAME
-        self._lock = lock_folder(self.folder)
+        self.folder, self.basename = checked_path(folder), BASENAME
+        self.lock = FolderLock(self.folder)
         try:
             with writing("checkpoints", self.folder):
                 self._sweep()
@@ -86,7 +85,7 @@ class Store:
 
     def close(self) -> None:
         """Unlocks the folder."""
-        self._lock.close()
+        self.lock.close()
 
     def save(self, record: Record, write: Callable[[str], object], changed: bool = False) -> None:
         """Adds the checkpoint for `record.step` wholly or not at all, then drops old ones.
@@ -103,6 +102,7 @@ class Store:
         """
         checkpoint = Checkpoint(self.folder / f"{self.basename}-{record.step}")
         with writing(f"the checkpoint for step {record.step}", self.folder):
+            self.lock.confirm()
             recent = [*(each for each in self._recent if each != checkpoint), checkpoint]
             recent, surplus, retention = self._choose(recent)
             record = replace(record, retention=retention)
@@ -114,8 +114,9 @@ class Store:
             else:
                 durable.replace(checkpoint.record, to_json(record).encode())
             self.newest, self._retention = str(checkpoint), retention
+            self.lock.confirm()
             # One that is being read stays listed, and goes at a later save.
-            self._recent = [each for each in surplus if not mark_unless_held(each)] + recent
+            self._recent = [x for x in surplus if not self.lock.mark_unless_held(x)] + recent
             self._write_state(self._recent)
             self._sweep()
 
@@ -130,7 +131,8 @@ class Store:
         count = keep and max(keep, len(self._found) - len(self._spared))
         surplus = []
         for old in listed[:-count] if count else ():
-            written = old.index.stat().st_mtime if old.index.exists() else 0.0
+            # On a file system that keeps no times, the present has to do.
+            written = (old.index.stat().st_mtime or time.time()) if old.index.exists() else 0.0
             hours, since = retention.every_hours, retention.since
             if hours and since and written > since + hours * 3600:
                 retention = replace(retention, since=written)
@@ -147,14 +149,14 @@ class Store:
         try:
             self._write(checkpoint, record, write, before)
         except BaseException:
+            self.lock.confirm()
+            # Until the marker is gone, the old files would be swept away with the new ones.
+            self._sweep()
             for file in place.iterdir():
-                file.rename(self.folder / file.name)
+                file.replace(str(self.folder / file.name))
+            _discard(place)
             raise
-        finally:
-            if checkpoint.index.exists():
-                shutil.rmtree(place)
-                with contextlib.suppress(OSError):
-                    place.parent.rmdir()
+        _discard(place)
 
     def _write(
         self,
@@ -167,13 +169,15 @@ class Store:
             checkpoint.marker.touch()
             durable.sync(self.folder)
             write(str(checkpoint))
+            self.lock.confirm()
             checkpoint.record.write_text(to_json(record), encoding="utf-8")
             for path in (*checkpoint.files(), self.folder):
                 durable.sync(path)
             self._accept(checkpoint, replaced)
+            self.lock.confirm()
             checkpoint.marker.unlink()
         except BaseException:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, CheckpointError):
                 self._sweep()
             raise
         durable.sync(self.folder)
@@ -188,21 +192,22 @@ class Store:
             )
         if verdict.non_finite and self.newest:
             # A model may hold infinities on purpose, such as a mask. Those were there before.
-            before = (replaced or reading.check(Checkpoint(Path(self.newest)))).non_finite
+            before = (replaced or reading.check(Checkpoint(as_path(self.newest)))).non_finite
             if turned := [name for name in verdict.non_finite if name not in before]:
                 raise diverged(f"{_some(turned)} became NaN or infinite", checkpoint.step, self)
 
     def _sweep(self) -> None:
+        self.lock.confirm()
         for checkpoint in list_unfinished(self.folder):
             for path in (*checkpoint.files(), checkpoint.marker):
                 path.unlink()
-        for checkpoint in list_checkpoints(self.folder):
+        for checkpoint in list_lone_records(self.folder):
             # A stock saver drops its old checkpoints, and leaves our records behind.
-            if checkpoint.files() == [checkpoint.record] and self._is_superseded(checkpoint):
+            if self._is_superseded(checkpoint):
                 checkpoint.record.unlink()
         for path in self.folder.iterdir():
             if _SCRATCH.fullmatch(path.name):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                paths.remove(path)
 
     def _is_superseded(self, checkpoint: Checkpoint) -> bool:
         return [checkpoint] != list_run(self.folder)[-1:]
@@ -225,7 +230,7 @@ class Store:
                 )
             (self.folder / STATE_FILE).unlink(missing_ok=True)
             return []
-        newest = Checkpoint(Path(self.newest))
+        newest = Checkpoint(as_path(self.newest))
         checkpoints = list_run(self.folder)
         position = checkpoints.index(newest)
         for damaged in checkpoints[position + 1 :]:
@@ -246,13 +251,15 @@ class Store:
         if files := checkpoint.files():
             _warn_of_damage(checkpoint.prefix, self._move_aside(checkpoint.prefix.name, files))
 
-    def _move_aside(self, name: str, files: Sequence[Path]) -> Path:
+    def _move_aside(self, name: str, files: Sequence[AnyPath]) -> AnyPath:
         base = self.folder / DAMAGED_FOLDER / name
-        places = itertools.chain([base], (Path(f"{base}.{n}") for n in itertools.count(2)))
+        places = itertools.chain(
+            [base], (base.with_name(f"{name}.{n}") for n in itertools.count(2))
+        )
         place = next(place for place in places if not place.exists())
         place.mkdir(parents=True)
         for file in files:
-            file.rename(place / file.name)
+            file.replace(str(place / file.name))
         return place
 
     def _write_state(self, recent: Sequence[Checkpoint]) -> None:
@@ -271,7 +278,13 @@ def diverged(what: str, step: int | None, store: Store | None = None) -> NonFini
     )
 
 
-def _warn_of_damage(path: Path, place: Path) -> None:
+def _discard(place: AnyPath) -> None:
+    paths.remove(place)
+    with contextlib.suppress(OSError):
+        place.parent.rmdir()
+
+
+def _warn_of_damage(path: AnyPath, place: AnyPath) -> None:
     logger.warning("Moved the damaged '%s' into '%s'.", path, place)
 
 

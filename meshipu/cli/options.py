@@ -16,6 +16,7 @@ from meshipu.errors import LayoutError, UserError
 from meshipu.ir.layout import Layout
 from meshipu.ir.timetable import SCHEDULES
 from meshipu.passes.options import OPTION_NAMES, SHARDING_LEVELS, GivenOptions
+from meshipu.paths import AnyPath, as_path
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 LARGEST_SEED = 2**31 - 1
@@ -71,7 +72,7 @@ def define_job(values: flags.FlagValues) -> None:
 
 def define_training(values: flags.FlagValues) -> None:
     """Defines the flags that say where to start, how far to train, and what to keep."""
-    define_model_dir(values, "Where checkpoints and logs go. Default: runs/MODEL.")
+    define_model_dir(values, "Where checkpoints and logs go: a path or URL. Default: runs/MODEL.")
     for name, default, text in (
         ("train_steps", None, "The step to reach, counting those of earlier runs."),
         ("log_every", 20, "Steps between entries in metrics.jsonl and TensorBoard."),
@@ -167,20 +168,35 @@ def given(values: flags.FlagValues, *names: str) -> list[str]:
 
 
 def path(values: flags.FlagValues, name: str) -> Path | None:
-    """The value of a flag that names a file or a folder."""
+    """The value of a flag that names a local file or folder."""
+    given = path_or_url(values, name)
+    if given is None or isinstance(given, Path):
+        return given
+    raise UserError(f"--{name}={given} is a URL. Give a path on a mounted file system.")
+
+
+def path_or_url(values: flags.FlagValues, name: str) -> AnyPath | None:
+    """The value of a flag that names a model or an export, which may be in a bucket."""
     text = values.get_flag_value(name, None) if name in values else None
     if text is None:
         return None
     if not text.strip():
         raise UserError(f"--{name} is empty. Give a path, or leave the flag out.")
-    if "://" in text:
-        raise UserError(f"--{name}={text} is a URL. Give a path on a mounted file system.")
+    return typed_path(text)
+
+
+def typed_path(text: str) -> AnyPath:
+    typed = as_path(text)
+    if not isinstance(typed, Path):
+        return typed
+    if "://" in text and not text.startswith("file://"):
+        raise UserError(f"{text!r} is neither a path nor a URL, such as gs://BUCKET/FOLDER.")
     # A shell leaves the tilde of --flag=~/path alone.
-    return Path(text).expanduser()
+    return typed.expanduser()
 
 
-def check_model_dir(folder: Path) -> None:
-    for place in (folder, *folder.parents):
+def check_model_dir(folder: AnyPath) -> None:
+    for place in (folder, *folder.parents) if isinstance(folder, Path) else ():
         if os.path.isfile(place):
             raise UserError(f"--model_dir must be a folder, but {place} is a file.")
 

@@ -4,9 +4,9 @@ import gzip
 import os
 import re
 import zlib
-from pathlib import Path
 
 from meshipu.errors import UserError, suggest
+from meshipu.paths import AnyPath, as_path
 
 PathLike = str | os.PathLike[str]
 
@@ -16,22 +16,22 @@ _SAVE = 'If it is text, save it as UTF-8, which a spreadsheet calls "CSV UTF-8".
 
 def read_bytes(path: PathLike, unpack: bool = True) -> bytes:
     """Returns a file's contents, unpacked if they are gzipped, whatever the file is called."""
-    path = Path(path)
+    file = as_path(path)
     try:
-        contents = path.read_bytes()
+        contents = file.read_bytes()
     except FileNotFoundError:
-        raise UserError(f"{path} does not exist.{_nearest_file(path)}") from None
+        raise UserError(f"{file} does not exist.{_nearest_file(file)}") from None
     except IsADirectoryError:
-        raise UserError(f"{path} is a folder. Name a file.") from None
+        raise UserError(f"{file} is a folder. Name a file.") from None
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
     if unpack and contents.startswith(_GZIP_MAGIC):
         try:
             contents = gzip.decompress(contents)
         except (EOFError, OSError, zlib.error) as error:
-            raise UserError(f"{path} is a truncated or damaged gzip file: {error}.") from None
+            raise UserError(f"{file} is a truncated or damaged gzip file: {error}.") from None
     if not contents:
-        raise UserError(f"{path} is empty.")
+        raise UserError(f"{file} is empty.")
     return contents
 
 
@@ -58,8 +58,8 @@ def read_text(path: PathLike) -> str:
     return text
 
 
-def _nearest_file(path: Path) -> str:
+def _nearest_file(path: AnyPath) -> str:
     try:
-        return suggest(path.name, os.listdir(path.parent))
+        return suggest(path.name, [each.name for each in path.parent.iterdir()])
     except OSError:
         return ""

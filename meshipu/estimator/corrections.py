@@ -13,11 +13,11 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
-from meshipu.checkpoint.files import is_local, is_ours_to_read
+from meshipu.checkpoint.files import has_wildcard, is_ours_to_read
 from meshipu.checkpoint.reading import hold
 from meshipu.checkpoint.restoring import CheckedSaver, cast_initializers, check_restores
+from meshipu.compat.internals import buckets, exporting
 from meshipu.compat.internals import estimator as stock_estimator
-from meshipu.compat.internals import exporting
 from meshipu.compat.patching import replace
 from meshipu.estimator.batching.batches import refusals
 from meshipu.estimator.exporting import for_any_batch
@@ -32,6 +32,7 @@ Method = Callable[..., Any]
 
 def apply() -> None:
     exporting.watch()
+    buckets.mend()
     for name, correction in CORRECTIONS.items():
         replace(stock_estimator.Estimator, name, _corrected(name, correction))
 
@@ -41,7 +42,7 @@ def _corrected(name: str, correction: Method) -> Method:
 
     @functools.wraps(stock)
     def method(estimator: Any, *args: Any, **kwargs: Any) -> Any:
-        within_reach = is_local(estimator.model_dir) and (
+        within_reach = not has_wildcard(estimator.model_dir) and (
             care_of(estimator).is_ours or not stock_estimator.runs_elsewhere(estimator)
         )
         chosen = functools.partial(correction, stock) if within_reach else stock
@@ -116,7 +117,8 @@ def _export(
             return receiver()
 
         receivers = {mode: x and functools.partial(receive, x) for mode, x in receivers.items()}
-        return stock(estimator, folder, receivers, checkpoint_path=path, **arguments)
+        with buckets.publishing():
+            return stock(estimator, folder, receivers, checkpoint_path=path, **arguments)
 
 
 def _call_model_fn(

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.errors import writing
-from meshipu.checkpoint.files import PathLike
 from meshipu.checkpoint.reading import hold
 from meshipu.estimator import stablehlo
 from meshipu.checkpoint.retention import Asked
@@ -16,6 +15,7 @@ from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.safe import SafeEstimator
 from meshipu.estimator.spec import model_fn
 from meshipu.ir.layout import Pairs
+from meshipu.paths import PathLike
 from meshipu.runtime.devices import session_config
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.checkpoint.files import PathLike, local_path
+from meshipu.checkpoint.files import checked_path
 from meshipu.checkpoint.restoring import cast_initializers, checkpoint_initializers
 from meshipu.checkpoint.store import diverged
 from meshipu.compat.internals.estimator import is_training_graph
@@ -12,6 +12,7 @@ from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.guard import Guard
 from meshipu.estimator.loop.notes import Note, Noted, NoteHook
 from meshipu.estimator.untrained import untrained
+from meshipu.paths import PathLike
 
 
 class LoweringHook(NoteHook):
@@ -43,7 +44,7 @@ class RestoreHook(LoweringHook):
 
     def __init__(self, lowering: Any, model_dir: PathLike | None = None) -> None:
         super().__init__(lowering)
-        self._folder = model_dir and local_path(model_dir)
+        self._folder = model_dir and str(checked_path(model_dir))
         self._guard: Guard | None = None
         self._fresh: tf.Tensor | None = None
 

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
-from meshipu.checkpoint.files import PathLike
 from meshipu.checkpoint.reading import hold
 from meshipu.errors import UserError, suggest
 from meshipu.estimator.batching import features as feature_records
 from meshipu.estimator.batching.batches import refusals
 from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.notes import Note
+from meshipu.paths import PathLike
 
 _BARE = "features"
 

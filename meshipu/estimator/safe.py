@@ -4,13 +4,14 @@ import logging
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.errors import writing
-from meshipu.checkpoint.files import PathLike, local_path
+from meshipu.checkpoint.files import checked_path
 from meshipu.checkpoint.reading import hold
 from meshipu.compat.internals.estimator import EstimatorV2, OwnInput
 from meshipu.errors import UserError, check_count
@@ -20,6 +21,7 @@ from meshipu.estimator.loop import training
 from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.care import Care
 from meshipu.estimator.loop.pacing import Progress, Request
+from meshipu.paths import AnyPath, PathLike, Url, as_path
 
 logger = logging.getLogger("meshipu")
 
@@ -57,7 +59,7 @@ class SafeEstimator(OwnInput, EstimatorV2):
         folder = None if model_dir is None else os.fsdecode(model_dir)
         params, warm_start = {} if params is None else params, warm_start_settings(warm_start_from)
         super().__init__(self._checked_spec, folder, config, params, warm_start)
-        local_path(self.model_dir)
+        checked_path(self.model_dir)
         config = self.config
         if config.train_distribute or config.eval_distribute:
             raise UserError("The config has a distribution strategy. Use a mesh and a layout.")
@@ -116,7 +118,7 @@ class SafeEstimator(OwnInput, EstimatorV2):
 
         With no `serving_input_receiver_fn`, it takes the features that the checkpoint records.
         """
-        folder = local_path(export_dir_base)
+        folder = checked_path(export_dir_base)
         with hold(checkpoint_path or self.model_dir) as held:
             receiver_fn = serving_input_receiver_fn or receiver_like_training(held.path)
             with writing("the export", folder):
@@ -128,9 +130,7 @@ class SafeEstimator(OwnInput, EstimatorV2):
     def eval_dir(self, name: str | None = None) -> str:
         """Where evaluation's summaries go: a temporary folder, if the model's takes no more."""
         folder = self.model_dir
-        if os.path.isdir(folder) and not (
-            os.access(folder, os.W_OK) and shutil.disk_usage(folder).free
-        ):
+        if _takes_no_more(as_path(folder)):
             logger.warning("'%s' is full or read-only, so no summaries go there.", folder)
             return tempfile.mkdtemp()
         return super().eval_dir(name)
@@ -160,3 +160,17 @@ class SafeEstimator(OwnInput, EstimatorV2):
         if not isinstance(spec, tf.estimator.EstimatorSpec):
             raise UserError(f"The model function returned {spec!r}, not an EstimatorSpec.")
         return spec
+
+
+def _takes_no_more(folder: AnyPath) -> bool:
+    if not isinstance(folder, Url):
+        return folder.is_dir() and not (
+            os.access(folder, os.W_OK) and shutil.disk_usage(folder).free
+        )
+    trial = folder / f".writable-{uuid.uuid4().hex}"  # Only trying tells.
+    try:
+        trial.touch()
+        trial.unlink()
+    except OSError:
+        return True
+    return False

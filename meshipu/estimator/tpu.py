@@ -341,7 +341,7 @@ class _Loop(NoteHook):
 
     def begin(self) -> None:
         self._step, guard = tf.train.get_global_step(), Guard.of_hooks()
-        # Stock's training loop, which runs a folder that is not local, tells of no course.
+        # Stock's training loop, which runs with parameter servers, tells of no course.
         self._course = Course(lambda: bool(guard and guard.signal))
 
     def _follow(self, course: Course) -> None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.checkpoint.files import PathLike
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.arguments import call_with, parameters_of
 from meshipu.ipu import loops
@@ -18,6 +17,7 @@ from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer
 from meshipu.ipu.autoshard import automatic_sharding
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.scopes import ipu_shard
+from meshipu.paths import PathLike
 from meshipu.runtime.host_ops import ancestors
 
 __all__ = ["IPUEstimator", "IPUEstimatorSpec"]

@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.checkpoint.files import PathLike
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.arguments import call_with, parameters_of
 from meshipu.ipu._estimation import reports
@@ -17,6 +16,7 @@ from meshipu.ipu._tracing.arguments import as_list
 from meshipu.ipu.gradient_accumulation import GradientAccumulationReductionMethod
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.ops import pipelining_ops
+from meshipu.paths import PathLike
 
 __all__ = ["IPUPipelineEstimator", "IPUPipelineEstimatorSpec"]
 

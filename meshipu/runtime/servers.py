@@ -4,16 +4,16 @@ A worker knows only its own port. Each session of the controller tells it who th
 has variables of its own there. So a worker serves one run after another, in clusters of any size.
 """
 
+import contextlib
 import importlib.metadata
 import itertools
 import json
 import math
 import os
 import socket
-import tempfile
 import time
+import uuid
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -27,6 +27,7 @@ from meshipu.compat.internals.sessions import CPU_DEVICES
 from meshipu.compat.internals.variables import named_handle
 from meshipu.cost.room import Room, of_machine, of_process
 from meshipu.errors import UserError
+from meshipu.paths import AnyPath
 
 # The controller's devices keep the names that they have in a process of their own.
 _CONTROLLER_JOB = "localhost"
@@ -120,18 +121,18 @@ def hosts(cluster: Cluster) -> dict[str, str]:
     return {name: f"{task}/device:CPU:0" for name, task in tasks.items()}
 
 
-def require_shared(folder: Path) -> None:
+def require_shared(folder: AnyPath) -> None:
     """Raises UserError unless every worker sees the folder, where each saves its own slices."""
     if not _workers:
         return
-    with (
-        tempfile.NamedTemporaryFile(dir=folder, prefix=".shared-") as mark,
-        tf.Graph().as_default(),
-    ):
+    mark = folder / f".shared-{uuid.uuid4().hex}"
+    mark.touch(mode=0o600)
+    with contextlib.ExitStack() as marked, tf.Graph().as_default():
+        marked.callback(mark.unlink)
         reads = []
         for worker in _workers:
             with tf.device(worker.devices[0]), tf.device("CPU:0"):
-                reads.append(tf.io.read_file(os.path.abspath(mark.name)))
+                reads.append(tf.io.read_file(str(mark)))
         with tf.Session() as session:
             for worker, read in zip(_workers, reads):
                 try:

@@ -98,9 +98,10 @@ def exports_for_one_device():
     def receive():
         return tf.estimator.export.TensorServingInputReceiver(tf.zeros([1]), tf.zeros([1]))
 
+    tf2.train.Checkpoint().write("any")
     with pytest.raises(Seen) as seen:
         estimator = tf.estimator.Estimator(model_fn, "model")
-        estimator.export_saved_model("out", receive, checkpoint_path="ram://any")
+        estimator.export_saved_model("out", receive, checkpoint_path="any")
     (impl,) = seen.value.args[0].mesh_to_impl.values()
     return impl.size == 1
 

@@ -26,6 +26,7 @@ def test_help_and_mistakes_in_flags_are_answered_without_tensorflow():
         "assert main(['--help']) == 0\n"
         "assert all(main([name, '--help']) == 0 for name in COMMANDS)\n"
         "assert main(['train', '--model=toy', '--mesh_shape=2x2']) == 2\n"
+        "assert main(['train', '--model_dir=ram://a', '--warm_start_only=w']) == 2\n"
         "assert 'tensorflow' not in sys.modules"
     )
     for expected in (

@@ -70,12 +70,6 @@ def test_training_that_never_moves_the_step_is_kept(tmp_path):
     assert not (tmp_path / "damaged").exists()
 
 
-def test_a_folder_that_is_not_local_is_left_to_tensorflow():
-    folder = f"ram://run-{os.getpid()}"
-    assert fed(folder, endless, steps=2) == [0, 1]
-    assert tf.train.load_variable(folder, "total") == 1
-
-
 def saver(**options):
     return tf.train.Saver(**{"max_to_keep": 100} | options)
 

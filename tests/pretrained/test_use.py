@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import checkpoint, mtf
 from meshipu.models import gpt
+from tests.buckets import new_bucket
 from tests.cli.runs import SMALL_GPT, losses, weights
 from tests.pretrained import tiny
 from tests.test_manual import blocks
@@ -86,6 +87,13 @@ def test_greedy_text_is_that_of_gpt2_even_beyond_the_window(cli, imported, flags
     assert len(expected) >= len(PROMPT) + 20 and len(set(expected[len(PROMPT) :])) > 4
     command = ["predict", f"--model_dir={imported}", f"--prompt={PROMPT}", "--tokens=30"]
     assert cli(*command, "--temperature=0", *flags).out == expected + "\n"
+
+
+def test_an_import_in_a_bucket_keeps_its_tokenizer_there(cli, tmp_path):
+    folder = f"--model_dir={new_bucket()}/model"
+    cli("import", tiny.write(tmp_path / "source"), folder)
+    text = cli("predict", folder, f"--prompt={PROMPT}", "--tokens=5", "--temperature=0").out
+    assert text == tiny.greedy(PROMPT, 5) + "\n"
 
 
 def test_a_seed_fixes_a_top_k_sample_under_any_layout(cli, imported):

@@ -1,17 +1,16 @@
 """`inspect` lists the newest intact checkpoint. `verify` reads every byte of every checkpoint.
 
 DIR is a model directory, or one checkpoint, such as runs/mnist/model.ckpt-400. Neither command
-changes anything. `verify` exits with status 1 if a checkpoint is damaged.
+changes a checkpoint. `verify` exits with status 1 if a checkpoint is damaged.
 """
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
-from meshipu.cli import console
+from meshipu.cli import console, options
 from meshipu.compat.process import load_tensorflow
 from meshipu.errors import UserError, suggest
 
@@ -29,8 +28,9 @@ def run(values: flags.FlagValues, action: str, folder: str) -> int:
             f"`meshipu checkpoint` cannot {action!r}.{suggest(action, actions)} "
             f"Write: meshipu checkpoint {' '.join(OPERANDS)}"
         )
+    path = options.typed_path(folder)
     load_tensorflow()
-    return actions[action](str(Path(folder).expanduser()), values.json)
+    return actions[action](str(path), values.json)
 
 
 def _inspect(path: str, as_json: bool) -> int:

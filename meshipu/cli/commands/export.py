@@ -28,7 +28,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> int:
-    base = options.path(values, "export_dir")
+    base = options.path_or_url(values, "export_dir")
     model = trained.load(values)
     if options.given(values, "mesh_shape", "layout", "backend", *OPTION_NAMES):
         log.info("An export is for one device, so it is the same under every mesh and back end.")

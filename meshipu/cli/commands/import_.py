@@ -17,6 +17,7 @@ from meshipu.cli import options, recipes
 from meshipu.cli.console import log
 from meshipu.cli.work.settings import Settings
 from meshipu.errors import UserError
+from meshipu.paths import AnyPath, as_path
 from meshipu.pretrained import gpt2, hub, vocabulary
 
 OPERANDS = ("SOURCE",)
@@ -40,7 +41,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, source: str) -> int:
     repository = hub.Repository(source, values.revision)
     default = Path("runs", Path(source).expanduser().resolve().name)
-    folder = options.path(values, "model_dir") or default
+    folder = options.path_or_url(values, "model_dir") or default
     options.check_model_dir(folder)
     recipe = recipes.recipe_of(recipes.load("gpt"))
     from meshipu import checkpoint
@@ -72,11 +73,12 @@ def run(values: flags.FlagValues, source: str) -> int:
 
 def _refuse_to_replace(prefix: str | None) -> None:
     if prefix:
-        raise UserError(f"{Path(prefix).parent} already holds a model. Give another --model_dir.")
+        folder = as_path(prefix).parent
+        raise UserError(f"{folder} already holds a model. Give another --model_dir.")
 
 
 def _write(
-    folder: Path,
+    folder: AnyPath,
     params: Mapping[str, Any],
     variables: Mapping[str, gpt2.Weight],
     weights: hub.Weights,

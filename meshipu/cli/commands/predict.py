@@ -62,7 +62,7 @@ def _sample(model: trained.Trained, values: flags.FlagValues) -> None:
         job = dataclasses.replace(job, batch_size=1)
     assert job.recipe.generate, "The caller has checked."
     prompt = values.prompt
-    with Predictor(job.estimator(model.folder), model.checkpoint or model.folder) as predictor:
+    with Predictor(job.estimator(model.folder), model.checkpoint) as predictor:
         pieces = job.recipe.generate(
             predictor,
             dict(job.params),

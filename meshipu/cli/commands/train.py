@@ -31,6 +31,7 @@ from meshipu.ir.layout import Layout
 from meshipu.ir.program import Program
 from meshipu.passes.options import GivenOptions
 from meshipu.passes.running import observing
+from meshipu.paths import AnyPath, as_path
 from meshipu.report.garbage import rare_collection
 
 
@@ -45,7 +46,7 @@ def run(values: flags.FlagValues) -> int:
     wrong_rules: list[str] = []
     request = plan.auto_request(values)
     wanted = options.job(values, wrong_rules, auto=request is not None)
-    folder = options.path(values, "model_dir") or _default_folder(wanted.model)
+    folder = options.path_or_url(values, "model_dir") or _default_folder(wanted.model)
     options.check_model_dir(folder)
     warm_start = _warm_start(values)
     # Taking a large model's graphs apart would hold up the exit for seconds.
@@ -116,7 +117,7 @@ def _default_folder(model: str | None) -> Path:
 
 
 def _plan(
-    values: flags.FlagValues, wanted: options.JobOptions, folder: Path
+    values: flags.FlagValues, wanted: options.JobOptions, folder: AnyPath
 ) -> tuple[Job, Settings, int | None, bool]:
     """Returns the job, its settings, any step that it resumes from, and whether it is a new run."""
     load_tensorflow()
@@ -143,7 +144,9 @@ def _plan(
         wanted = dataclasses.replace(wanted, layout=Layout.parse(record.mesh_shape, record.layout))
     if record and not stored and wanted.seed is None:
         wanted = dataclasses.replace(wanted, seed=record.seed)
-    defaults = stored if prefix else _inherited(options.path(values, "warm_start_from"), wanted)
+    defaults = (
+        stored if prefix else _inherited(options.path_or_url(values, "warm_start_from"), wanted)
+    )
     job = jobs.create(wanted, defaults)
     default_steps = defaults.train_steps if defaults else job.recipe.train_steps
     settings = job.settings(values.train_steps or default_steps)
@@ -160,14 +163,14 @@ def _plan(
     return job, settings, step, stored is None
 
 
-def _inherited(source: Path | None, wanted: options.JobOptions) -> Settings | None:
+def _inherited(source: AnyPath | None, wanted: options.JobOptions) -> Settings | None:
     """The settings that a new run takes over with the weights of the same model."""
     from meshipu import checkpoint
 
     if source is None:
         return None
     found = checkpoint.inspect(source)
-    theirs = found.record and Settings.from_json(found.record.settings, Path(found.path).parent)
+    theirs = found.record and Settings.from_json(found.record.settings, as_path(found.path).parent)
     if not (theirs and wanted.model and model_name(theirs.model) == model_name(wanted.model)):
         return None
     own: dict[str, Any] = dict.fromkeys(("data", "seed", "loss_scale"))
@@ -191,7 +194,7 @@ def _misfits(job: Job) -> list[str]:
 
 
 def _warm_start(values: flags.FlagValues) -> Any:
-    source = options.path(values, "warm_start_from")
+    source = options.path_or_url(values, "warm_start_from")
     details = options.given(values, "warm_start_only", "warm_start_renames")
     if source is None and details:
         raise UserError(f"--{details[0]} needs --warm_start_from.")
@@ -220,7 +223,7 @@ def _retention(values: flags.FlagValues) -> dict[str, int]:
     return {"keep_checkpoint_max": Asked(count)} if count else {}
 
 
-def _keep_files(settings: Settings, folder: Path) -> None:
+def _keep_files(settings: Settings, folder: AnyPath) -> None:
     from meshipu.checkpoint.errors import writing
 
     with writing("the model's files", folder):
@@ -230,13 +233,19 @@ def _keep_files(settings: Settings, folder: Path) -> None:
 def _train(
     estimator: "meshipu.SafeEstimator",
     job: Job,
-    folder: Path,
+    folder: AnyPath,
     step: int,
     last_step: int,
     values: flags.FlagValues,
 ) -> None:
+    import tensorflow.compat.v1 as tf
+
     metrics = MetricsLog(folder)
     started = False
+
+    class RowsFirst(tf.train.CheckpointSaverListener):
+        def before_save(self, session: tf.Session, global_step_value: int) -> None:
+            metrics.flush()
 
     def on_progress(progress: "meshipu.Progress") -> None:
         nonlocal started
@@ -250,7 +259,13 @@ def _train(
         bar.update(progress.step, progress.loss, progress.steps, progress.seconds)
 
     def train(until: int, hooks: Any = ()) -> None:
-        estimator.train(job.training_input, hooks, max_steps=until, on_progress=on_progress)
+        estimator.train(
+            job.training_input,
+            hooks,
+            max_steps=until,
+            saving_listeners=[RowsFirst()],
+            on_progress=on_progress,
+        )
 
     with console.ProgressBar(last_step, job.batch_size) as bar, contextlib.ExitStack() as start_up:
         start_up.enter_context(_starting())

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -22,6 +21,7 @@ from meshipu.ipu._estimation.tracer import PREDICT, TRAIN, Tracer
 from meshipu.ipu._stepwise import StepwiseModelTracer, StepwisePipelineTracer
 from meshipu.ipu.config import IPUConfig
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
+from meshipu.paths import AnyPath
 
 _AXES = ("replica", "ipu")
 # Steps in a host call of evaluation or prediction: it hides the call's cost, and fits in memory.
@@ -65,7 +65,7 @@ class IpuJob(Job):
     def takes_labels(self) -> bool:
         return self._is_pipeline or super().takes_labels
 
-    def estimator(self, model_dir: Path, run_options: Any = None, **arguments: Any) -> Any:
+    def estimator(self, model_dir: AnyPath, run_options: Any = None, **arguments: Any) -> Any:
         arguments.pop("strict", None)  # There are no rules to be strict about.
         provided = self._provided
         replicas, ipus = provided["replicas"], ipus_for(provided["shards"])
@@ -79,7 +79,7 @@ class IpuJob(Job):
             tracer = StepwisePipelineTracer(*common, self.options.schedule)
         else:
             tracer = StepwiseModelTracer(*common, self._checked_loop if self.recipe.loop else None)
-        return LoopEstimator(tracer, model_dir, seed=self.seed, **arguments)
+        return LoopEstimator(tracer, str(model_dir), seed=self.seed, **arguments)
 
     def check_training(self) -> None:
         replicas, parts = self._size("replica"), self._parts

@@ -19,6 +19,7 @@ from meshipu.data.examples import fingerprint, map_arrays
 from meshipu.errors import UserError
 from meshipu.ir.layout import Layout
 from meshipu.passes.options import GivenOptions
+from meshipu.paths import AnyPath
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class Job:
             options=self.options,
         )
 
-    def estimator(self, model_dir: Path, run_options: Any = None, **arguments: Any) -> Any:
+    def estimator(self, model_dir: AnyPath, run_options: Any = None, **arguments: Any) -> Any:
         """Returns a `SafeEstimator` that a `Predictor` can take. `run_options` configure it."""
         return meshipu.Estimator(
             self.model,

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import json
+import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from meshipu import durable
 from meshipu.cli.console import log
 from meshipu.errors import UserError
+from meshipu.paths import AnyPath, Url
 
 FILE_NAME = "metrics.jsonl"
 
@@ -16,17 +17,22 @@ _ROW_START = b'{"step": '
 
 
 class MetricsLog:
-    """Appends rows. A step's row is written before its checkpoint, so a kill leaves no gap."""
+    """Appends rows. A step's row is written before its checkpoint, so a kill leaves no gap.
 
-    def __init__(self, model_dir: Path) -> None:
+    A local file gets each row at once. For any other they wait some seconds, or for `flush`.
+    """
+
+    def __init__(self, model_dir: AnyPath) -> None:
         self._path = model_dir / FILE_NAME
+        self._waiting, self._due = bytearray(), 0.0
 
     def make_way(self) -> None:
         """For a new run: renames the file that something else has left here, if there is one."""
         with self._writing():
             if self._path.is_file() and self._path.stat().st_size:
-                names = (self._path.with_suffix(f".{n}.jsonl") for n in itertools.count(1))
-                kept = self._path.rename(next(name for name in names if not name.exists()))
+                names = (self._path.with_name(f"metrics.{n}.jsonl") for n in itertools.count(1))
+                kept = next(name for name in names if not name.exists())
+                self._path.replace(str(kept))
                 log.warning("This run did not write %s, which is now %s.", self._path, kept.name)
 
     def rewind(self, step: int) -> None:
@@ -39,8 +45,17 @@ class MetricsLog:
                 durable.replace(self._path, b"".join(kept))
 
     def append(self, step: int, loss: float) -> None:
-        with self._writing(), self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, "loss": loss}) + "\n")
+        self._waiting += json.dumps({"step": step, "loss": loss}).encode() + b"\n"
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            with self._writing():
+                durable.append(self._path, bytes(self._waiting))
+            self._waiting.clear()
+        if isinstance(self._path, Url):
+            self._due = time.monotonic() + durable.UPLOAD_SECONDS
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

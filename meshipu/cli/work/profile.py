@@ -4,17 +4,17 @@ The rest of the run resumes from their checkpoint, so it is as fast as ever and 
 """
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from meshipu.cli.console import log
+from meshipu.paths import AnyPath
 
 # The first step compiles and the second still warms up. The last also computes summaries.
 _STEPS, _TRACED = 5, 2
 
 
 def trace_steps(
-    train: Callable[[int, Sequence[Any]], object], folder: Path, step: int, last_step: int
+    train: Callable[[int, Sequence[Any]], object], folder: AnyPath, step: int, last_step: int
 ) -> None:
     """Calls `train` with a step to stop at and hooks, then writes the trace in `folder`."""
     from meshipu.backends.tensorflow.labels import labelling

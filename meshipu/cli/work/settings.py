@@ -13,6 +13,7 @@ from meshipu.cli.recipes import Param
 from meshipu.data.files import read_bytes
 from meshipu.errors import UserError, suggest
 from meshipu.passes.options import OPTION_NAMES, GivenOptions
+from meshipu.paths import AnyPath
 
 _VERSION_KEY = "command_line"
 _VERSION = 1
@@ -48,7 +49,7 @@ class Settings:
         return {_VERSION_KEY: _VERSION, **own, **{k: v for k, v in optional.items() if v}}
 
     @classmethod
-    def from_json(cls, stored: Any, folder: Path) -> "Settings | None":
+    def from_json(cls, stored: Any, folder: AnyPath) -> "Settings | None":
         """Returns None for the settings of a run that the command line did not start."""
         if not isinstance(stored, Mapping) or _VERSION_KEY not in stored:
             return None
@@ -64,7 +65,7 @@ class Settings:
         options = GivenOptions(*map(stored.get, OPTION_NAMES))
         return cls(**known, options=options, files=stored.get("files"))
 
-    def keep_files(self, folder: Path) -> None:
+    def keep_files(self, folder: AnyPath) -> None:
         """Copies the files that `params` name into the model directory, which then stands alone."""
         stored = self._stored_params()
         for name in self.files or ():
@@ -76,9 +77,9 @@ class Settings:
         """A file is named after its contents, so each checkpoint finds the one that it had."""
         params = dict(self.params)
         for name in self.files or ():
-            path = Path(str(params[name]))
+            path = str(params[name])
             digest = hashlib.sha256(read_bytes(path, unpack=False)).hexdigest()[:16]
-            params[name] = f"{name}-{digest}{path.suffix}"
+            params[name] = f"{name}-{digest}{Path(path).suffix}"
         return params
 
     def changes_from(self, earlier: "Settings") -> list[str]:

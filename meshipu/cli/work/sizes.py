@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from meshipu import paths
 from meshipu.cost import room
 
 if TYPE_CHECKING:
@@ -78,19 +78,20 @@ def _growth(job: "Job", few: Mapping[str, int], name: str, training: bool) -> in
 
 
 @contextlib.contextmanager
-def leaving_nothing(folder: Path) -> Iterator[None]:
+def leaving_nothing(folder: paths.AnyPath) -> Iterator[None]:
     """If the work is too large, removes the folders that were made for it."""
     from meshipu import checkpoint
-    from meshipu.checkpoint.lock import lock_folder
+    from meshipu.checkpoint.lock import FolderLock
 
-    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    above = folder.parents if isinstance(folder, Path) else ()
+    new = [path for path in (folder, *above) if not path.exists()]
     try:
         yield
     except (room.TooLargeError, MemoryError):
         if new:
-            with lock_folder(folder):
+            with FolderLock(folder):
                 if not checkpoint.latest(folder):
-                    shutil.rmtree(folder)
+                    paths.remove(folder)
             with contextlib.suppress(OSError):  # Another run has moved in.
                 for parent in new[1:]:
                     parent.rmdir()

@@ -89,9 +89,9 @@ def _key(layout: Mapping[str, Any]) -> str:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     load_tensorflow()
-    from meshipu.checkpoint.lock import lock_folder
+    from meshipu.checkpoint.lock import FolderLock
 
-    with lock_folder(folder):
+    with FolderLock(folder):
         try:
             yield
         except OSError as error:

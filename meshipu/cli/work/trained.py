@@ -1,7 +1,6 @@
 """Opens a model directory for the commands that use what `train` left there."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
@@ -16,6 +15,7 @@ from meshipu.data import Examples
 from meshipu.errors import UserError
 from meshipu.ir.layout import Layout, Mesh
 from meshipu.passes.options import GivenOptions
+from meshipu.paths import AnyPath, as_path
 
 if TYPE_CHECKING:
     from meshipu.checkpoint.lock import Hold
@@ -27,7 +27,7 @@ _SPLITS = ("held_out", "train", "all")
 class Trained:
     """A checkpoint, and the job that can read it."""
 
-    folder: Path
+    folder: AnyPath
     held: "Hold"  # A trainer in that folder cannot delete the checkpoint meanwhile.
     stored: Settings | None
     job: Job
@@ -50,7 +50,7 @@ def define_examples(values: flags.FlagValues) -> None:
 def load(values: flags.FlagValues) -> Trained:
     """Finds the newest intact checkpoint of `--model_dir`, and loads the model that it names."""
     wanted = options.job(values)
-    folder = options.path(values, "model_dir")
+    folder = options.path_or_url(values, "model_dir")
     if folder is None:
         raise UserError("--model_dir is required. Give the folder that `meshipu train` wrote.")
 
@@ -61,7 +61,7 @@ def load(values: flags.FlagValues) -> Trained:
     held = hold(folder)
     prefix = held.path
     record = checkpoint.read_record(prefix)
-    stored = Settings.from_json(record.settings, Path(prefix).parent) if record else None
+    stored = Settings.from_json(record.settings, as_path(prefix).parent) if record else None
     if stored is None and wanted.model is None:
         raise UserError(
             f"`meshipu train` did not write {prefix}, so it does not say which model it holds. "
@@ -78,7 +78,7 @@ def load(values: flags.FlagValues) -> Trained:
         )
     sizes.require_depth(job, training=False)
     log.info("Loaded model %s for %s.", job.source, prefix)
-    return Trained(Path(prefix).parent, held, stored, job)
+    return Trained(as_path(prefix).parent, held, stored, job)
 
 
 def examples(trained: Trained, values: flags.FlagValues) -> list[Examples]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from meshipu import checkpoint
-from meshipu.checkpoint.files import is_local
+from meshipu.checkpoint.files import has_wildcard
 from meshipu.estimator.arguments import parameters_of
 from meshipu.estimator.loop.events import EventFile
 from meshipu.runtime.random import pick_seed
@@ -62,7 +62,7 @@ def care_of(estimator: Any) -> Care:
 
 def recorded(model_dir: str, checkpoint_path: str | None = None) -> checkpoint.Record:
     """Returns the record of a checkpoint, the folder's newest by default, or else a blank one."""
-    if not is_local(checkpoint_path or model_dir):
+    if has_wildcard(checkpoint_path or model_dir):
         return checkpoint.Record()
     source = checkpoint_path or (checkpoint.latest(model_dir) and model_dir)
     return (checkpoint.read_record(source) if source else None) or checkpoint.Record()

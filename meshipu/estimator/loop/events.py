@@ -5,19 +5,23 @@ import os
 import socket
 import time
 import weakref
-from pathlib import Path
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.errors import writing
+from meshipu.durable import UPLOAD_SECONDS
+from meshipu.paths import AnyPath, Url
 
 
 class EventFile:
-    """A new event file in `folder`, flushed after each event, and closed with its last user."""
+    """A new event file in `folder`, which is closed with its last user.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    A local one is flushed after each event. Any other is flushed now and then, and by `flush`.
+    """
+
+    def __init__(self, folder: AnyPath) -> None:
+        self._folder, self._due = folder, 0.0
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
         self._path = folder / name
         with writing("summaries", folder):
@@ -29,11 +33,19 @@ class EventFile:
         """Writes a `tf.Event` with these fields."""
         with writing("summaries", self._folder):
             self._file.write(tf.Event(wall_time=time.time(), **fields).SerializeToString())
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        with writing("summaries", self._folder):
             self._file.flush()
+        if isinstance(self._folder, Url):
+            self._due = time.monotonic() + UPLOAD_SECONDS
 
     def is_newest(self) -> bool:
         """Whether more may be added. TensorBoard follows only the folder's last file."""
-        return max(self._folder.glob("events.out.tfevents.*"), default=None) == self._path
+        names = (file.name for file in self._folder.glob("events.out.tfevents.*"))
+        return max(names, default=None) == self._path.name
 
 
 def _close(file: tf.io.TFRecordWriter) -> None:

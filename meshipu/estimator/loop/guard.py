@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.checkpoint.files import PathLike
 from meshipu.checkpoint.store import Store
 from meshipu.cluster.addresses import require_controller
 from meshipu.cluster.processes import ECHO_SECONDS
 from meshipu.compat.patching import replace
+from meshipu.paths import PathLike
 from meshipu.runtime import servers
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

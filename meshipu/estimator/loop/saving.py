@@ -5,7 +5,6 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +19,11 @@ from meshipu.checkpoint.store import diverged
 from meshipu.compat.internals import savers
 from meshipu.compat.internals.estimator import SaverHook
 from meshipu.errors import UserError
+from meshipu.estimator.loop.events import EventFile
 from meshipu.estimator.loop.guard import Guard
 from meshipu.estimator.loop.noise import Noise
 from meshipu.estimator.loop.position import Position
+from meshipu.paths import as_path
 
 logger = logging.getLogger("meshipu")
 
@@ -80,7 +81,8 @@ def _saves_in(folder: str, hook: Any) -> bool:
     is_stock = type(hook).__module__.startswith("tensorflow")
     if not (is_stock and isinstance(hook, tf.train.CheckpointSaverHook)):
         return False
-    return os.path.realpath(SaverHook.of(hook).folder) == os.path.realpath(folder)
+    theirs, ours = (str(as_path(each)) for each in (SaverHook.of(hook).folder, folder))
+    return os.path.realpath(theirs) == os.path.realpath(ours)
 
 
 class CheckpointHook(tf.train.SessionRunHook):
@@ -88,6 +90,7 @@ class CheckpointHook(tf.train.SessionRunHook):
 
     Args:
         loss: Training stops, unsaved, when this is not finite.
+        events: Flushed before each save, so that a kill leaves no gap in them.
         record: What to record, besides what changes from step to step.
         writes_meta: Whether a `.meta` graph goes beside each checkpoint, if graphs are saved.
     """
@@ -97,6 +100,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         guard: Guard,
         saving: Saving,
         loss: tf.Tensor,
+        events: EventFile,
         record: checkpoint.Record,
         position: Position,
         noise: Noise,
@@ -104,7 +108,7 @@ class CheckpointHook(tf.train.SessionRunHook):
     ) -> None:
         self._guard, self._store, self._loss, self._record = guard, guard.store, loss, record
         self._how, self._scaffold = saving.how, saving.scaffold
-        self._position, self._noise = position, noise
+        self._position, self._noise, self._events = position, noise, events
         self._writes_meta = writes_meta and saving.how.saves_graph
         self._store.basename = saving.how.basename
         self._store.retain(saving.retention)
@@ -130,7 +134,8 @@ class CheckpointHook(tf.train.SessionRunHook):
             self._record = dataclasses.replace(self._record, dimensions=kept)
         self._saved: tuple[int, bool] | None = None
         if resumed := self._store.resumed:
-            if self._step < (resumed.step or 0) and Path(resumed.path).parent == self._store.folder:
+            is_own = as_path(resumed.path).parent == self._store.folder
+            if is_own and self._step < (resumed.step or 0):
                 raise checkpoint.CheckpointError(
                     f"The program has set the step back to {self._step}, so '{resumed.path}' would "
                     "stay the newest checkpoint. Train in a new folder, and warm-start from this."
@@ -148,6 +153,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         return self._step - self._first_step
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
+        self._store.lock.confirm(ask=False)
         self._is_running = True
         return tf.train.SessionRunArgs(self._loss)
 
@@ -203,6 +209,7 @@ class CheckpointHook(tf.train.SessionRunHook):
                 draws=self._noise.draws(session),
                 **self._position.fields(session, self._step, self.steps, self.input_ended),
             )
+            self._events.flush()
             # A program may train without moving the step.
             self._store.save(record, write, changed=self.calls != self._saved_calls)
             self._saved, self._saved_calls = (self._step, self.input_ended), self.calls

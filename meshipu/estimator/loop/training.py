@@ -91,10 +91,12 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
         saving = Saving.gather(config, spec.scaffold, hooks, request.listeners)
         note = Note.gather([*hooks, *request.listeners])
         described = checkpoint.Record(seed=seed, settings=care.settings)
+        events = _events(care, guard, saving)
         saver = CheckpointHook(
             guard,
             saving,
             spec.loss,
+            events,
             dataclasses.replace(described, dimensions=dict(note.dimensions), **note.details),
             position,
             noise,
@@ -103,7 +105,7 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
         )
         stride, periods = note.stride or Stride(), (saving.how.steps, *note.periods)
         log = logger if care.is_ours else tf.get_logger()
-        pacer = Pacer(config, spec, stride, periods, request, _events(care, guard, saving), log)
+        pacer = Pacer(config, spec, stride, periods, request, events, log)
         draws = start if not record or record.draws is None else record.draws
         counters = _Counters(spec.scaffold, position, noise, draws)
         with tf.train.SingularMonitoredSession(

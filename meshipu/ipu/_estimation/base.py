@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.checkpoint.files import PathLike
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.batching.metrics import Means
 from meshipu.estimator.loop.notes import Note, NoteHook
@@ -20,6 +19,7 @@ from meshipu.ipu._estimation.call import Call, Results
 from meshipu.ipu._estimation.supply import Limit, Supply
 from meshipu.ipu._estimation.tracer import EVAL, PREDICT, TRAIN, Tracer
 from meshipu.ipu._tracing import binding
+from meshipu.paths import PathLike
 from meshipu.runtime.devices import device_config
 
 
