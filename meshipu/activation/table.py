@@ -9,6 +9,7 @@ from meshipu.compat import moved, summaries, tf1, tpu
 from meshipu.compat.aliases import alias
 from meshipu.compat.internals import grappler, sessions
 from meshipu.compat.patching import Undo, divert_construction, replace
+from meshipu.estimator import attached
 from meshipu.estimator import stock as stock_hooks
 from meshipu.estimator.tpu import TPUEstimator, logical_estimator, with_any_topology
 from meshipu.named import mtf, stock, stock_names
@@ -116,7 +117,7 @@ REROUTES = (
         with_any_topology,
         "Refuses a mesh whose size is not that of the context's topology.",
     ),
-    _class(tpu.Resolver, tpu.unnamed_resolver, "Given no name, fails or asks a cloud host."),
+    _class(tpu.Resolver, attached.resolver, "Asks a cloud host, even about no name or this host."),
     Reroute(
         "cross_replica_sum",
         "CrossShardOptimizer calls it, and only a TPU has its kernel.",

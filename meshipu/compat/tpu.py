@@ -20,6 +20,7 @@ _LOG = logging.getLogger("meshipu")
 _summing = contextvars.ContextVar[Callable[..., Any] | None]("summing", default=None)
 
 Resolver = tf.distribute.cluster_resolver.TPUClusterResolver
+LOCAL = "local"  # The name of the TPU of this host.
 
 
 class LogicalAssignment(tf.tpu.experimental.DeviceAssignment):
@@ -47,20 +48,44 @@ class NoCluster(tf.distribute.cluster_resolver.SimpleClusterResolver):
         return ""
 
 
-def unnamed_resolver(cls: type, /, tpu: Any = None, *args: Any, **kwargs: Any) -> NoCluster | None:
+class ThisHost(NoCluster):
+    """What resolving a name gives where the attached TPU stands for it."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    def get_job_name(self) -> str:
+        return "localhost"
+
+
+def unnamed_resolver() -> NoCluster:
     """Given no name, stock looks for one in the environment and then asks the cloud about it."""
-    names = tpu if isinstance(tpu, list | tuple) else [tpu]
-    if cls is not Resolver or any(names):
-        return None
     if os.environ.get("TPU_NAME"):
         _LOG.warning("TPU_NAME is not used. To run on that TPU, give its name to the program.")
     return NoCluster()
 
 
-def is_named_by(config: Any) -> bool:
-    """Whether a TPU run config leads to a TPU: by a resolver, by an address, or on this host."""
-    addresses = {config.master, config.evaluation_master} - {None, "", "local"}
-    return bool(config.cluster or addresses or tf.config.list_physical_devices("TPU"))
+def is_driven_by_tensorflow() -> bool:
+    """Only a special build can. The package `tensorflow` has no TPU runtime."""
+    return bool(tf.config.list_physical_devices("TPU"))
+
+
+def named_by(config: Any) -> str | None:
+    """The TPU that a run config leads to: by an address, by a resolver, or on this host."""
+    addresses = [x for x in (config.master, config.evaluation_master) if x and x != LOCAL]
+    if addresses:
+        return addresses[0]
+    return LOCAL if config.cluster or is_driven_by_tensorflow() else None
+
+
+def without_tpu(config: Any) -> Any:
+    """Returns a copy of a TPU run config whose sessions are in this process."""
+    config = config.replace()
+    config._master = config._evaluation_master = ""
+    if config.cluster:
+        config._cluster, config._cluster_spec = None, tf.train.ClusterSpec({})
+        config.session_config.ClearField("cluster_def")
+    return config
 
 
 def is_in_use(device_assignment: Any = None) -> bool:

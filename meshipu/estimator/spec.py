@@ -33,6 +33,7 @@ from meshipu.estimator.model import (
     model_arguments,
     widen,
 )
+from meshipu.estimator.tpu import Context
 from meshipu.ir.layout import Layout, Pairs
 from meshipu.named import mtf
 from meshipu.named.lowering import Lowering
@@ -114,10 +115,12 @@ class _SpecBuilder:
     """Builds the spec for one mode in the current graph."""
 
     def __init__(self, options: _Options, batch: Any, mode: str, params: Any, config: Any) -> None:
-        if isinstance(params, Mapping) and params.get("use_tpu"):
+        is_for_a_tpu = isinstance(params, Mapping) and params.get("use_tpu")
+        if is_for_a_tpu and not isinstance(params.get("context"), Context):
             raise UserError(
-                "meshipu runs on CPUs and GPUs. Make the TPUEstimator with use_tpu=False and "
-                "export_to_tpu=False."
+                "Stock's TPUEstimator cannot put this model on a TPU. Use `meshipu run` or "
+                "meshipu.activate() on the TPU's own host, with the xla back end. Or make the "
+                "TPUEstimator with use_tpu=False and export_to_tpu=False."
             )
         self._options, self._batch, self._mode = options, batch, mode
         self._params, self._config = params, config

@@ -1,4 +1,4 @@
-"""TPUEstimator without a TPU: one replica gets each whole batch, and the mesh splits the work.
+"""TPUEstimator on our engine: one replica gets each whole batch, and the mesh splits the work.
 
 A program that trains by summing over shards, instead of with a mesh, gets its shards.
 """
@@ -21,6 +21,7 @@ from meshipu.compat import tpu
 from meshipu.compat.internals import exporting, graphs
 from meshipu.compat.internals.estimator import Overridable, with_signature_of
 from meshipu.errors import UserError, check_count
+from meshipu.estimator import attached
 from meshipu.estimator.loop.guard import Guard
 from meshipu.estimator.loop.notes import Course, Note, NoteHook
 from meshipu.estimator.shards import Shards
@@ -74,7 +75,7 @@ class _NeedsShards(BaseException):
 class LogicalTPUEstimator(Overridable, tf.estimator.tpu.TPUEstimator):
     """Takes stock's CPU path, and adds what a model function finds on a TPU.
 
-    With `use_tpu` and a config that names a TPU, it changes nothing.
+    With `use_tpu` and a config that names a TPU which is not ours to drive, it changes nothing.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -87,9 +88,11 @@ class LogicalTPUEstimator(Overridable, tf.estimator.tpu.TPUEstimator):
         self._mode: str | None = None
         self._has_shards = False
         # Stock explains what is wrong with any other config.
-        if isinstance(config, tf.estimator.tpu.RunConfig) and not (
-            given["use_tpu"] and tpu.is_named_by(config)
+        if isinstance(config, tf.estimator.tpu.RunConfig) and (
+            not given["use_tpu"] or attached.runs_here(config)
         ):
+            if given["use_tpu"]:
+                config = tpu.without_tpu(config)
             self._context = Context(config.tpu_config.num_shards or 1)
             self._asked = dict(given)
             for name in _BATCH_SIZES.values() if given["use_tpu"] else ():
@@ -173,6 +176,8 @@ class LogicalTPUEstimator(Overridable, tf.estimator.tpu.TPUEstimator):
                     spec = model_fn(params=params, **arguments)
             finally:
                 _in_model_fn.reset(outside)
+            if use_tpu:
+                attached.report_if_idle()
             if isinstance(spec, tf.estimator.tpu.TPUEstimatorSpec):
                 spec = _off_the_tpu(spec)
             if rows is not None and isinstance(spec, tf.estimator.EstimatorSpec):

@@ -284,9 +284,10 @@ def test_a_config_with_that_resolver_trains_here(tmp_path, stock_resolver):
     assert trained.get_variable_value("total") == 3
 
 
-def test_a_resolver_with_a_name_is_left_to_stock(stock_resolver):
+def test_a_resolver_with_a_name_is_left_to_stock(stock_resolver, caplog):
     assert type(tpu.Resolver("name", zone="zone")) is tpu.Resolver
     stock_resolver.assert_called_once_with("name", zone="zone")
+    assert "names the TPU 'name', and this host has none" in caplog.text
 
 
 @pytest.mark.parametrize("named_by", ["cluster", "master"])
