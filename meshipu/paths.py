@@ -75,8 +75,16 @@ class Url:
         return False
 
     def iterdir(self) -> Iterator["Url"]:
+        import tensorflow as tf
+
         with self._gfile() as gfile:
-            found = [self / name.rstrip("/") for name in gfile.listdir(self.text)]
+            try:
+                found = [self / name.rstrip("/") for name in gfile.listdir(self.text)]
+            except tf.errors.NotFoundError:
+                # That is also what it makes of a failed request. `stat` raises the true reason.
+                if gfile.stat(self.text).is_directory:
+                    raise OSError(errno.EIO, "A request failed", self.text) from None
+                raise
             if self.text.startswith(MEMORY):
                 found = [path for path in found if gfile.exists(path.text)]
         return iter(found)
@@ -130,10 +138,10 @@ class Url:
             gfile.makedirs(self.text)
 
     def rmdir(self) -> None:
-        """Deletes the entry that stands for an empty folder, and never a file."""
         if self.is_dir():
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), self.text)
-        Url(f"{self}/").unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError), self._gfile() as gfile:
+            gfile.rmtree(self.text)
 
     @contextlib.contextmanager
     def _gfile(self) -> Iterator[Any]:

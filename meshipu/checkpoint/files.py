@@ -1,5 +1,6 @@
 """Which files make a checkpoint, and which checkpoints a folder holds."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -141,6 +142,13 @@ def read_state(folder: AnyPath) -> list[str]:
     """Returns the names in TensorFlow's state file, the newest last; none if it is unreadable."""
     try:
         state = tf.train.get_checkpoint_state(str(folder))
+        if state is None and isinstance(file := folder / STATE_FILE, Url):
+            # TensorFlow hides a failed request. This raises it, unless it has passed.
+            with reaching(file), contextlib.suppress(FileNotFoundError):
+                file.read_bytes()
+                state = tf.train.get_checkpoint_state(str(folder))
+    except CheckpointError:
+        raise
     except ValueError:
         return []
     paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []

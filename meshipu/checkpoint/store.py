@@ -39,7 +39,8 @@ DAMAGED_FOLDER = "damaged"
 # The scratch files of TensorFlow's saver and of `durable.replace`.
 _SCRATCH = re.compile(
     r".*ckpt-\d+(_temp(_[0-9a-f]{32})?|\.(index|meta|data-\d{5}-of-\d{5})\.(tempstate\d+|tmp\w{32}))"
-    rf"|({STATE_FILE}|graph\.pbtxt|.+\.meshipu\.json|metrics\.jsonl)\.tmp([0-9a-f]{{32}})?"
+    rf"|({STATE_FILE}|graph\.pbtxt|.+\.meshipu\.json)\.tmp([0-9a-f]{{32}})?"
+    r"|metrics\.jsonl\.tmp[0-9a-f]{32}"
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from meshipu import checkpoint
+from meshipu import checkpoint, paths
 from meshipu.checkpoint import CheckpointError, NonFiniteError, Record, claims
 from meshipu.checkpoint.reading import hold
 from meshipu.checkpoint.store import Store
@@ -270,6 +270,40 @@ def test_a_failed_request_is_not_taken_for_damage(lasting, run, monkeypatch):
             assert snapshot(run) == before
         Store(run).close()
     assert stored(run) == 2
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(lasting, run, monkeypatch):
+    def listdir(path):
+        raise tf.errors.NotFoundError(None, None, "Could not find directory")
+
+    save(run, 1)
+    monkeypatch.setattr(gfile, "listdir", listdir)
+    if lasting:
+        monkeypatch.setattr(gfile, "stat", unavailable)
+    with pytest.raises(CheckpointError, match="service is down" if lasting else "request failed"):
+        checkpoint.latest(run)
+
+
+def test_a_state_file_that_cannot_be_fetched_is_not_taken_for_damaged(run, monkeypatch):
+    def read_file(file, *arguments):
+        return unavailable() if file.name.endswith("/checkpoint") else stock(file, *arguments)
+
+    save(run, 1, 2)
+    before, stock, every_file = snapshot(run), gfile.GFile.read, gfile.GFile.__base__
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="service is down"):
+        patch.setattr(every_file, "read", read_file)
+        Store(run)
+    assert snapshot(run) == before
+
+
+def test_a_file_system_with_real_folders_works_too(tmp_path):
+    (tmp_path / "a/b/empty").mkdir(parents=True)
+    (tmp_path / "a/b/file").write_bytes(b"text")
+    url = paths.Url(f"file://{tmp_path}/a")
+    assert [file.read_bytes() for file in url.glob("*/f*")] == [b"text"]
+    paths.remove(url)
+    assert not (tmp_path / "a").exists()
 
 
 def test_a_save_that_the_bucket_refuses_leaves_it_as_it_was(run):
