@@ -52,6 +52,7 @@ ENTRIES = {
     "stock": Entry("stock as shipped", "stock", _QUIET),
     "stock-onednn": Entry("stock, oneDNN on", "stock", _QUIET | {"TF_ENABLE_ONEDNN_OPTS": "1"}),
     "meshipu": Entry("meshipu", "meshipu"),
+    "xla": Entry("meshipu, xla back end", "xla"),
     "no-rewrites": Entry(
         "meshipu, rewrites off", "meshipu", {"MESHIPU_REWRITES": "0"}, reference_only=True
     ),

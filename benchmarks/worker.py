@@ -15,7 +15,7 @@ from benchmarks.entries import PEERS
 from benchmarks.serving import memory_mb, serve
 from benchmarks.workloads import WORKLOADS
 
-ENGINES = ("stock", "meshipu", *PEERS, "floor")
+ENGINES = ("stock", "meshipu", "xla", *PEERS, "floor")
 
 
 def load(
@@ -28,8 +28,8 @@ def load(
     """Sets this process up for one engine, imports it, and returns what builds the contestant."""
     job = dataclasses.replace(WORKLOADS[workload], **(sizes or {}))
     layout = layout or f"{job.SPLIT}:all"
-    if engine in ("stock", "meshipu"):
-        _load_mesh_tensorflow(stock=engine == "stock")
+    if engine in ("stock", "meshipu", "xla"):
+        _load_mesh_tensorflow(engine)
         from benchmarks.contestants.mesh import Mesh
 
         return functools.partial(Mesh, job, mesh_shape, layout, stock=engine == "stock")
@@ -47,22 +47,25 @@ class _WithoutPeers(PathFinder):
         return None if fullname in PEERS else super().find_spec(fullname, path, target)
 
 
-def _load_mesh_tensorflow(stock: bool) -> None:
+def _load_mesh_tensorflow(engine: str) -> None:
     """Stock has its imports mended and nothing else. meshipu is set up as by its command."""
-    sys.meta_path[sys.meta_path.index(PathFinder)] = _WithoutPeers
+    if engine != "xla":
+        sys.meta_path[sys.meta_path.index(PathFinder)] = _WithoutPeers
     import meshipu
 
-    if stock:
+    if engine == "stock":
         from meshipu.compat.mesh_tensorflow import mtf
 
         # The models import `mtf` from meshipu, which would otherwise correct it.
         vars(meshipu)["mtf"] = mtf
     else:
+        from meshipu.backends.choice import choose
         from meshipu.compat.process import load_tensorflow, prepare_process
 
         prepare_process()
         load_tensorflow()
         _ = meshipu.Lowering
+        choose("xla" if engine == "xla" else "tensorflow")
 
 
 def _run_alone(contestant: Any, steps: int) -> None:

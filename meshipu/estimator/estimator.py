@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.checkpoint.errors import writing
+from meshipu.checkpoint.files import checked_path
 from meshipu.checkpoint.reading import hold
-from meshipu.estimator import stablehlo
 from meshipu.checkpoint.retention import Asked
+from meshipu.estimator import stablehlo
 from meshipu.estimator.model import Model
 from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.safe import SafeEstimator
@@ -114,13 +115,11 @@ class Estimator(SafeEstimator):
         self, export_dir_base: PathLike, checkpoint_path: PathLike | None = None
     ) -> str:
         """Writes a model that runs without TensorFlow, for one batch size. Returns its folder."""
-        with (
-            hold(checkpoint_path or self.model_dir) as held,
-            writing("the export", export_dir_base),
-        ):
-            return stablehlo.export(
-                self._model, self.params, held.path, os.fsdecode(export_dir_base)
-            )
+        folder = checked_path(export_dir_base)
+        with hold(checkpoint_path or self.model_dir) as held:
+            files = stablehlo.files(self._model, self.params, held.path)
+        with writing("the export", folder):
+            return str(stablehlo.write(files, folder))
 
     def predictor(self, checkpoint_path: PathLike | None = None) -> Predictor:
         """Returns a function from features to predictions that keeps the model loaded."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu import checkpoint
+from meshipu import checkpoint, durable
 from meshipu.backends.bridge import XlaBackend
 from meshipu.backends.bridge.calls import Calls, to_stablehlo
 from meshipu.errors import UserError, import_extra
@@ -23,12 +23,24 @@ from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
 from meshipu.passes.options import Context
+from meshipu.paths import AnyPath
 
 FORMAT, VERSION = "meshipu.stablehlo", 1
 
 
-def export(model: Model, params: Any, checkpoint_path: str, base: str) -> str:
-    """Writes a new, numbered folder in `base`, and returns its path. See docs/formats.md."""
+def write(contents: Mapping[str, bytes], base: AnyPath) -> AnyPath:
+    """Makes a new, numbered folder in `base`. It is whole once it has the last of the files."""
+    number = int(time.time())
+    while (folder := base / str(number)).exists():
+        number += 1
+    folder.mkdir(parents=True)
+    for name, data in contents.items():
+        durable.replace(folder / name, data)
+    return folder
+
+
+def files(model: Model, params: Any, checkpoint_path: str) -> dict[str, bytes]:
+    """Those of an export, by name. docs/formats.md describes them."""
     import_extra("jax", "xla", "An export as StableHLO")
     record = checkpoint.read_record(checkpoint_path)
     if not (record and record.features):
@@ -36,16 +48,7 @@ def export(model: Model, params: Any, checkpoint_path: str, base: str) -> str:
     size = params.get("batch_size") if isinstance(params, Mapping) else None
     with weightless():
         features = feature_records.placeholders(record.features, size=size or record.batch_size)
-        files = _files(model, features, params, tf.train.load_checkpoint(checkpoint_path))
-    number = int(time.time())
-    while tf.io.gfile.exists(folder := f"{base}/{number}"):
-        number += 1
-    tf.io.gfile.makedirs(partial := f"{base}/temp-{number}")
-    for name, data in files.items():
-        with tf.io.gfile.GFile(f"{partial}/{name}", "wb") as file:
-            file.write(data)
-    tf.io.gfile.rename(partial, folder)
-    return folder
+        return _files(model, features, params, tf.train.load_checkpoint(checkpoint_path))
 
 
 def _files(model: Model, features: Any, params: Any, reader: Any) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.backends.bridge import hosts
 from meshipu.backends.tensorflow.labels import Label, Labels
 from meshipu.estimator.loop.notes import Note, NoteHook
 from meshipu.ir import ops
@@ -145,3 +146,28 @@ class TraceHook(NoteHook):
     def after_run(self, run_context: Any, run_values: Any) -> None:
         self.events += events(run_values.run_metadata, self._labels)
         self._count += 1
+
+    def to_json(self) -> str:
+        return to_json(self.events)
+
+
+class XlaTraceHook(NoteHook):
+    """The same with XLA's own profiler. Each host's processes get numbers of their own."""
+
+    def __init__(self, calls: range) -> None:
+        super().__init__(Note(periods=(1,)))
+        self._calls, self._count = calls, 0
+        self._events: list[dict[str, Any]] = []
+
+    def before_run(self, run_context: Any) -> None:
+        if self._count == self._calls[0]:
+            hosts.call("start_trace")
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        if self._count == self._calls[-1]:
+            for number, own in enumerate(hosts.call("stop_trace")):
+                self._events += [x | {"pid": x["pid"] + number * 10**6} for x in own if "pid" in x]
+        self._count += 1
+
+    def to_json(self) -> str:
+        return json.dumps({"traceEvents": self._events})

@@ -42,7 +42,7 @@ def test_two_processes_follow_one_in_a_network_of_their_own(one_process, tmp_pat
             assert all(route.startswith("lo") for route in routes)
         first, second = map(os.sched_getaffinity, command.workers)
         assert first.isdisjoint(second) or len(os.sched_getaffinity(0)) == 1
-        assert "Running on worker 0's CPU:0, worker 1's CPU:0." in command.finish()
+        assert "Running on worker 0's CPU:0, worker 1's CPU:0, with" in command.finish()
         assert json.loads(command.out)["step"] == STEPS
     assert not any(map(is_running, children))
     assert_same_curve(tmp_path, one_process)

@@ -28,7 +28,7 @@ def output(*command, **options):
 
 def on_two_processes(*words):
     done = output(*MESHIPU, "launch", "--processes=2", "--", *words, *SPLIT)
-    assert "Running on worker 0's CPU:0, worker 1's CPU:0." in done.stderr
+    assert "Running on worker 0's CPU:0, worker 1's CPU:0, with" in done.stderr
     return done.stdout
 
 

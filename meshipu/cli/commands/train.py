@@ -62,6 +62,7 @@ def run(values: flags.FlagValues) -> int:
         job = plan.with_best_layout(job, request)
         settings = job.settings(settings.train_steps)
     train, held_out = job.splits
+    job.announce()
     if step is not None and warm_start:
         log.info("The run has its own checkpoint, so --warm_start_from no longer applies.")
     estimator = job.estimator(
@@ -270,7 +271,7 @@ def _train(
     with console.ProgressBar(last_step, job.batch_size) as bar, contextlib.ExitStack() as start_up:
         start_up.enter_context(_starting())
         if values.profile:
-            profile.trace_steps(train, folder, step, last_step)
+            profile.trace_steps(train, folder, step, last_step, job.announce())
         train(last_step)
 
 

@@ -21,7 +21,9 @@ from meshipu.ipu._estimation.tracer import PREDICT, TRAIN, Tracer
 from meshipu.ipu._stepwise import StepwiseModelTracer, StepwisePipelineTracer
 from meshipu.ipu.config import IPUConfig
 from meshipu.ipu.ipu_run_config import IPURunConfig, RunConfig
+from meshipu.ir.layout import Mesh
 from meshipu.paths import AnyPath
+from meshipu.runtime.devices import assign_devices, device_config
 
 _AXES = ("replica", "ipu")
 # Steps in a host call of evaluation or prediction: it hides the call's cost, and fits in memory.
@@ -64,6 +66,11 @@ class IpuJob(Job):
     @property
     def takes_labels(self) -> bool:
         return self._is_pipeline or super().takes_labels
+
+    def announce(self) -> str:
+        count = self._provided["replicas"] * ipus_for(self._provided["shards"])
+        assign_devices(mesh := Mesh((("ipu", count),)), None, device_config(mesh.axes))
+        return "tensorflow"
 
     def estimator(self, model_dir: AnyPath, run_options: Any = None, **arguments: Any) -> Any:
         arguments.pop("strict", None)  # There are no rules to be strict about.

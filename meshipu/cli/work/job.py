@@ -156,6 +156,15 @@ class Job:
             **arguments,
         )
 
+    def announce(self) -> str:
+        """Logs the devices and the back end ahead of the work, and returns the back end's name."""
+        import tensorflow as tf
+
+        mesh = str(self.layout.mesh)
+        with tf.Graph().as_default():
+            config = meshipu.session_config(mesh)
+            return meshipu.MeshImpl(mesh, "", session_config=config).backend.name
+
     def check_training(self) -> None:
         """Refuses flags that would do for evaluating, but not for training."""
         sizes.require_batches(self)

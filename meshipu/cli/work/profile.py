@@ -14,7 +14,11 @@ _STEPS, _TRACED = 5, 2
 
 
 def trace_steps(
-    train: Callable[[int, Sequence[Any]], object], folder: AnyPath, step: int, last_step: int
+    train: Callable[[int, Sequence[Any]], object],
+    folder: AnyPath,
+    step: int,
+    last_step: int,
+    backend: str,
 ) -> None:
     """Calls `train` with a step to stop at and hooks, then writes the trace in `folder`."""
     from meshipu.backends.tensorflow.labels import labelling
@@ -25,11 +29,11 @@ def trace_steps(
     first = min(_STEPS - _TRACED - 1, count - 1)
     calls = range(first, min(first + _TRACED, count))
     with labelling() as labels:
-        hook = trace.TraceHook(labels, calls)
+        hook = trace.XlaTraceHook(calls) if backend == "xla" else trace.TraceHook(labels, calls)
         train(step + count, [hook])
     steps = [str(step + call + 1) for call in calls]
     path = folder / f"trace-{steps[0]}.json"
     with writing(path.name, folder):
-        path.write_text(trace.to_json(hook.events), encoding="utf-8")
+        path.write_text(hook.to_json(), encoding="utf-8")
     which = f"step{'s' * (len(steps) > 1)} {' and '.join(steps)}"
     log.info("Wrote a trace of %s to %s. Open it in Perfetto.", which, path)
