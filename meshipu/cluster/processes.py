@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 # A launcher often passes on a signal that its whole process group has also been sent. One that
 # comes again within this time is that echo.
@@ -22,6 +22,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
+_Unit = TypeVar("_Unit")
 
 
 def enter_private_network() -> None:
@@ -61,12 +62,15 @@ def own_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0), key=lambda core: (first_sibling(core), core))
 
 
-def share_cores(cores: Sequence[int], workers: int) -> list[Sequence[int]]:
-    """Equal shares, since the slowest worker sets the pace. With too few, workers take turns."""
-    each = len(cores) // workers
-    if not each:
-        return [[cores[index % len(cores)]] for index in range(workers)]
-    return [cores[index * each : (index + 1) * each] for index in range(workers)]
+def share_out(units: Sequence[_Unit], workers: int) -> list[Sequence[_Unit]]:
+    """Equal shares of cores or GPUs, since the slowest worker sets the pace.
+
+    With too few, workers take turns.
+    """
+    each = len(units) // workers
+    if units and not each:
+        return [[units[index % len(units)]] for index in range(workers)]
+    return [units[index * each : (index + 1) * each] for index in range(workers)]
 
 
 def start(

@@ -26,6 +26,7 @@ from meshipu.cluster.addresses import (
     own_host,
     require_free,
 )
+from meshipu.cores import gpus
 from meshipu.errors import UserError
 
 # The controller's status when it has lost touch with a worker, and the run's after a fault.
@@ -65,12 +66,13 @@ class _Supervisor:
         self._launch = launch
         self._controller: subprocess.Popen[bytes] | None = None
         self._signal: int | None = None
-        self._shares = []
-        if launch.processes:
-            cores = processes.own_cores()
-            self._shares = processes.share_cores(cores, launch.processes)
-            if len(cores) < launch.processes:
-                _say(f"meshipu: warning: {launch.processes} workers share {len(cores)} cores.")
+        self._shares: list[tuple[Sequence[int], Sequence[str]]] = []
+        if count := launch.processes:
+            cores, ids = processes.own_cores(), gpus()
+            self._shares += zip(processes.share_out(cores, count), processes.share_out(ids, count))
+            for kind, units in (("core", cores), ("GPU", ids)):
+                if 0 < (found := len(units)) < count:
+                    _say(f"meshipu: warning: {count} workers share {found} {_noun(kind, units)}.")
 
     def run(self) -> int:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -100,15 +102,17 @@ class _Supervisor:
         startup = max(launch.timeout, _LOCAL_STARTUP_SECONDS if launch.processes else 0)
         with contextlib.ExitStack() as stack:
             workers = []
-            for index, (address, cores) in enumerate(zip(cluster.workers, self._shares)):
+            for index, (address, (cores, ids)) in enumerate(zip(cluster.workers, self._shares)):
                 command = ["meshipu.cli.commands.worker", str(address.port)]
                 # In a process group of its own, a worker is spared the terminal's Ctrl-C.
-                worker = _start(stack, command, cores, stdin=subprocess.DEVNULL, process_group=0)
+                options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "process_group": 0}
+                worker = _start(stack, command, ids or None, cores, **options)
                 workers.append(worker)
-                listed = f"core{'s' * (len(cores) > 1)} {','.join(map(str, sorted(cores)))}"
+                listed = f"{_noun('core', cores)} {','.join(map(str, sorted(cores)))}"
+                listed += f" and {_noun('GPU', ids)} {','.join(ids)}" if ids else ""
                 _say(f"{cluster.name(index)} is process {worker.pid}, on {listed}.")
             command = ["meshipu.cli.controller", cluster.to_json(), str(launch.timeout)]
-            controller = self._controller = _start(stack, [*command, *launch.command])
+            controller = self._controller = _start(stack, [*command, *launch.command], [])
             if self._signal:  # It came while there was no controller to pass it to.
                 return 128 + self._signal
             watches = [health.Watch(each, launch.timeout, startup) for each in cluster.workers]
@@ -158,11 +162,20 @@ class _Supervisor:
 
 
 def _start(
-    stack: contextlib.ExitStack, command: Sequence[str], cores: Sequence[int] = (), **options: Any
+    stack: contextlib.ExitStack,
+    command: Sequence[str],
+    ids: Sequence[str] | None,
+    cores: Sequence[int] = (),
+    **options: Any,
 ) -> "subprocess.Popen[bytes]":
-    """Starts a module that is killed and reaped when `stack` closes."""
+    """Starts a module that is killed and reaped when `stack` closes.
+
+    It sees the GPUs that have these `ids`, or with None, what this process sees.
+    """
     # Estimator would read TF_CONFIG as a cluster with parameter servers.
     environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
+    if ids is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
     child = processes.start([*_PYTHON, *command], cores, env=environment, **options)
     stack.callback(child.wait)
     stack.callback(child.kill)
@@ -177,6 +190,10 @@ def _check(
             problems[index] = processes.ending(status)
     if lost := [f"{cluster.name(i)} {problem}" for i, problem in enumerate(problems) if problem]:
         raise _Fault(". ".join(lost))
+
+
+def _noun(kind: str, units: Sequence[object]) -> str:
+    return kind + "s" * (len(units) > 1)
 
 
 def _say(message: str) -> None:

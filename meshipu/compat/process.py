@@ -15,6 +15,12 @@ _ENVIRONMENT = {
     "TF_ENABLE_ONEDNN_OPTS": ("1", "matrix products on the CPU may be slower"),
     "TF_CPP_MIN_LOG_LEVEL": ("3", None),
 }
+# TensorFlow reads each of these when a GPU first needs it. None matters to a CPU.
+_FOR_GPUS = (
+    "TF_FORCE_GPU_ALLOW_GROWTH",  # Or it takes all memory, and leaves none to JAX or a neighbour.
+    "TF_CUDNN_DETERMINISTIC",
+    "TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS",
+)
 _STDERR = 2
 _NOTICE = re.compile(rb"I0000 |WARNING: All log messages before absl::InitializeLog")
 
@@ -25,6 +31,7 @@ def prepare_process() -> None:
     Call it before anything imports TensorFlow. Afterwards it changes nothing, and warns.
     """
     honour_thread_counts()
+    configure_gpus()
     unset = {name: entry for name, entry in _ENVIRONMENT.items() if name not in os.environ}
     if "tensorflow" not in sys.modules:
         os.environ.update({name: value for name, (value, _) in unset.items()})
@@ -47,6 +54,12 @@ def honour_thread_counts() -> None:
     """
     if has_lanes(usable_cores()):
         os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
+
+
+def configure_gpus() -> None:
+    """Has GPUs take memory as they need it, and convolve and scatter in a fixed order."""
+    for name in _FOR_GPUS:
+        os.environ.setdefault(name, "true")
 
 
 def load_tensorflow() -> None:

@@ -13,7 +13,7 @@ import meshipu
 from meshipu.cli.main import main
 from meshipu.cluster import health
 from meshipu.cluster.addresses import Address, TfConfig
-from meshipu.cluster.processes import share_cores
+from meshipu.cluster.processes import share_out
 from meshipu.ir.layout import Mesh
 from meshipu.models import toy
 from meshipu.runtime import servers
@@ -119,8 +119,8 @@ def test_tf_config_may_have_ipv6_addresses_and_a_master(monkeypatch):
 
 
 def test_workers_get_equal_shares_of_the_cores():
-    assert share_cores([0, 4, 1, 5, 2, 6, 3], 3) == [[0, 4], [1, 5], [2, 6]]
-    assert share_cores([3, 5], 3) == [[3], [5], [3]]
+    assert share_out([0, 4, 1, 5, 2, 6, 3], 3) == [[0, 4], [1, 5], [2, 6]]
+    assert share_out([3, 5], 3) == [[3], [5], [3]]
 
 
 @pytest.mark.parametrize(

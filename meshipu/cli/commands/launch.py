@@ -26,7 +26,7 @@ _RESUMING = ("train", "run")
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    text = "Start this many workers on this machine, each on its own cores."
+    text = "Start this many workers on this machine, each on its own cores and GPUs."
     flags.DEFINE_integer("processes", None, text, 1, _MOST_PROCESSES, flag_values=values)
     text = "Workers that are running, as HOST:PORT,HOST:PORT. Default: those of TF_CONFIG."
     flags.DEFINE_list("workers", None, text, flag_values=values)
