@@ -12,6 +12,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.runtime import gpus
+from meshipu.runtime.devices import host_of
 from meshipu.runtime.functions import DeviceFunction, Tensor
 
 # The bits of each type's significand that a number in [0, 1) can fill.
@@ -98,11 +100,12 @@ def draw(
 class RunCounter:
     """Makes a key for each run from the seed, the step, and the runs since the step last moved.
 
-    The count lives in a lookup table, which needs no initializer and enters no checkpoint.
+    The count lives in a lookup table, which needs no initializer and enters no checkpoint. Only
+    a CPU can hold one.
     """
 
     def __init__(self, seed: int, purpose: str, device: str) -> None:
-        self._device = device
+        self._device = device = host_of(device) if gpus.is_gpu(device) else device
         with tf.init_scope(), tf.device(device):
             self._table = tf.lookup.experimental.MutableHashTable(
                 tf.int64, tf.int64, -1, name=f"{purpose}_runs", checkpoint=False

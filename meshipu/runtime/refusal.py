@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.runtime import gpus
+from meshipu.runtime.devices import host_of
 from meshipu.runtime.functions import Tensor
 
 _MARK = "meshipu refuses this batch: "
@@ -67,7 +69,4 @@ class IndexRange(NamedTuple):
 
 def _host_of(x: Tensor) -> str:
     """A device near `x` that can handle text."""
-    device = tf.DeviceSpec.from_string(x.device)
-    if device.device_type in (None, "CPU"):
-        return str(x.device)
-    return str(device.replace(device_type="CPU", device_index=0).to_string())
+    return host_of(x.device) if gpus.is_gpu(x.device) else str(x.device)

@@ -1,13 +1,14 @@
 """The one set of collectives.
 
 Devices that share memory form a *site*. A site combines its members' tensors once, and they all
-use the result. All-reduces between the sites of one process are TensorFlow's ring collectives. On
-workers they are plain transfers: a ring's membership outlives the run that formed it, so a worker
-could neither outlast a failed run nor join a smaller cluster.
+use the result. All-reduces between the sites of one process are TensorFlow's ring collectives, or
+NCCL's between GPUs. On workers they are plain transfers: a ring's membership outlives the run that
+formed it, so a worker could neither outlast a failed run nor join a smaller cluster.
 """
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import assert_never
 
@@ -19,7 +20,7 @@ from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.layout import Mesh
 from meshipu.ir.types import Value
-from meshipu.runtime import slicing
+from meshipu.runtime import gpus, slicing
 from meshipu.runtime.devices import is_remote, task_of
 from meshipu.runtime.functions import DeviceFunction, Slices, Tensor, spec
 
@@ -39,6 +40,20 @@ def _group_key(devices: tuple[str, ...]) -> int:
     return next(_keys)
 
 
+def _can_form_ring(devices: Sequence[str], dtype: str) -> bool:
+    """A ring's members are of one kind. GPUs keep int32 in their host's memory."""
+    on_gpus = [gpus.is_gpu(device) for device in devices]
+    return dtype in _RING_TYPES and (not any(on_gpus) or (all(on_gpus) and dtype != "int32"))
+
+
+def _can_use_nccl(devices: Sequence[str], how: str) -> bool:
+    """NCCL's maximum may lose a NaN, and it refuses two logical devices of one GPU."""
+    if how != "sum" or not gpus.is_gpu(devices[0]):
+        return False
+    parts = map(tf.config.get_logical_device_configuration, tf.config.get_visible_devices("GPU"))
+    return all(len(own or ()) < 2 for own in parts)
+
+
 class Collectives:
     """Emits the collective instructions of a local program on the devices of a mesh.
 
@@ -47,7 +62,7 @@ class Collectives:
 
     def __init__(self, mesh: Mesh, devices: Sequence[str], transport: Transport = "auto") -> None:
         self._mesh = mesh
-        self._devices = devices
+        self._devices, self._transport = devices, transport
         self._sites = [
             task_of(device) if transport == "auto" and ":CPU:" in device else device
             for device in devices
@@ -104,7 +119,8 @@ class Collectives:
         self, values: Sequence[Value], how: str, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
         remote, static = is_remote(self._devices[group[0]]), all(x.static for x in values)
-        apart = remote or (static and values[0].dtype in _RING_TYPES)
+        dtype = values[0].dtype
+        apart = remote or (static and _can_form_ring([self._devices[x] for x in group], dtype))
         sites = self._by_site(group) if apart else [list(range(len(group)))]
         devices = [self._devices[group[site[0]]] for site in sites]
         totals = [
@@ -188,6 +204,9 @@ class Collectives:
         packer = self._function("pack", pack, [spec(x) for x in values])
         unpacker = self._function("unpack", unpack, [flat], shapes)
         group_key, instance_key = _group_key(tuple(devices)), next(_keys)
+        nccl = self._transport == "auto" and _can_use_nccl(devices, how)
+        if nccl:  # Even within one process its members meet at a port.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         reduced = []
         for device, bucket in zip(devices, buckets):
             (packed,) = packer(device, bucket)
@@ -201,6 +220,7 @@ class Collectives:
                         ordering_token=[],
                         merge_op=_RING_OPS[how],
                         final_op="Id",
+                        communication_hint="nccl" if nccl else "auto",
                         timeout_seconds=TIMEOUT_SECONDS,
                     )
                 )

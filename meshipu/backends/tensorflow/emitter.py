@@ -20,7 +20,7 @@ from meshipu.ir.instruction import Block, Instruction, InvalidProgram
 from meshipu.ir.layout import Mesh, parts_of
 from meshipu.ir.program import Program
 from meshipu.ir.types import Symbol, Value
-from meshipu.runtime import slicing
+from meshipu.runtime import gpus, slicing
 from meshipu.runtime.control_flow import barrier
 from meshipu.runtime.functions import DeviceFunction, Slices, Tensor, spec
 from meshipu.runtime.random import RunCounter
@@ -109,10 +109,14 @@ class Emitter:
         return done
 
     def _reads_by_place(self) -> dict[tuple[str, ...], list[int]]:
-        """The positions of the variables that each group of devices holds."""
+        """The positions of the variables that each group of devices holds.
+
+        One op's variables must share a device, so those that a GPU leaves to its host go apart.
+        """
         positions = collections.defaultdict(list)
         for position, variable in enumerate(self._schedule.variables):
-            positions[self._symbols[variable].distribution.devices].append(position)
+            storage = self._symbols[variable]
+            positions[gpus.holders(storage.distribution.devices, storage.dtype)].append(position)
         return positions
 
     def _draws_for(self, writes: Sequence[Instruction]) -> bool:

@@ -18,6 +18,7 @@ from meshipu.cores import rewrites_enabled, usable_cores
 from meshipu.ir.layout import Mesh
 from meshipu.ir.program import Program
 from meshipu.ir.types import Symbol, Value
+from meshipu.runtime import gpus
 from meshipu.runtime.devices import is_remote, task_of
 from meshipu.runtime.functions import Slices, Tensor
 from meshipu.runtime.random import RunCounter
@@ -36,6 +37,7 @@ class Executor:
     ) -> None:
         assert program.mesh is not None, "Only a local program can run."
         mesh, names = program.mesh.of_one_stage, devices.names
+        gpus.prepare(names)
         rewrites = _rewrites_for(mesh, names)
         self.plan = StepPlan(program, rewrites)
         on_cpus = rewrites_enabled() and all(":CPU:" in device for device in names)

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.internals.graphs import create_op
 from meshipu.compat.internals.variables import variable_around
 from meshipu.ir.ops import Mode
+from meshipu.runtime import gpus
 from meshipu.runtime.functions import HANDLE, DeviceFunction, Tensor
 from meshipu.runtime.storage import HandleStorage
 
@@ -39,8 +40,10 @@ def writer(targets: tuple[Update, ...]) -> DeviceFunction:
         for storage, mode, by_rows in targets:
             handle, x = handles[storage], next(inputs)
             if by_rows:
-                adder = _row_adder(tuple(storage.shape), storage.dtype)
-                adder("", [handle, -x if mode == Mode.SUB else x, next(inputs)])
+                rows, indices = -x if mode == Mode.SUB else x, next(inputs)
+                if any(map(gpus.is_gpu, storage.distribution.devices)):
+                    rows, indices = _without_repeats(rows, indices)
+                _row_adder(tuple(storage.shape), storage.dtype)("", [handle, rows, indices])
             elif callable(mode):
                 mode(variable_around(handle, x.shape, x.dtype), x)
             else:
@@ -52,6 +55,17 @@ def writer(targets: tuple[Update, ...]) -> DeviceFunction:
         whole = [tf.TensorSpec(storage.shape, storage.dtype)]
         specs += _row_specs(storage.dtype) if by_rows else whole
     return DeviceFunction(write, specs, "write", effects=True)
+
+
+def _without_repeats(rows: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Sums the rows of each index, which a GPU's scatter would add in any order.
+
+    Their number stays, so that nothing is compiled again: those left over get the index -1.
+    """
+    count = tf.size(indices)
+    distinct, positions = tf.unique(tf.reshape(indices, [-1]))
+    sums = tf.math.unsorted_segment_sum(tf.reshape(rows, [count, -1]), positions, count)
+    return sums, tf.pad(distinct, [[0, count - tf.size(distinct)]], constant_values=-1)
 
 
 def _row_specs(dtype: Any) -> list[Any]:

@@ -72,6 +72,20 @@ def find_function(graph: Any, name: str) -> Any:
     return graph._get_function(name)
 
 
+def nodes_within(op: Any) -> Iterator[Any]:
+    """The `NodeDef` of an op, and those in the functions that would run on its device.
+
+    A function that is never inlined chooses devices for its own ops.
+    """
+    pending = [op.node_def]
+    while pending:
+        yield (node := pending.pop())
+        for x in node.attr.values():
+            for name in filter(None, (x.func.name, *(function.name for function in x.list.func))):
+                definition = find_function(op.graph, name).cached_definition
+                pending += () if "_noinline" in definition.attr else definition.node_def
+
+
 def create_op(
     op_type: str, inputs: Sequence[Any], attrs: Any, name: str, device: str | None = None
 ) -> Any:
@@ -175,6 +189,10 @@ def colocated_with(op: Any) -> list[Any]:
     with contextlib.suppress(KeyError):  # An op in a function may name one outside.
         return [op.graph.get_operation_by_name(name) for name in names if name != op.name]
     return []
+
+
+def stop_colocating(op: Any) -> None:
+    op._clear_attr("_class")
 
 
 class Context:
