@@ -21,7 +21,7 @@ import tensorflow.compat.v1 as tf
 from meshipu import accelerators
 from meshipu.cluster import health, processes
 from meshipu.cluster.addresses import Address, Cluster
-from meshipu.compat.internals.kernels import has_onednn
+from meshipu.compat.internals.kernels import compute_exactly, has_onednn
 from meshipu.compat.internals.servers import pin_python_ops, redirect_sessions, watch_runs
 from meshipu.compat.internals.sessions import CPU_DEVICES
 from meshipu.compat.internals.variables import named_handle
@@ -73,6 +73,8 @@ def room() -> Room:
 
 def serve(port: int) -> None:
     """Starts a worker's server, which listens on every interface until the process ends."""
+    if tf.config.get_visible_devices("GPU"):
+        compute_exactly()
     server = _start(f"localhost:{port}", {})
     with tf.Graph().as_default(), tf.Session(server.target) as session:
         memory = of_process().bytes, of_machine().bytes
