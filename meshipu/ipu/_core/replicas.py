@@ -6,7 +6,7 @@ variable as stale, and a program begins by copying its stale variables to the ot
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -16,10 +16,11 @@ from meshipu.compat.internals.control_flow import inner_graphs
 from meshipu.compat.internals.variables import new_handles, read_all
 from meshipu.errors import UserError
 from meshipu.ipu._core import system
+from meshipu.ipu._core.markers import meaning_of
 from meshipu.ipu._core.placement import Placement, shard_of
 from meshipu.ipu._core.program import FUNCTIONAL, READS
-from meshipu.runtime import control_flow
-from meshipu.runtime.devices import full_name
+from meshipu.runtime import control_flow, gpus
+from meshipu.runtime.devices import full_name, host_of
 from meshipu.runtime.functions import Slices, Tensor
 
 _STALE = 0
@@ -47,8 +48,10 @@ class Variables:
 
     def handles(self, variable: Any, shard: int, placement: Placement) -> Slices:
         """Each replica's handle. The first program to use a variable decides where it lives."""
-        devices = placement.shards[shard]
-        for op in (*graphs.colocated_with(variable), variable):
+        devices, group = placement.shards[shard], (*graphs.colocated_with(variable), variable)
+        if gpus.is_gpu(devices[0]) and any(map(_needs_host, group)):
+            devices = [host_of(device) for device in devices]
+        for op in group:
             on_host = op.device and system.ordinal_of(op.device) is None
             if op in self.movable and op.type == "VarHandleOp" and not on_host:
                 graphs.set_device(op, devices[0])
@@ -120,37 +123,49 @@ def device_of(handle: Tensor) -> str:
     return full_name(handle.device if system.ordinal_of(handle.device) is None else "")
 
 
+def _needs_host(op: Any) -> bool:
+    """Whether `op` is a variable that a GPU cannot hold, or cannot do all the work on."""
+    if op.type != "VarHandleOp":
+        return False
+    users = (user for user in _users_of(op.outputs[0]) if meaning_of(user) is None)
+    return not all(map(gpus.suits, (op, *users)))
+
+
 def _written_by(op: Any) -> list[Any]:
     handles = ((i, x.op) for i, x in enumerate(op.inputs) if x.op.type == "VarHandleOp")
-    return [variable for position, variable in handles if _may_write(op, position)]
+    return [x for i, x in handles if any(user.type not in READS for user in _users_at(op, i))]
 
 
-def _may_write(op: Any, position: int) -> bool:
+def _users_of(handle: Tensor) -> Iterator[Any]:
+    for user in handle.consumers():
+        for position, x in enumerate(user.inputs):
+            if x is handle:
+                yield from _users_at(user, position)
+
+
+def _users_at(op: Any, position: int) -> Iterator[Any]:
     """Follows the handle at one of an op's inputs into branches, loops and calls."""
     if op.type not in FUNCTIONAL and op.type not in _HAND_ON:
-        return op.type not in READS
+        yield op
+        return
     # A function's parameters are the op's last inputs.
     aliases = [graph.inputs[position - len(op.inputs)] for graph in inner_graphs(op)]
-    aliases += [x for x in op.outputs if x.dtype == tf.resource]
-    return any(
-        _may_write(user, i)
-        for alias in aliases
-        for user in alias.consumers()
-        for i, x in enumerate(user.inputs)
-        if x is alias
-    )
+    for alias in (*aliases, *(x for x in op.outputs if x.dtype == tf.resource)):
+        yield from _users_of(alias)
 
 
 def _require_initialized(variables: Sequence[Any]) -> Tensor:
     """Inside a stage, the error would only show as a cancelled run."""
     by_device = collections.defaultdict(list)
     for variable in variables:
-        by_device[device_of(variable.outputs[0])].append(variable)
+        # One op's variables must share a device, and one that names none may be on a GPU.
+        kind = gpus.holds(variable.get_attr("dtype"))
+        by_device[device_of(variable.outputs[0]), kind].append(variable)
 
     def read() -> list[Tensor]:
         reads = [
             read_all([v.outputs[0] for v in own], [v.get_attr("dtype") for v in own], device)[0]
-            for device, own in by_device.items()
+            for (device, _), own in by_device.items()
         ]
         return [control_flow.token(reads)]
 

@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.backends import Devices, choice
 from meshipu.backends.tensorflow import TensorFlowBackend
 from meshipu.compat.internals import graphs, sessions
+from meshipu.compat.internals.kernels import compute_exactly
 from meshipu.errors import UserError
 from meshipu.ipu._core import system, template
 from meshipu.ipu._core.markers import mark
@@ -20,7 +21,7 @@ from meshipu.ipu._core.program import Program
 from meshipu.ipu._core.replicas import Variables
 from meshipu.ipu._translation.translation import Translation
 from meshipu.ir.layout import Mesh
-from meshipu.runtime import control_flow
+from meshipu.runtime import control_flow, gpus
 from meshipu.runtime.devices import assign_devices
 from meshipu.runtime.functions import Tensor
 
@@ -91,6 +92,8 @@ class _Binding:
         self._check_configuration()
         if not fresh:
             return
+        graph, ipus = fresh[0].graph, list[str]()
+        first = graph.num_operations()
         configured, templates = system.current(), {op for p in self.programs for op in p.ops}
         if self.programs or any(system.ordinal_of(op.device) is not None for op in fresh):
             self._uses_ipus = True
@@ -118,6 +121,9 @@ class _Binding:
             self._variables.watch_writes(op for op in fresh if op not in templates)
         else:
             self._variables.unwatched += fresh
+        if any(map(gpus.is_gpu, ipus)):
+            compute_exactly()
+            gpus.move_to_hosts([*fresh, *graph.get_operations()[first:]], ipus)
 
     def _place(self, program: Program, placement: Placement) -> None:
         if choice.chosen() == "xla":

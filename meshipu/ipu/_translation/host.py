@@ -11,26 +11,36 @@ from meshipu.compat.internals.variables import read_missing
 from meshipu.ipu._core import markers
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.types import DType
-from meshipu.runtime import control_flow
+from meshipu.runtime import control_flow, gpus
+from meshipu.runtime.devices import host_of
 from meshipu.runtime.functions import Slices, Tensor
 
 # Marks the ops of an `outside_compilation_scope`.
 ATTRIBUTE = "_xla_outside_compilation"
 # Ops that can fail on purpose, and change nothing.
 CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
-OP_TYPES = CHECKS | {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+_PYTHON = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+OP_TYPES = CHECKS | _PYTHON
 
 
-def run_op(op: Any, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
-    """Copies an op for each replica, and leaves its device to TensorFlow."""
+def run_op(
+    op: Any, devices: Sequence[str], instruction: Instruction, inputs: list[Slices]
+) -> list[Slices]:
+    """Copies an op for each replica. TensorFlow finds it a device, unless the replica's is a GPU.
+
+    Then it runs on that GPU's host, or with its resource.
+    """
     results, meaning = [], markers.meaning_of(op)
-    for own in zip(*inputs):
+    is_free = op.type not in _PYTHON and all(x.dtype != tf.resource for x in op.inputs)
+    # Replicas that never meet in a loop each run their own, and all use the first one's host.
+    for device, *own in zip(devices, *inputs):
+        place = host_of(device) if is_free and gpus.is_gpu(device) else ""
         operands, waits = own[: len(op.inputs)], own[len(op.inputs) :]
         with tf.control_dependencies(waits):
             if isinstance(meaning, markers.Requirement):
                 results.append([require(tf.identity(operands[0]), meaning.message)])
                 continue
-            copy = graphs.copy_op(op, operands, "")
+            copy = graphs.copy_op(op, operands, place)
         keep_whole(copy)
         results.append([*copy.outputs, control_flow.token([copy])])
     return list(zip(*results))

@@ -34,6 +34,7 @@ from meshipu.ir.instruction import free_values
 from meshipu.ir.program import needed
 from meshipu.ir.symbols import SymbolTable
 from meshipu.ir.types import Dim, DType, Value, new_token
+from meshipu.runtime import gpus
 from meshipu.runtime.functions import Slices, Tensor
 
 # An op's result that is a resource is the one that came in at the same position.
@@ -56,7 +57,8 @@ class Translation:
             placement.replicas,
             len(placement.shards),
         )
-        self._devices = placement.devices
+        self._placement, self._devices = placement, placement.devices
+        self._on_gpus = gpus.is_gpu(self._devices[0])
         self._inputs = Inputs(program, placement, variables)
         self.symbols = SymbolTable()
         self.uniform: set[Value] = set()
@@ -188,7 +190,7 @@ class Translation:
     ) -> tuple[Sequence[Value], Sequence[Value]]:
         """Returns the op's outputs, and what those who depend on the op wait for."""
         meaning, outputs = markers.meaning_of(op), [value_like(x) for x in op.outputs]
-        if op.type in FUNCTIONAL and must_be_opened(op):
+        if op.type in FUNCTIONAL and (must_be_opened(op) or self._may_need_host(op)):
             return blocks.add_functional(self, scope, op, inputs, waits)
         if op.type == "NoOp":
             return [], waits
@@ -214,9 +216,10 @@ class Translation:
             inputs = [self._next_key(scope), *inputs]
             kind = native(functools.partial(randomness.redraw, op))
         elif self._runs_on_host(op, inputs, scope.place):
-            kind = self._foreign(functools.partial(host.run_op, op))
+            devices = self._placement.shards[scope.place]
+            kind = self._foreign(functools.partial(host.run_op, op, devices))
         else:
-            kind = native(shortcuts.for_op(op))
+            kind = native(shortcuts.for_op(op, self._on_gpus))
             if not touched and self.uniform.issuperset(inputs):
                 self.uniform.update(outputs)
         scope.add(kind, [*inputs, *waits], [*outputs, token], op.name)
@@ -294,7 +297,13 @@ class Translation:
         """A function runs on one device, and an error in it may show as a cancelled run."""
         at_hand = [self._inputs.claim(x, place) for x in inputs if x.dtype == DType.RESOURCE]
         is_asked = attribute(op, host.ATTRIBUTE) is not None
-        return is_asked or op.type in host.OP_TYPES or not all(at_hand)
+        is_unfit = self._on_gpus and shortcuts.for_op(op, True) is op and not gpus.suits(op)
+        return is_asked or op.type in host.OP_TYPES or not all(at_hand) or is_unfit
+
+    def _may_need_host(self, op: Any) -> bool:
+        """Whether some of the ops or variables in a loop, branch or call may not be on its GPU."""
+        takes_resource = any(x.dtype == tf.resource for x in op.inputs)
+        return self._on_gpus and (takes_resource or not gpus.suits(op))
 
 
 def _hints(ops: Sequence[Any], default: int) -> list[int]:
