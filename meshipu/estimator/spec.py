@@ -40,6 +40,7 @@ from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.room import require_room, require_weights
 from meshipu.passes.options import Options
+from meshipu.runtime.devices import full_name
 from meshipu.runtime.random import pick_seed
 
 logger = logging.getLogger("meshipu")
@@ -133,7 +134,7 @@ class _SpecBuilder:
         self._exporting = mode == PREDICT and inputs.are_fed(batch) and not self._caller.keeps_mesh
         self._size = self._batch_size()
         if self._exporting:
-            self._impl = MeshImpl([], [], [""], backend="tensorflow")
+            self._impl = MeshImpl([], [], [full_name("cpu:0")], backend="tensorflow")
         else:
             mesh, rules = options.layout.mesh.axes, options.layout.rules
             session, backend = config.session_config, options.backend

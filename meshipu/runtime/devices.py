@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.cluster.addresses import TfConfig
+from meshipu.compat.internals import exporting
 from meshipu.compat.process import honour_thread_counts
 from meshipu.cores import has_lanes, usable_cores
 from meshipu.errors import LayoutError, UserError
@@ -95,6 +96,8 @@ def assign_devices(
         advice: What the warning about a folded mesh tells the user to do.
     """
     check_names(mesh, named)
+    if exporting.in_progress.get():  # Whatever this process has, a server has one CPU device.
+        return [full_name("cpu:0")] * mesh.size
     if goes_to_workers(named):
         warn_of_workers(mesh, named)
         announce("tensorflow", mesh, devices := spread(mesh), None)
@@ -147,7 +150,8 @@ def announce(backend: str, mesh: Mesh, devices: Sequence[str], advice: str | Non
 
 def goes_to_workers(named: Sequence[str] | None) -> bool:
     """Whether there are workers, and the names leave it open which of them to use."""
-    return bool(servers.workers()) and not (named and all("/job:" in str(x) for x in named))
+    is_decided = exporting.in_progress.get() or (named and all("/job:" in str(x) for x in named))
+    return bool(servers.workers()) and not is_decided
 
 
 def spread(

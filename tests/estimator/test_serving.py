@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import mtf
 from tests.estimator import hand_wired, toy
+from tests.runtime.made_up_gpus import two_gpus  # noqa: F401
 
 SIZES = (0, 1, 8, 19)
 
@@ -119,6 +120,23 @@ def test_a_hand_wired_export_serves_the_trained_weights(kind, wiring, trained, t
     folder = estimator.export_saved_model(str(tmp_path / "export"), receive_eight)
     expected = toy.logits_of(toy.trained(8))[:8]
     np.testing.assert_allclose(serve(folder, features=toy.X[:8])["logits"], expected, atol=1e-4)
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_an_export_from_a_host_with_gpus_names_none(trained, tmp_path):
+    def receive_eight():
+        x = tf.placeholder(tf.float32, [8, toy.INPUTS])
+        return tf.estimator.export.TensorServingInputReceiver(x, {"features": x})
+
+    ours, wired = tmp_path / "ours", tmp_path / "wired"
+    toy.estimator(trained).export_saved_model(ours)
+    estimator = tf.estimator.Estimator(hand_wired.model_fn(""), str(trained))
+    estimator.export_saved_model(str(wired), receive_eight)
+    for folder in (*ours.iterdir(), *wired.iterdir()):
+        assert b"GPU:" not in (folder / "saved_model.pb").read_bytes()
+    (folder,) = ours.iterdir()
+    stored = {x.name: x.numpy() for x in tf.compat.v2.saved_model.load(str(folder)).variables}
+    np.testing.assert_allclose(stored["w1:0"], toy.trained(8)["w1"], atol=1e-4)
 
 
 def test_two_loaded_exports_keep_their_own_weights_and_samples(trained, tmp_path):

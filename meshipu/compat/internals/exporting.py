@@ -9,12 +9,11 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.imports import mend_imports
 from meshipu.compat.patching import Undo, replace
 
-mend_imports()
-
 in_progress = contextvars.ContextVar("exporting", default=False)
 
 
 def watch() -> Undo:
+    mend_imports()
     stock = tf.estimator.Estimator._add_meta_graph_for_mode
 
     @functools.wraps(stock)
