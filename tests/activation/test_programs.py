@@ -36,14 +36,17 @@ def softmax(logits):
     ],
     ids=["Estimator", "TPUEstimator"],
 )
+@pytest.mark.parametrize("backend", ["tensorflow", pytest.param("xla", marks=pytest.mark.full)])
 def test_a_resumed_run_on_2x2_matches_one_device(
-    program, options, held_out, inner, outer, tmp_path
+    program, options, held_out, inner, outer, tmp_path, backend
 ):
     script = PROGRAMS / program
     assert "meshipu" not in script.read_text().lower()
 
     def run(folder, *flags):
-        result = meshipu_run(*options, script, f"--model_dir={tmp_path / folder}", *flags)
+        chosen = [f"--backend={backend}"] if flags else []
+        result = meshipu_run(*options, *chosen, script, f"--model_dir={tmp_path / folder}", *flags)
+        assert not flags or f"CPU:3, with the {backend} back end" in result.stderr
         return json.loads(result.stdout)
 
     single = run("single")
@@ -61,7 +64,7 @@ def test_a_resumed_run_on_2x2_matches_one_device(
         np.testing.assert_allclose(w[name], expected[name], rtol=1e-4, atol=1e-6, err_msg=name)
 
     graph = (tmp_path / "mesh/graph.pbtxt").read_text()
-    assert set(re.findall(r"device:CPU:(\d+)", graph)) == set("0123")
+    assert set(re.findall(r"device:CPU:(\d+)", graph)) == set("0" if backend == "xla" else "0123")
     points = np.random.default_rng(0).normal(size=(90, 4)).astype(np.float32)[held_out]
     code = inner(points @ w["inner/kernel"] + w["inner/bias"])
     by_hand = outer(code @ w["outer/kernel"] + w["outer/bias"])

@@ -172,12 +172,17 @@ def freeze_inside_a_save(process, folder):
 
 
 @pytest.mark.parametrize(
-    "kills", [3, pytest.param(20, marks=[pytest.mark.full, pytest.mark.timeout(1800)])]
+    ("kills", "backend"),
+    [
+        (3, "tensorflow"),
+        pytest.param(20, "tensorflow", marks=[pytest.mark.full, pytest.mark.timeout(1800)]),
+        pytest.param(10, "xla", marks=[pytest.mark.full, pytest.mark.timeout(1800)]),
+    ],
 )
-def test_a_run_that_is_killed_ends_like_an_undisturbed_one(cli, tmp_path, kills):
+def test_a_run_that_is_killed_ends_like_an_undisturbed_one(cli, tmp_path, kills, backend):
     rng = random.Random(kills)
     folder = tmp_path / "killed"
-    flags = [*SMALL_GPT, "--mesh_shape=all:2", "--layout=heads:all"]
+    flags = [*SMALL_GPT, "--mesh_shape=all:2", "--layout=heads:all", f"--backend={backend}"]
     for kill in range(kills):
         # Passing the last run's step shows that this one has resumed.
         goal = last_logged_step(folder) + rng.randint(1, 8)

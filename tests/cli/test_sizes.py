@@ -86,7 +86,7 @@ def test_explain_prices_what_cannot_run_here(cli):
 
 def test_workers_add_memory_until_their_host_is_full(monkeypatch):
     limits = [("a", (3, 10)), ("a", (4, 10)), ("b", (20, 20)), ("b", (20, 20))]
-    workers = [servers.Worker("", host, [], memory) for host, memory in limits]
+    workers = [servers.Worker("", None, host, [], memory) for host, memory in limits]
     monkeypatch.setattr(servers, "_workers", workers)
     assert servers.room().bytes == 3 + 4 + 20
 

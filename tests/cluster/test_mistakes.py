@@ -134,7 +134,7 @@ def test_workers_get_equal_shares_of_the_cores():
 )
 def test_a_mesh_is_dealt_out_evenly(mesh_shape, sizes, expected, monkeypatch):
     workers = [
-        servers.Worker("", "", [f"{index}/{i}" for i in range(size)])
+        servers.Worker("", None, "", [f"{index}/{i}" for i in range(size)])
         for index, size in enumerate(sizes)
     ]
     monkeypatch.setattr(servers, "workers", lambda: workers)

@@ -23,7 +23,9 @@ SERVING = Path(__file__).parents[2] / "docs/serving.md"
 
 def model(mesh, features, labels):
     batch, rows, width = map(mtf.Dimension, ["batch", "rows", "width"], [4, 7, 3])
-    table = mtf.get_variable(mesh, "a/table", [rows, width], initializer=tf.constant_initializer(TABLE))
+    table = mtf.get_variable(
+        mesh, "a/table", [rows, width], initializer=tf.constant_initializer(TABLE)
+    )
     scale = tf.get_variable("scale", initializer=3.0, trainable=False)
     ids = mtf.import_tf_tensor(mesh, tf.cast(features, tf.int32) - 1, [batch])
     y = mtf.gather(table, ids, rows) * mtf.import_tf_tensor(mesh, scale, [])
@@ -55,7 +57,9 @@ def test_an_export_predicts_without_tensorflow(tmp_path):
 
 
 def test_version_1_still_runs():
-    np.testing.assert_allclose(served(FIXTURE, [2, 4, 6, 1]), np.sort(3 * TABLE[[1, 3, 5, 0]]), 1e-6)
+    np.testing.assert_allclose(
+        served(FIXTURE, [2, 4, 6, 1]), np.sort(3 * TABLE[[1, 3, 5, 0]]), 1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,7 +67,14 @@ def test_version_1_still_runs():
     [
         {"layers": 1, "width": 64, "heads": 8, "d_ff": 256, "length": 16},
         pytest.param(
-            {"layers": 32, "width": 4096, "heads": 32, "d_ff": 16384, "length": 2048, "vocab": 50304},
+            {
+                "layers": 32,
+                "width": 4096,
+                "heads": 32,
+                "d_ff": 16384,
+                "length": 2048,
+                "vocab": 50304,
+            },
             marks=pytest.mark.full,
         ),
     ],

@@ -63,12 +63,16 @@ def held():
     gc.collect()
     counts = collections.Counter()
     for array in jax.live_arrays():
-        counts.update({x.id: array.on_device_size_in_bytes() // len(array.devices()) for x in array.devices()})
+        counts.update(
+            {x.id: array.on_device_size_in_bytes() // len(array.devices()) for x in array.devices()}
+        )
     return counts
 
 
 def collectives(function):
-    return collections.Counter(re.findall(r" (all-\w+|reduce-scatter|collective-\w+)\(", function.executable.as_text()))
+    return collections.Counter(
+        re.findall(r" (all-\w+|reduce-scatter|collective-\w+)\(", function.executable.as_text())
+    )
 
 
 def test_each_device_holds_its_slices_until_the_session_closes():
@@ -159,13 +163,18 @@ def test_a_loop_of_steps_reads_back_only_its_last(monkeypatch):
     with Model() as m:
         dataset = tf.data.Dataset.from_tensor_slices(batches)
         batch = tf.data.make_one_shot_iterator(dataset).get_next()
-        loss, updates = network(m, mtf.import_tf_tensor(m.mesh, batch, [("batch", 8), ("inputs", 6)]))
+        loss, updates = network(
+            m, mtf.import_tf_tensor(m.mesh, batch, [("batch", 8), ("inputs", 6)])
+        )
         lowering, config = lower(m.mesh, *GRID)
         with started(config) as session:
             _, (found,) = session.run(lowering.train_step(updates, [loss], steps=5))
             weights = W, V
             for x in batches:
-                last, weights = np.square(np.tanh(x @ weights[0]) @ weights[1]).sum(), descend(*weights, x)
+                last, weights = (
+                    np.square(np.tanh(x @ weights[0]) @ weights[1]).sum(),
+                    descend(*weights, x),
+                )
             assert_weights(session, weights)
     assert (found, reads.call_count) == (pytest.approx(last, rel=1e-5), 1)
 
@@ -223,7 +232,8 @@ def test_a_quotient_that_is_rounded_off_is_exact():
     numbers = np.arange(1, 200, dtype=np.float32)
     with Model() as m:
         x, y = m.tensor(np.outer(numbers, [1, 2]), "n two"), m.tensor(numbers, "n")
-        for found in m.run([mtf.to_int32(x / y), x // y]):
+        quotient = mtf.cwise(tf.divide, [x, mtf.broadcast(y, x.shape)])
+        for found in m.run([mtf.to_int32(quotient), x // y]):
             np.testing.assert_array_equal(found, [[1, 2]] * len(numbers))
 
 
@@ -231,7 +241,7 @@ def test_products_are_exact_and_gpus_deterministic(compiled):
     with Model() as m:
         m.train(network(m)[1], 1)
     (function,) = compiled
-    products = re.findall("dot_general.*", function.exported("cuda").mlir_module())
+    products = re.findall("stablehlo.dot_general.*", function.exported("cuda").mlir_module())
     assert len(products) == 5
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     options = settings.compiler_options("gpu")
@@ -241,7 +251,12 @@ def test_products_are_exact_and_gpus_deterministic(compiled):
 
 @pytest.mark.parametrize(
     ("mesh", "count", "real"),
-    [("a:8", 4, "a:4"), ("a:3,b:2", 4, "a:3,b:1"), ("a:2,stage:2", 2, "a:1,stage:2"), ("a:7", 6, "a:1")],
+    [
+        ("a:8", 4, "a:4"),
+        ("a:3,b:2", 4, "a:3,b:1"),
+        ("a:2,stage:2", 2, "a:1,stage:2"),
+        ("a:7", 6, "a:1"),
+    ],
 )
 def test_a_mesh_is_folded_onto_as_many_devices_as_divide_it(mesh, count, real):
     assert str(sites.fit(Mesh.parse(mesh), count)) == real
@@ -265,11 +280,11 @@ def test_the_default_follows_the_machine(monkeypatch, caplog, attached, usable, 
     with tf.Graph().as_default(), caplog.at_level(logging.INFO, "meshipu"):
         assert meshipu.MeshImpl("x:1", "", **options).backend.name == name
     assert f"Running on CPU:0, with the {name} back end." in caplog.text
-    assert ("pip install 'meshipu[cuda]'" in caplog.text) == (attached and not usable or False)
+    assert ("pip install 'meshipu[cuda]'" in caplog.text) == ((attached and not usable) or False)
 
 
 def test_mistakes_about_the_back_end():
-    with pytest.raises(meshipu.UserError, match="no back end 'xlaa'. Did you mean 'xla'"):
+    with pytest.raises(meshipu.UserError, match=r"no back end 'xlaa'\. Did you mean 'xla'"):
         meshipu.MeshImpl("x:1", "", backend="xlaa")
     with pytest.raises(meshipu.LayoutError, match="this program is eager"):
         meshipu.MeshImpl("x:1", "")

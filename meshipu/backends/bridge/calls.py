@@ -59,6 +59,8 @@ def to_stablehlo(function: Callable[..., Any], specs: Sequence[Any], subject: st
     import jax
     from jax.experimental import jax2tf
 
+    from meshipu.backends.xla.settings import portable
+
     traced = graphs.trace(function, specs, "call")
     if outer := next(filter(tf.is_symbolic_tensor, traced.external_captures), None):
         reason = f"its function uses the tensor {outer.name!r}"
@@ -70,12 +72,9 @@ def to_stablehlo(function: Callable[..., Any], specs: Sequence[Any], subject: st
         _refuse(subject, f"its function runs {op.type}")
     types = (jax.ShapeDtypeStruct(x.shape.as_list(), x.dtype.name) for x in specs)
     call = jax2tf.call_tf(lambda *xs: list(function(*xs)), has_side_effects=False)
-    # TensorFlow compiles for its CPU, which gives HLO that suits any device.
-    anywhere = [jax.export.DisabledSafetyCheck.platform()]
-    export = jax.export.export(jax.jit(call), platforms=["cpu"], disabled_checks=anywhere)
     try:
-        with graphs.eagerly(), jax.enable_x64():
-            return bytes(export(*types).serialize())
+        with graphs.eagerly():
+            return bytes(portable(call, *types).serialize())
     except (ValueError, tf.errors.OpError) as error:
         text = str(error.__cause__ or error).strip()
         missing = re.search(r"No registered '(\w+)' OpKernel", text)

@@ -59,7 +59,7 @@ def make(site: Site, value: Value, read: Callable[[Part], np.ndarray]) -> Held:
         return None
     rows = [_stacked(site, value, [parts], read) for parts in own_parts(site, value)]
     shards = jax.device_put(rows, list(own_rows(site)))
-    return _joined(site, value.shape, shards)
+    return _joined(site, value, shards)
 
 
 def place(site: Site, value: Value, whole: np.ndarray) -> Held:
@@ -103,13 +103,12 @@ def move(arrays: Sequence[Held], values: Sequence[Value], source: Site, target: 
     both, send = _link(source, target)
     joined = []
     for array, value in zip(arrays, values):
-        shape = (1, *source.shape(value.shape)[1:])
+        shape, whole = source.shape(value, 1), source.shape(value, 2 * len(source.devices))
         shards = [_shard(array, device) for device in own_rows(source)]
         shards += [_blank(shape, value.dtype.value, device) for device in own_rows(target)]
-        whole = (2 * len(source.devices), *shape[1:])
         joined.append(jax.make_array_from_single_device_arrays(whole, both, shards))
     return [
-        _joined(target, value.shape, [_shard(array, device) for device in own_rows(target)])
+        _joined(target, value, [_shard(array, device) for device in own_rows(target)])
         for array, value in zip(send(joined), values)
     ]
 
@@ -130,15 +129,15 @@ def _blank(shape: tuple[int, ...], dtype: str, device: Any) -> Array:
 
 
 def _shard(array: Array, device: Any) -> Array:
-    if array.shape[0] == 1:
+    if array.sharding.num_devices == 1:
         return array
     return next(shard.data for shard in array.addressable_shards if shard.device == device)
 
 
-def _joined(site: Site, shape: Sequence[int], shards: Sequence[Array]) -> Held:
+def _joined(site: Site, value: Value, shards: Sequence[Array]) -> Held:
     if not shards:
         return None
-    return jax.make_array_from_single_device_arrays(site.shape(shape), sharding_of(site), shards)
+    return jax.make_array_from_single_device_arrays(site.shape(value), sharding_of(site), shards)
 
 
 def _cutter(value: Value, whole: np.ndarray) -> Callable[[Part], np.ndarray]:
@@ -156,4 +155,4 @@ def _stacked(
         for column, part in enumerate(parts):
             entries = read(part)
             stack[row, column, ...][corner(np.shape(entries))] = entries
-    return stack.reshape(len(rows), *site.shape(shape)[1:])
+    return stack.reshape(site.shape(value, len(rows)))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax import numpy as jnp
 
-from meshipu.backends.xla import random, sites
+from meshipu.backends.xla import random, settings, sites
 from meshipu.backends.xla.kernels import cast
 from meshipu.backends.xla.step import Step
 from meshipu.backends.xla.tracing import Scope, Tracer
@@ -25,8 +25,7 @@ def lower(program: Program, symbols: Mapping[Symbol, Any], platform: str) -> lis
     """A `jax.export.Exported` for each function of a step. It needs no devices."""
     mesh = program.mesh or Mesh()
     step = Step(program, sites.of_stages(mesh, range(mesh.size), PLATFORMS[platform]), symbols)
-    with jax.enable_x64():
-        return [function.exported(platform) for function in step.functions]
+    return [function.exported(platform) for function in step.functions]
 
 
 def export_function(
@@ -81,9 +80,7 @@ def export_function(
     }
     arguments |= {"seed": np.uint32(0)} if draws else {}
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), [*arguments.values()])
-    with jax.enable_x64():
-        export = jax.export.export(jax.jit(predict, keep_unused=True), platforms=list(PLATFORMS))
-        exported = export(*types)
+    exported = settings.portable(predict, *types)
     given = [y for name, x in zip(arguments, types) for y in _described(x, name)]
     made = _described(jax.tree.unflatten(exported.out_tree, exported.out_avals))
     return exported, {"arguments": given, "results": made}

@@ -87,14 +87,16 @@ class Function:
         """Makes the `executable`, if this host has any of the site's devices."""
         if self.executable is None and arrays.own_rows(self.site):
             sharding = arrays.sharding_of(self.site)
-            lowered = self._jitted(sharding).lower(*self._types(sharding))
+            with settings.lowering():
+                lowered = self._jitted(sharding).lower(*self._types(sharding))
             self.executable = lowered.compile(settings.compiler_options(self.site.platform))
 
     def exported(self, platform: str) -> jax.export.Exported:
         """As StableHLO for "cpu", "cuda" or "tpu". It needs no devices."""
         sharding = arrays.sharding_of(self.site, abstract=True)
         export = jax.export.export(self._jitted(sharding), platforms=[platform])
-        return export(*self._types(sharding))
+        with settings.lowering():
+            return export(*self._types(sharding))
 
     def on_one_device(self, *slices: Any) -> list[Any]:
         """Traces the body."""
@@ -114,8 +116,7 @@ class Function:
     def _types(self, sharding: Any) -> list[jax.ShapeDtypeStruct]:
         shape = self.site.shape
         return [
-            jax.ShapeDtypeStruct(shape(x.shape), x.dtype.value, sharding=sharding)
-            for x in self.inputs
+            jax.ShapeDtypeStruct(shape(x), x.dtype.value, sharding=sharding) for x in self.inputs
         ]
 
     def _jitted(self, sharding: Any) -> Any:
@@ -123,7 +124,9 @@ class Function:
             function = self.on_one_device
             for axis, size in reversed(self.site.folds.items()):
                 function = jax.vmap(function, axis_name=folded(axis), axis_size=size)
-            return [y[None] for y in function(*(jax.lax.squeeze(x, [0]) for x in rows))]
+            folds = tuple(self.site.folds.values())
+            given = (jax.lax.reshape(row, folds + x.shape) for row, x in zip(rows, self.inputs))
+            return [y if y.ndim else y[None] for y in function(*given)]
 
         spec = sharding.spec
         step = jax.shard_map(

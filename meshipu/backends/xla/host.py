@@ -109,9 +109,8 @@ class Host:
     ) -> None:
         """Compiles a `Step`."""
         step = Step(program, sites, symbols)
-        with jax.enable_x64():
-            for function in step.functions:
-                function.compile()
+        for function in step.functions:
+            function.compile()
         self._steps[number] = step, variables
 
     def forget(self, number: int) -> None:

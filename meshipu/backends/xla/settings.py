@@ -1,13 +1,20 @@
 """What XLA is told, so that results are as defined and compiled programs are kept."""
 
+import contextlib
+import dataclasses
 import functools
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
 
 _CACHE_BYTES = 2**32
+_FOREVER = 2**30
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -16,7 +23,39 @@ def compiler_options(platform: str) -> dict[str, Any]:
     if platform == "gpu":
         # Sums in a fixed order, and no kernel chosen by timing it: a resumed run rounds alike.
         options["xla_gpu_deterministic_ops"] = True
+    if platform == "cpu":
+        # XLA would abort the process if a device came 40 seconds late, as after Ctrl-Z.
+        options["xla_cpu_collective_call_terminate_timeout_seconds"] = _FOREVER
     return options
+
+
+@contextlib.contextmanager
+def lowering() -> Iterator[None]:
+    """Allows 64-bit types, and keeps this machine's paths out of what is lowered meanwhile."""
+    name = "jax_traceback_in_locations_limit"
+    before = jax.config.values[name]
+    jax.config.update(name, 0)
+    try:
+        with jax.enable_x64():
+            yield
+    finally:
+        jax.config.update(name, before)
+
+
+def portable(function: Callable[..., Any], *types: Any) -> jax.export.Exported:
+    """Exports a function that holds nothing special to a CPU, so that any device may run it."""
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    jitted = jax.jit(function, keep_unused=True)
+    with lowering():
+        exported = jax.export.export(jitted, platforms=["cpu"], disabled_checks=anywhere)(*types)
+    # What TensorFlow has compiled names its source files.
+    with mlir.make_ir_context():
+        module = ir.Module.parse(exported.mlir_module())
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        age = stablehlo.StablehloCompatibilityRequirement.WEEK_12
+        version = stablehlo.get_version_from_compatibility_requirement(age)
+        stripped = stablehlo.serialize_portable_artifact(module, version)
+    return dataclasses.replace(exported, mlir_module_serialized=stripped)
 
 
 @functools.cache

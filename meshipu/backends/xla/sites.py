@@ -41,8 +41,9 @@ def folding(mesh: Mesh, real: Mesh) -> list[int]:
 class Site:
     """One copy of a mesh on real devices.
 
-    A value is one array: a row for each real device, then an axis for each of the `folds`, then a
-    slice. So a partial sum and a padded slice need no form of their own.
+    A value is one array: the *rows* of the real devices, joined along their first axis. A row has
+    an axis for each of the `folds`, and then a slice's. So a partial sum and a padded slice need no
+    form of their own.
 
     Attributes:
         real: The mesh's axes, each with the number of real devices along it.
@@ -76,8 +77,10 @@ class Site:
             rows[row].append(number)
         return rows
 
-    def shape(self, slice_shape: Sequence[int]) -> tuple[int, ...]:
-        return len(self.devices), *self.folds.values(), *slice_shape
+    def shape(self, value: Value, rows: int | None = None) -> tuple[int, ...]:
+        """That of its array, or of some rows of it."""
+        first, *others = (*self.folds.values(), *value.shape) or (1,)
+        return first * (rows or len(self.devices)), *others
 
 
 class Declaration(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
+from meshipu.backends.xla import cpu
 from meshipu.backends.xla.collectives import Collectives
 from meshipu.backends.xla.elementwise import exact_quotient
 from meshipu.backends.xla.kernels import add_rows, elementwise, emit_kernel
@@ -84,6 +85,9 @@ class Tracer:
 
     def _apply(self, instruction: Instruction, inputs: list[Any], scope: Scope) -> Sequence[Any]:
         op = instruction.op
+        if isinstance(op, ops.Contract) and self._site.platform == "cpu":
+            if (product := cpu.contract(instruction, *inputs)) is not None:
+                return [product]
         if isinstance(op, ops.AnyKernel):
             return [emit_kernel(instruction, op, *inputs)]
         if isinstance(op, ops.AnyCollective):
