@@ -106,6 +106,9 @@ class Executable(Protocol):
 class Backend(Protocol):
     name: str
 
+    def prepare(self, whole: Program, context: Context) -> Program:
+        """Runs those of its own passes that come before any layout is applied."""
+
     def optimize(self, program: Program, context: Context) -> Program:
         """Runs those of its own passes that do not depend on the request."""
 

@@ -52,7 +52,8 @@ class Compiled:
 
     def __init__(self, whole: Translated, context: Context, backend: Backend) -> None:
         self.whole, self._context = whole, context
-        self.local = backend.optimize(run(LAYOUT_PASSES, whole.program, context), context)
+        prepared = backend.prepare(whole.program, context)
+        self.local = backend.optimize(run(LAYOUT_PASSES, prepared, context), context)
         instructions = self.local.instructions
         reads = {x.op.variables[0]: x for x in instructions if isinstance(x.op, ops.Read)}
         self.reads = {variable: reads[symbol] for variable, symbol in whole.variables.items()}

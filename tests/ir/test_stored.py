@@ -16,6 +16,7 @@ import meshipu
 from meshipu import UserError, ipu, mtf
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
 from meshipu.backends.tensorflow.plan import StepPlan
+from meshipu.backends.xla.attention.recognition import fuse_attention
 from meshipu.ipu._core import system
 from meshipu.ir import ops, stored
 from meshipu.ir.instruction import Instruction
@@ -55,6 +56,12 @@ def pipelined_gpt():
     saving = {"micro_batches": 2, "recompute": True, "shard_state": "weights"}
     programs = passes_over(whole, "stage:2,a:2,b:2", "batch:a,vocab:b,d_ff:b", **saving)
     return [*programs[:2], programs[-1]]
+
+
+def fused_attention():
+    tokens = tf.TensorSpec([4, 5], tf.int32)
+    params = {"layers": 1, "width": 8, "heads": 2, "d_ff": 6, "length": 5, "dropout": 0.0}
+    return [fuse_attention(Explainer(gpt.model, (tokens, tokens), params).whole.program, Context())]
 
 
 def fused_mnist():
@@ -116,7 +123,15 @@ def by_hand():
     return [sample(), Program((write,), write.outputs, (rows, indices))]
 
 
-SOURCES = pipelined_gpt, fused_mnist, other_operations, tiled_product, ipu_loop_and_branch, by_hand
+SOURCES = (
+    pipelined_gpt,
+    fused_attention,
+    fused_mnist,
+    other_operations,
+    tiled_product,
+    ipu_loop_and_branch,
+    by_hand,
+)
 
 
 @pytest.fixture(scope="module")

@@ -28,6 +28,9 @@ class XlaBackend:
 
     name = "xla"
 
+    def prepare(self, whole: Program, context: Context) -> Program:
+        return run(passes.WHOLE_PASSES, whole, context)
+
     def optimize(self, program: Program, context: Context) -> Program:
         return run(passes.LAYOUT_PASSES, program, context)
 

@@ -26,6 +26,9 @@ class TensorFlowBackend:
 
     name = "tensorflow"
 
+    def prepare(self, whole: Program, context: Context) -> Program:
+        return whole
+
     def optimize(self, program: Program, context: Context) -> Program:
         return run([write_rows], program, context)
 

@@ -178,6 +178,8 @@ class Emitter:
                 return emit_pipeline(op, instruction, inputs, evaluate, machine.places)
             case ops.Call() | ops.Fused() | ops.Native() | ops.Tiled():
                 raise InvalidProgram(f"A {op.name} belongs in a function.")
+            case ops.Attention() | ops.AttentionGradient():
+                raise InvalidProgram(f"An {op.name} is the XLA back end's.")
             case _:
                 assert_never(op)
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax import numpy as jnp
 
 from meshipu.backends.xla import cpu
+from meshipu.backends.xla.attention.kernels import attend
 from meshipu.backends.xla.collectives import Collectives
 from meshipu.backends.xla.elementwise import exact_quotient
 from meshipu.backends.xla.kernels import add_rows, elementwise, emit_kernel
@@ -97,6 +98,8 @@ class Tracer:
         match op:
             case ops.Coordinate():
                 return [self._collectives.coordinate(op.axis)]
+            case ops.Attention() | ops.AttentionGradient():
+                return attend(instruction, op, self._site, *inputs)
             case ops.After():
                 return self._after(instruction, inputs, scope)
             case ops.CheckRange():

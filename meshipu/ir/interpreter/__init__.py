@@ -14,7 +14,7 @@ import numpy as np
 
 from meshipu.ir import ops
 from meshipu.ir.instruction import Block, Instruction, expect
-from meshipu.ir.interpreter import devices, kernels, random
+from meshipu.ir.interpreter import attention, devices, kernels, random
 from meshipu.ir.interpreter.arrays import Array, Slices, typed, zeros
 from meshipu.ir.layout import Mesh
 from meshipu.ir.program import Program, needed
@@ -130,6 +130,8 @@ class Interpreter:
                 return alone(kernels.contract)
             case ops.Convolve():
                 return alone(kernels.convolve)
+            case ops.Attention() | ops.AttentionGradient():
+                return on_each(functools.partial(attention.attend, op, instruction))
             case ops.Lookup():
                 return alone(kernels.lookup)
             case ops.SegmentSum():

@@ -10,6 +10,7 @@ from meshipu.ir.ops.arithmetic import (
     Reduction,
     Role,
 )
+from meshipu.ir.ops.attention import Attending, Attention, AttentionDims, AttentionGradient
 from meshipu.ir.ops.collectives import (
     AllGather,
     AllReduce,
@@ -35,6 +36,7 @@ AnyKernel = (
 AnyAbstract = Accumulate | Lookup | MicroBatch | Rename | SegmentSum
 AnyOp = (
     (AnyAbstract | AnyCollective | AnyKernel)
+    | (Attention | AttentionGradient)
     | (Coordinate | Input | Key | Read)
     | (After | Call | CheckRange | Foreign | Native | Print | Write)
     | (Cond | Function | Fused | Loop | Pipeline | Tiled)
@@ -51,6 +53,10 @@ __all__ = [
     "AnyKernel",
     "AnyOp",
     "Arrange",
+    "Attending",
+    "Attention",
+    "AttentionDims",
+    "AttentionGradient",
     "Call",
     "CheckRange",
     "Collective",

@@ -54,6 +54,8 @@ def _rule(p: Partitioner, instruction: Instruction) -> Value | Sequence[Value]:
             return arithmetic.accumulate(p, instruction, op)
         case ops.Contract():
             return arithmetic.contract(p, instruction)
+        case ops.Attention() | ops.AttentionGradient():
+            return arithmetic.attend(p, instruction, op)
         case ops.Cumsum():
             return arithmetic.cumsum(p, instruction, op)
         case ops.Lookup():

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from meshipu.ir import ops
@@ -90,6 +91,25 @@ def contract(p: Partitioner, instruction: Instruction) -> Value:
     a, b = (p.arrange(x, as_matrices(x, batch, summed)) for x in (a, b))
     dims = (*batch, *without(a.dims, shared), *without(b.dims, shared))
     return p.emit(ops.Contract(), [a, b], dims, instruction.output.dtype, p.axes(summed))
+
+
+def attend(p: Partitioner, instruction: Instruction, op: ops.Attending) -> Sequence[Value]:
+    """Rows are independent, but the gradients of the keys and the values sum over queries."""
+    d = op.dims(instruction)
+    placement = p.place(*instruction.values, whole=(d.memory, d.key, d.value))
+    queries = [placement[dim] for dim in (*d.groups, d.length)]
+    inputs = [p.fetch(x, placement) for x in instruction.inputs]
+    if isinstance(op, ops.AttentionGradient):
+        inputs = [x if x.dtype == DType.BOOL else p.mask(x, queries, 0) for x in inputs]
+    outputs = [
+        Value(
+            tuple(placement[dim] for dim in x.dims),
+            x.dtype,
+            p.axes(queries) if d.memory in x.dims else (),
+        )
+        for x in instruction.outputs
+    ]
+    return p.effect(instruction.op, inputs, outputs)
 
 
 def lookup(p: Partitioner, instruction: Instruction, op: ops.Lookup) -> Value:

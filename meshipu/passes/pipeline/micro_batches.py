@@ -247,6 +247,9 @@ def _align(instruction: Instruction, x: Value, split: Split, count: int) -> Spli
             fits = all(y.dims[op.position] != dim for y in values)
         case ops.Convolve():
             fits = dim in op.computes.sorted(values)[0].dims[: -1 - len(op.strides)]
+        case ops.Attention() | ops.AttentionGradient():
+            d = op.dims(instruction)
+            fits = kept and dim in d.rows and not (op.causal and dim == d.length)
         case ops.Call():
             # There is no telling how a user's gradient could be kept from summing the padding.
             sums = op.is_gradient and not _is_padded(split, count)

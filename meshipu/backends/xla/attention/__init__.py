@@ -1,0 +1,1 @@
+"""Fused attention. `recognition` and `masks` are the pass, which needs no JAX."""
