@@ -50,6 +50,7 @@ class Clock(Hosting):
     def arithmetic(self, operations: float, kind: type[ops.AnyOp]) -> float:
         hardware = self.hardware
         rates = {ops.Contract: hardware.product_flops, ops.Convolve: hardware.convolution_flops}
+        kind = ops.Contract if issubclass(kind, ops.Attending) else kind
         return self.sharers * operations / rates.get(kind, hardware.element_flops)
 
     def memory(self, size: float) -> float:

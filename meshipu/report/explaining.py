@@ -140,12 +140,12 @@ class Explainer:
         return explanation
 
     def local_program(self, choice: Choice, strict: bool = False) -> Program:
-        """What each device runs in a step, before the back end's own passes."""
+        """What each device runs in a step, before the back end's own passes on a local program."""
         context = _context(choice)
         if problems := layout_problems(context.layout, self.operations, strict, warn=True):
             raise LayoutError(*problems)
         with no_collection():
-            return compile_program(self._step, context)
+            return compile_program(self.backend.prepare(self._step, context), context)
 
     def lowered(self, choice: Choice, platform: str) -> list[Any]:
         """A step on the xla back end: a `jax.export.Exported` for each of its functions."""

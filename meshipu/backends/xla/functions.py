@@ -1,6 +1,8 @@
 """Some instructions as one function, which XLA compiles once for all devices of a site."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -94,7 +96,10 @@ class Function:
     def exported(self, platform: str) -> jax.export.Exported:
         """As StableHLO for "cpu", "cuda" or "tpu". It needs no devices."""
         sharding = arrays.sharding_of(self.site, abstract=True)
-        export = jax.export.export(self._jitted(sharding), platforms=[platform])
+        # Only a "gpu" gets cuDNN's kernels, which no export may hold.
+        portable = copy.copy(self)
+        portable.site = replace(self.site, platform=platform)
+        export = jax.export.export(portable._jitted(sharding), platforms=[platform])
         with settings.lowering():
             return export(*self._types(sharding))
 
