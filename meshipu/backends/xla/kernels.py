@@ -117,17 +117,18 @@ def _contract(instruction: Instruction, a: Array, b: Array) -> Array:
     return arranged(product, (*batch, *without(left, shared), *without(right, shared)), result)
 
 
+def padding_of(instruction: Instruction, op: ops.Convolve) -> list[tuple[int, int]]:
+    """The zeros before and after the image, along each dimension of space. Below 0, it is cut."""
+    image, kernel, response = (x.shape for x in op.computes.sorted(instruction.values))
+    space = slice(-len(op.strides) - 1, -1)
+    extents = zip(image[space], response[space], kernel, op.strides, op.leads)
+    return [(lead, (n - 1) * step + taps - size - lead) for size, n, taps, step, lead in extents]
+
+
 def _convolve(instruction: Instruction, op: ops.Convolve, a: Array, b: Array) -> Array:
     """Each gradient is the transpose of the convolution, which is linear in both operands."""
-    image, kernel, response = op.computes.sorted(instruction.values)
-    rank = len(op.strides)
-    sizes, counts = (x.shape[-rank - 1 : -1] for x in (image, response))
-    padding = [
-        (lead, (count - 1) * stride + taps - size - lead)
-        for size, count, taps, stride, lead in zip(
-            sizes, counts, kernel.shape, op.strides, op.leads
-        )
-    ]
+    image, _, response = op.computes.sorted(instruction.values)
+    rank, padding = len(op.strides), padding_of(instruction, op)
     space = "DHW"[-rank:]
     names = f"N{space}C", f"{space}IO", f"N{space}C"
 

@@ -45,6 +45,7 @@ class Tracer:
     ) -> None:
         self._site, self._symbols, self._checks = site, symbols, checks
         self._collectives = Collectives(site)
+        self._forms = cpu.Forms((), {}) if site.platform == "cpu" else None
         self.fault: Any = np.zeros(2, np.int32)
 
     def run(self, instructions: Sequence[Instruction], scope: Scope) -> None:
@@ -86,9 +87,8 @@ class Tracer:
 
     def _apply(self, instruction: Instruction, inputs: list[Any], scope: Scope) -> Sequence[Any]:
         op = instruction.op
-        if isinstance(op, ops.Contract) and self._site.platform == "cpu":
-            if (product := cpu.contract(instruction, *inputs)) is not None:
-                return [product]
+        if self._forms and (faster := self._forms.emit(instruction, *inputs)) is not None:
+            return [faster]
         if isinstance(op, ops.AnyKernel):
             return [emit_kernel(instruction, op, *inputs)]
         if isinstance(op, ops.AnyCollective):
@@ -172,7 +172,10 @@ class Tracer:
             return self.fault, results
 
         initial = self.fault, inputs[: len(op.body.parameters)]
+        forms = self._forms
+        self._forms = forms and cpu.Forms(op.body.instructions, scope)
         self.fault, final = lax.while_loop(holds, advance, initial)
+        self._forms = forms
         return final
 
     def _accumulate(
