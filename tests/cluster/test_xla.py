@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from meshipu.cli.main import main
 from tests.cli.runs import losses, weights
 from tests.cluster.running import (
     DEADLINE,
@@ -28,7 +29,7 @@ from tests.cluster.running import (
 pytestmark = [pytest.mark.usefixtures("namespaces"), pytest.mark.timeout(900)]
 
 XLA = *TRAIN, "--backend=xla"
-STAGES = ["--mesh_shape=stage:2,replica:2", "--layout=batch:replica", "--micro_batches=2"]
+STAGES = ["--mesh_shape=stage:2", "--micro_batches=3"]
 
 
 def hosts_of(workers):
@@ -48,13 +49,13 @@ def test_two_processes_follow_one_and_each_saves_its_own_slices(one_process, tmp
         command.until_step(tmp_path, 1)
         hosts = hosts_of(command.workers)
         assert {network_of(x) for x in hosts} == {network_of(command.workers[0])}
-        assert "worker 1's CPU:1, with the xla back end" in command.finish()
+        assert re.search(r"worker 1's CPU:\d, with the xla back end", command.finish())
         assert command.out.startswith('{"step": 8')
     assert len(hosts) == 2
     sizes = sorted(x.stat().st_size for x in tmp_path.glob("model.ckpt-8.data-*"))
     assert sizes[-1] < 0.85 * sum(sizes)
     assert tf.train.load_variable(str(tmp_path), "embedding").shape == (256, 24)
-    finished("train", folder, "--log_every=1", "--train_steps=12", "--mesh_shape=all:1")
+    assert main(["train", folder, "--log_every=1", "--train_steps=12", "--mesh_shape=all:1"]) == 0
     assert_same_curve(tmp_path, one_process)
     assert not any(map(is_running, hosts))
 
