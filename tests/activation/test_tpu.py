@@ -13,6 +13,8 @@ from meshipu import mtf
 from meshipu.compat import tpu
 from meshipu.runtime.host_ops import ancestors
 
+pytestmark = pytest.mark.conformance
+
 pytestmark = pytest.mark.usefixtures("active")
 
 api = tf.estimator.tpu

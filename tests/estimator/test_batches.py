@@ -9,6 +9,8 @@ from meshipu import mtf
 from meshipu.estimator.batching.examples import Examples
 from tests.estimator import toy
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.mark.parametrize("params", [{"scalar": True}, {"scalar": True, "fixed_batch": 8}])
 def test_a_scalar_loss_is_exact_on_a_short_last_batch(params, trained):

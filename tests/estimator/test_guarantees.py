@@ -15,6 +15,8 @@ from meshipu import checkpoint, mtf
 from tests.estimator import hand_wired, toy
 from tests.estimator.plain import fed, numbers, steps_saved
 
+pytestmark = pytest.mark.conformance
+
 EVERY_STEP = {"save_checkpoints_steps": 1}
 
 

@@ -6,6 +6,8 @@ import meshipu
 from meshipu import checkpoint
 from tests.estimator import hand_wired, toy
 
+pytestmark = pytest.mark.conformance
+
 
 def from_step(step):
     return lambda params: toy.train_input().skip(step)

@@ -12,6 +12,8 @@ from meshipu.ir.timetable import SCHEDULES
 from meshipu.models import gpt
 from meshipu.passes.pipeline import forming
 
+pytestmark = pytest.mark.conformance
+
 STEPS, BATCH = 20, 8
 MESH = ("stage:2,replica:2,ipu:2", "batch:replica,heads:ipu,d_ff:ipu")
 SMALL = {"width": 8, "heads": 2, "d_ff": 12, "length": 6, "warmup_steps": 2, "learning_rate": 0.02}

@@ -12,6 +12,8 @@ from meshipu import mtf
 from tests.estimator import hand_wired, toy
 from tests.runtime.made_up_gpus import two_gpus  # noqa: F401
 
+pytestmark = pytest.mark.conformance
+
 SIZES = (0, 1, 8, 19)
 
 # A None in sys.modules makes the import fail.

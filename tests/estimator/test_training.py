@@ -12,6 +12,8 @@ import meshipu
 from meshipu import checkpoint, mtf
 from tests.estimator import hand_wired, toy
 
+pytestmark = pytest.mark.conformance
+
 NOISY = {"dropout": True, "optimizer": "default"}
 
 

@@ -6,6 +6,8 @@ import meshipu
 from meshipu import mtf
 from tests.estimator import toy
 
+pytestmark = pytest.mark.conformance
+
 BFLOAT16 = tf.bfloat16.as_numpy_dtype
 
 

@@ -11,6 +11,8 @@ from meshipu import mtf
 from tests.library import models
 from tests.named.running import Model
 
+pytestmark = pytest.mark.conformance
+
 VOCAB, WIDTH = mtf.Dimension("vocab", 7), mtf.Dimension("d_model", 4)
 CLUSTERS = [{"token_count": 3, "embedding_size": 4}, {"token_count": 4, "embedding_size": 4}]
 Refused = tf.errors.InvalidArgumentError

@@ -11,6 +11,8 @@ from tests.library import models
 from tests.library.models import ONE, SPLIT, assert_same, attention, dense, experts
 from tests.named.running import Model, lower, started
 
+pytestmark = pytest.mark.conformance
+
 
 def unitransformer_loss(m, layout):
     return models.language_loss(m, models.unitransformer([attention(), dense()], layout), True)

@@ -18,6 +18,8 @@ from tests.named.random_graphs import error_of
 from tests.named.running import Model, dim, normal
 from tests.named.test_pipelined_graphs import Pipelined
 
+pytestmark = pytest.mark.conformance
+
 SAVING = {"shard_state": "weights", "recompute": True}
 
 

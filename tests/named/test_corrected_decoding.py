@@ -7,6 +7,8 @@ import tensorflow.compat.v1 as tf
 from meshipu import UserError, mtf
 from tests.named.running import Model, corrects, dim
 
+pytestmark = pytest.mark.conformance
+
 # The chances of the next token after each. A sequence starts at 0 and ends with 1. The likeliest
 # sequence begins with the third likeliest token.
 CHAIN = np.full((6, 6), 1 / 6)

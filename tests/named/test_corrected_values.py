@@ -11,6 +11,8 @@ import meshipu
 from meshipu import mtf
 from tests.named.running import Model, corrects, dim, normal
 
+pytestmark = pytest.mark.conformance
+
 INF = np.inf
 SPLIT = ("x:2,y:3", "a:x,b:y")
 

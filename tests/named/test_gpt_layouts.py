@@ -11,6 +11,8 @@ from meshipu.cli.work import jobs
 from meshipu.estimator.model import TRAIN, build_model
 from tests.named.running import lower, started
 
+pytestmark = pytest.mark.conformance
+
 STEPS = 20
 SMALL = {"width": "24", "d_ff": "40", "length": "16", "warmup_steps": "2"}
 LAYOUTS = [

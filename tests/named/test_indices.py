@@ -9,6 +9,8 @@ import meshipu
 from meshipu import mtf
 from tests.named.running import Model, corrects, dim, lower, normal, started
 
+pytestmark = pytest.mark.conformance
+
 BATCH, VOCAB, CLASSES = map(mtf.Dimension, ("batch", "vocab", "classes"), (5, 7, 3))
 IDS, LABELS = [6, 0, -1, 3, 2], [2, -1, 0, 1, 2]
 Refused = tf.errors.InvalidArgumentError

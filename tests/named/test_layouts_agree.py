@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from meshipu import UserError, mtf
 from tests.named.running import Model, dim, lower, normal, started
 
+pytestmark = pytest.mark.conformance
+
 
 def test_renaming_is_right_between_any_two_layouts_of_a_matrix():
     values, weights = normal(4, 6), normal(4, 6, seed=1)
@@ -250,6 +252,7 @@ def test_variables_that_the_program_stacked_itself_are_refused():
             m.run(product)
 
 
+@pytest.mark.conformance(only="tensorflow")
 def test_importing_a_tensor_that_is_already_laid_out():
     with Model() as m:
         slices = [tf.constant([1.0, 2]), tf.constant([3.0, 4])]

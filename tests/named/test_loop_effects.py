@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 from meshipu import UserError, mtf
 from tests.named.running import Model, dim, lower, normal, started
 
+pytestmark = pytest.mark.conformance
+
 
 def repeat(m, times, work):
     """Calls `work` on the iteration's number, in a loop."""

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from meshipu import mtf
 from tests.named.running import Model, dim, lower, normal, started
 
+pytestmark = pytest.mark.conformance
+
 UNEVEN = pytest.mark.parametrize(
     ("batch", "vocab", "mesh_shape", "layout"),
     [(3, 50257, "x:2", "vocab:x"), (1, 7, "x:4", "batch:x"), (5, 5, "x:4,y:3", "batch:x,vocab:y")],

@@ -10,6 +10,8 @@ from tests.named import compound_kinds  # noqa: F401  (Registers its kinds.)
 from tests.named.operation_kinds import KINDS
 from tests.named.random_graphs import Case, error_of
 
+pytestmark = pytest.mark.conformance
+
 # The last takes the ranks of a top_k for its batch.
 QUICK = [*range(0, len(KINDS), 4), 63]
 FULL = [seed for seed in range(2 * len(KINDS)) if seed not in QUICK]

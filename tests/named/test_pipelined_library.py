@@ -9,6 +9,8 @@ from tests.library import models
 from tests.library.models import ONE, attention, dense, experts
 from tests.named.running import Model
 
+pytestmark = pytest.mark.conformance
+
 STAGED = ("stage:2,x:2", "batch:x")
 LOSSES = {
     "translation": lambda m: models.translation_loss(m, models.bitransformer(ONE)),

@@ -10,10 +10,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import meshipu
 from meshipu import LayoutError, LayoutWarning, UserError, mtf
+from meshipu.backends.choice import chosen
 from meshipu.ir import timetable
 from tests.named import staged
 from tests.named.running import Model, dim, lower, normal, started
 from tests.named.staged import WEIGHTS, Tied, executed, pipelines_among, plain_sgd
+
+pytestmark = pytest.mark.conformance
 
 RATE, STEPS = 0.3, 3
 SGD = mtf.optimize.SgdOptimizer(RATE)
@@ -31,7 +34,8 @@ def assert_trains_as(m, loss, plain_loss, weights, *placement, optimizer=SGD, pa
     assert_allclose(found, losses, rtol=1e-5)
     for name, x in expected.items():
         assert_allclose(stored[name], x, atol=1e-5, err_msg=name)
-    assert pipelines_among(op.name for op in m.tf_graph.get_operations()) == passes
+    if chosen() == "tensorflow":
+        assert pipelines_among(op.name for op in m.tf_graph.get_operations()) == passes
 
 
 @pytest.mark.parametrize(
@@ -190,7 +194,8 @@ def test_any_subset_can_be_fetched_and_a_hand_made_step_takes_one_pass():
             assert_array_equal(session.run(embedding), WEIGHTS["embedding"])
             ran = executed(session, [loss, train], m.feeds)
             assert_allclose(session.run(embedding), expected["embedding"], atol=1e-5)
-    assert pipelines_among(name for _, name in ran) == 1
+    if chosen() == "tensorflow":
+        assert pipelines_among(name for _, name in ran) == 1
 
 
 def test_a_loop_of_steps_holds_a_pipeline():
@@ -203,6 +208,7 @@ def test_a_loop_of_steps_holds_a_pipeline():
             assert_allclose(session.run(step, m.feeds)[1], losses[-1:], rtol=1e-5)
 
 
+@pytest.mark.conformance(only="tensorflow")
 def test_an_eager_lowering_runs_its_pipeline():
     m = Model()
     x = mtf.matmul(m.tensor(INPUTS, "batch a"), m.variable("first", TWO["first"], "a b"))
@@ -316,6 +322,7 @@ class Doubled(mtf.Operation):
         lowering.set_tensor_lowering(self.outputs[0], slices)
 
 
+@pytest.mark.conformance(only="tensorflow")
 def test_an_operation_that_lowers_itself_sees_its_stage_and_the_whole_batch():
     with Model() as m:
         op = Doubled(two_layers(m))

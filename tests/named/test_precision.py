@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from meshipu import LossScaleOptimizer, UserError, mtf
 from tests.named.running import Model, corrects, dim, lower, normal, started
 
+pytestmark = pytest.mark.conformance
+
 NARROW = pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float16], ids=lambda dtype: dtype.name)
 SPLIT = ("x:2,y:3", "a:x,b:y")
 OPTIMIZERS = {

@@ -3,7 +3,6 @@
 import pytest
 
 from meshipu import mtf
-from meshipu.backends.choice import choosing
 from tests.engine.rewriting import rewriting
 from tests.named import compound_kinds  # noqa: F401  (Registers its kinds.)
 from tests.named.operation_kinds import KINDS
@@ -31,6 +30,7 @@ def departures(seed, every_step=False):
     return [f"{label}: {e:.3g} times the tolerance" for label, e in zip(labels, errors) if e > 1]
 
 
+@pytest.mark.conformance
 @pytest.mark.parametrize("seed", [*QUICK, *(pytest.param(s, marks=pytest.mark.full) for s in FULL)])
 def test_values_and_gradients_match_the_oracle(seed):
     try:
@@ -41,14 +41,6 @@ def test_values_and_gradients_match_the_oracle(seed):
     if wrong:
         first = departures(seed, every_step=True)[:1]
         pytest.fail("\n".join([str(Case(seed, KINDS)), "Results:", *wrong, "First step:", *first]))
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(len(KINDS)), *(pytest.param(s, marks=pytest.mark.full) for s in FULL[:600])]
-)
-def test_so_do_those_on_xla(seed):
-    with choosing("xla"):
-        test_values_and_gradients_match_the_oracle(seed)
 
 
 @pytest.mark.parametrize(

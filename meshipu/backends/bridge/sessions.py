@@ -46,9 +46,8 @@ class Bridge:
 
     def __init__(self, graph: Any) -> None:
         with tf.name_scope(None), tf.device(None), tf.device("CPU:0"), tf.name_scope("xla"):
-            self.session, self.plan = (
-                tf.placeholder_with_default(np.int64(0), [], name) for name in ("session", "plan")
-            )
+            # No placeholders, which would pass for inputs that the user has to feed.
+            self.session, self.plan = (tf.identity(np.int64(0), x) for x in ("session", "plan"))
         self.asks: dict[Any, Ask] = {}
         self._graph, self._lock = graph, threading.Lock()
         self._asked: list[Mapping[Gated, frozenset[int]]] = [{}]

@@ -13,6 +13,7 @@ from meshipu.backends.xla.functions import Body, Function, Update
 from meshipu.backends.xla.memory import Memory
 from meshipu.backends.xla.pipeline import Pipeline
 from meshipu.backends.xla.sites import Site
+from meshipu.backends.xla.tracing import NO_FAULT
 from meshipu.errors import UserError
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
@@ -76,7 +77,9 @@ class Step:
         self._input_checks = [(op, op.input) for op in checks if op.input]
         self._checks = [op for op in checks if not op.input]
         self._prints = any(isinstance(op, ops.Print) for op in everything)
-        self._faults = [Value((Dim("fault", 2),), DType.INT32) for _ in sites if self._checks]
+        self._faults = [
+            Value((Dim("fault", len(NO_FAULT)),), DType.INT32) for _ in sites if self._checks
+        ]
         updates = list(_updates(instructions, homes))
         self.written = {x.target.variable: x.new for x in updates}
         read = {v for op in everything if isinstance(op, ops.Read) for v in op.variables}
@@ -105,7 +108,7 @@ class Step:
         }
         memory = Memory(self.sites, fed)
         for place, x in enumerate(self._faults):
-            memory.store([x], [arrays.place(self.sites[place], x, np.zeros(2))], place)
+            memory.store([x], [arrays.place(self.sites[place], x, NO_FAULT)], place)
         for variable, (place, x) in self.variables.items():
             memory.store([x], [state[variable]], place)
         for parts, spent in self._levels:
@@ -132,9 +135,10 @@ class Step:
     def _raise_any_fault(self, memory: Memory) -> None:
         for place, (site, x) in enumerate(zip(self.sites, self._faults)):
             (fault,) = memory.fetch([x], place)
-            for number, index in arrays.read(site, x, fault, [(0,)]).values():
-                if number:
-                    raise StrayIndex(self._checks[number - 1].complaint(index))
+            for found in arrays.read(site, x, fault, [(0,)]).values():
+                if found[0]:
+                    (index,) = np.array(found[1:]).view(np.int64)
+                    raise StrayIndex(self._checks[found[0] - 1].complaint(index))
 
     def _cut(
         self, instructions: Sequence[Instruction], updates: Sequence[Update]

@@ -25,7 +25,7 @@ from meshipu.ir.types import DType, Symbol, Value
 
 Scope = MutableMapping[Value, Any]
 _TOKEN = np.True_
-_INT32 = np.iinfo(np.int32)
+NO_FAULT = np.zeros(3, np.int32)
 
 
 class Tracer:
@@ -37,7 +37,7 @@ class Tracer:
         checks: The ranges that the devices check. The others are the host's to check.
 
     Attributes:
-        fault: Two integers: which of `checks` has failed first, counted from 1, and on what index.
+        fault: Which of `checks` has failed first, counted from 1, and the two halves of its index.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Tracer:
         self._site, self._symbols, self._checks = site, symbols, checks
         self._collectives = Collectives(site)
         self._forms = cpu.Forms((), {}) if site.platform == "cpu" else None
-        self.fault: Any = np.zeros(2, np.int32)
+        self.fault: Any = NO_FAULT
 
     def run(self, instructions: Sequence[Instruction], scope: Scope) -> None:
         """Adds the outputs of the instructions to `scope`."""
@@ -67,10 +67,10 @@ class Tracer:
 
     def agree(self) -> None:
         """Gives every device of the site the same `fault`."""
-        axes, highest = self._site.mesh.sizes, ops.Reduction.MAX
-        number = self._collectives.reduce(self.fault[0], highest, axes)
-        own = jnp.where(self.fault[0] == number, self.fault[1], _INT32.min)
-        self.fault = jnp.stack([number, self._collectives.reduce(own, highest, axes)])
+        meet, axes, highest = self._collectives, tuple(self._site.mesh.sizes), ops.Reduction.MAX
+        own = jnp.where(self.fault[0] > 0, meet.coordinate(*axes), -1)
+        is_chosen = own == meet.reduce(own, highest, axes)
+        self.fault = meet.reduce(jnp.where(is_chosen, self.fault, 0), ops.Reduction.SUM, axes)
 
     def written(self, target: ops.Target, old: Array, *given: Array) -> Array:
         """A variable's new value, which after a fault is its old one."""
@@ -151,8 +151,10 @@ class Tracer:
         wide = indices.astype(jnp.int64 if indices.dtype.itemsize > 4 else jnp.int32)
         worst = jnp.where(wide.min() < op.lowest, wide.min(), wide.max())
         fails = (self.fault[0] == 0) & ((worst < op.lowest) | (worst >= op.size))
-        found = self._checks.index(op) + 1, jnp.clip(worst, _INT32.min, _INT32.max)
-        self.fault = jnp.where(fails, jnp.array(found, jnp.int32), self.fault)
+        halves = lax.bitcast_convert_type(worst.astype(jnp.int64), jnp.int32)
+        self.fault = jnp.where(
+            fails, jnp.append(jnp.int32(self._checks.index(op) + 1), halves), self.fault
+        )
 
     def _print(self, op: ops.Print, shown: Sequence[Array]) -> None:
         options = self._symbols[op.options] if op.options else {}
