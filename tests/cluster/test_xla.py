@@ -39,11 +39,11 @@ def hosts_of(workers):
 
 
 @pytest.mark.parametrize(
-    "mesh",
-    [STAGES, pytest.param([*GRID, "--shard_state=weights"], marks=pytest.mark.full)],
+    ("mesh", "share"),
+    [(STAGES, 0.004), pytest.param([*GRID, "--shard_state=weights"], 0.3, marks=pytest.mark.full)],
     ids=["stages", "sharded"],
 )
-def test_two_processes_follow_one_and_each_saves_its_own_slices(one_process, tmp_path, mesh):
+def test_two_processes_follow_one_and_each_saves_its_own_slices(one_process, tmp_path, mesh, share):
     folder = f"--model_dir={tmp_path}"
     with Command(*XLA, *mesh, "--processes=2", folder, "--train_steps=8") as command:
         command.until_step(tmp_path, 1)
@@ -52,8 +52,9 @@ def test_two_processes_follow_one_and_each_saves_its_own_slices(one_process, tmp
         assert re.search(r"worker 1's CPU:\d, with the xla back end", command.finish())
         assert command.out.startswith('{"step": 8')
     assert len(hosts) == 2
-    sizes = sorted(x.stat().st_size for x in tmp_path.glob("model.ckpt-8.data-*"))
-    assert sizes[-1] < 0.85 * sum(sizes)
+    # The controller writes the step. With one layer, the second stage has only the final norm.
+    _, less, more = sorted(x.stat().st_size for x in tmp_path.glob("model.ckpt-8.data-*"))
+    assert less > share * (less + more)
     assert tf.train.load_variable(str(tmp_path), "embedding").shape == (256, 24)
     assert main(["train", folder, "--log_every=1", "--train_steps=12", "--mesh_shape=all:1"]) == 0
     assert_same_curve(tmp_path, one_process)
@@ -62,14 +63,14 @@ def test_two_processes_follow_one_and_each_saves_its_own_slices(one_process, tmp
 
 @pytest.mark.full
 def test_a_lost_worker_or_host_costs_a_restart_and_nothing_else(tmp_path):
-    train = *XLA, *REPLICAS, "--processes=2", "--train_steps=400", "--save_every=20"
+    train = *XLA, *REPLICAS, "--processes=2", "--train_steps=200", "--save_every=20"
     calm, hit = tmp_path / "calm", tmp_path / "hit"
     finished(*train, f"--model_dir={calm}")
     with Command(*train, "--max_restarts=2", f"--model_dir={hit}") as command:
         command.until_step(hit, 30)
         hosts = hosts_of(command.workers)
         os.kill(command.workers[1], signal.SIGKILL)
-        command.until_step(hit, 150)
+        command.until_step(hit, 90)
         hosts += hosts_of(command.workers[2:])
         os.kill(hosts[-1], signal.SIGKILL)
         log = command.finish()

@@ -31,8 +31,12 @@ class Collectives:
         expect(op.group_size is None, "Only IPU programs meet in groups.")
         triples = zip(inputs, instruction.inputs, instruction.outputs)
         match op:
+            case ops.AllReduce() if len(inputs) == 1:
+                return [self.reduce(inputs[0], op.how, op.axes)]
             case ops.AllReduce():
-                return [self.reduce(x, op.how, op.axes) for x in inputs]
+                total = self.reduce(jnp.concatenate(inputs, None), op.how, op.axes)
+                runs = lax.split(total, [x.size for x in inputs])
+                return [run.reshape(x.shape) for run, x in zip(runs, inputs)]
             case ops.ReduceScatter():
                 return [self._reduce_scatter(op, x, result) for x, _, result in triples]
             case ops.AllGather():

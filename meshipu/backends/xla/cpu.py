@@ -1,11 +1,11 @@
-"""Forms of products and convolutions that XLA runs faster on a CPU, with the same results.
+"""Forms of some instructions that XLA runs faster on a CPU, with the same results.
 
-Its quick kernel takes the left matrix as it lies, but only untransposed, and repacks the right one.
+Its quick product takes the left matrix as it lies, but never transposed, and repacks the right one.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax import Array, lax
@@ -22,6 +22,8 @@ _LARGE = 2**14
 _THIN = 32
 # A filter with at most this many entries for each output channel is best applied as a matrix.
 _NARROW = 32
+# Copying a larger tensor into a bucket takes longer than meeting once more.
+_BUCKETED_BYTES = 2**19
 
 
 class Forms:
@@ -63,6 +65,32 @@ class Forms:
         if turned is None or not _is_thin(instruction):
             return None
         return _transposed(_dot(turned, _transposed(a.reshape(-1, inner))))
+
+
+def in_buckets(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """Merges each small all-reduce with the later ones like it whose operands are there by then.
+
+    For other devices XLA does this itself.
+    """
+    waiting = {x: None for x in instructions if _is_small_sum(x)}
+    missing = {x for instruction in instructions for x in instruction.outputs}
+    for instruction in instructions:
+        if instruction in waiting:
+            kind = instruction.op, instruction.output.dtype
+            alike = (x for x in waiting if (x.op, x.output.dtype) == kind)
+            bucket = [x for x in alike if missing.isdisjoint(x.inputs)]
+            for member in bucket:
+                del waiting[member]
+            inputs, outputs = zip(*(x.values for x in bucket))
+            yield instruction.beside(instruction.op, inputs, outputs)
+        elif not _is_small_sum(instruction):
+            yield instruction
+        missing.difference_update(instruction.outputs)
+
+
+def _is_small_sum(x: Instruction) -> bool:
+    is_sum = isinstance(x.op, ops.AllReduce) and x.op.joins_bucket and len(x.inputs) == 1
+    return is_sum and x.output.bytes <= _BUCKETED_BYTES
 
 
 def _inner(instruction: Instruction) -> int:

@@ -51,7 +51,7 @@ class Tracer:
     def run(self, instructions: Sequence[Instruction], scope: Scope) -> None:
         """Adds the outputs of the instructions to `scope`."""
         rounded = {x.inputs[0] for x in instructions if _rounds_off(x)}
-        for instruction in instructions:
+        for instruction in cpu.in_buckets(instructions) if self._forms else instructions:
             inputs = [self.find(x, scope) for x in instruction.inputs]
             with jax.named_scope(instruction.origin.name or instruction.op.name):
                 if instruction.outputs[0] in rounded and instruction.op == ops.Map(Fn.DIVIDE):
