@@ -68,17 +68,28 @@ def load_tensorflow() -> None:
     They come from native code, so the file descriptor is diverted. Other output is passed on.
     """
     if "tensorflow" in sys.modules or os.environ.get("TF_CPP_MIN_LOG_LEVEL", "0") == "0":
-        importlib.import_module("tensorflow")
+        _import_tensorflow()
         return
     sys.stderr.flush()
     original = os.dup(_STDERR)
     with tempfile.TemporaryFile() as diverted:
         os.dup2(diverted.fileno(), _STDERR)
         try:
-            importlib.import_module("tensorflow")
+            _import_tensorflow()
         finally:
             sys.stderr.flush()
             os.dup2(original, _STDERR)
             os.close(original)
             diverted.seek(0)
             os.write(_STDERR, b"".join(line for line in diverted if not _NOTICE.match(line)))
+
+
+def _import_tensorflow() -> None:
+    """Its converter for phones would load JAX wherever that is installed, which takes a second."""
+    hidden = {"jax": None} if "jax" not in sys.modules else {}
+    sys.modules.update(hidden)  # type: ignore[arg-type]
+    try:
+        importlib.import_module("tensorflow")
+    finally:
+        for name in hidden:
+            del sys.modules[name]

@@ -3,10 +3,11 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.ir.ops import CheckRange
 from meshipu.runtime import gpus
 from meshipu.runtime.devices import host_of
 from meshipu.runtime.functions import Tensor
@@ -38,33 +39,16 @@ def complaint_in(error: tf.errors.OpError) -> str | None:
     return found[1] if found else None
 
 
-class IndexRange(NamedTuple):
-    """The indices that an operation takes: from `lowest` up to the `size` of its `dimension`.
-
-    Attributes:
-        subject: The operation and what it is given, as the start of a sentence.
-    """
-
-    subject: str
-    dimension: str
-    size: int
-    lowest: int
-
-    def enforce(self, indices: Tensor) -> Tensor:
-        """Returns `indices`, once all are known to be in range."""
-        padding = {0: "", -1: ", or -1 for padding"}.get(self.lowest, ", or less for padding")
-        rest = (
-            f", but dimension {self.dimension} has size {self.size}. "
-            f"Give 0 to {self.size - 1}{padding}."
-        )
-        with tf.device(_host_of(indices)):
-            wide = tf.cast(indices, tf.int64)
-            smallest, largest = tf.reduce_min(wide), tf.reduce_max(wide)
-            worst = tf.where_v2(smallest < self.lowest, smallest, largest)
-            fits = tf.logical_and(worst >= self.lowest, worst < self.size)
-            checked = require(fits, f"{self.subject} ", worst, rest)
-        with tf.device(indices.device), tf.control_dependencies([checked]):
-            return tf.identity(indices)
+def enforce(check: CheckRange, indices: Tensor) -> Tensor:
+    """Returns `indices`, once all are known to be in range."""
+    with tf.device(_host_of(indices)):
+        wide = tf.cast(indices, tf.int64)
+        smallest, largest = tf.reduce_min(wide), tf.reduce_max(wide)
+        worst = tf.where_v2(smallest < check.lowest, smallest, largest)
+        fits = tf.logical_and(worst >= check.lowest, worst < check.size)
+        checked = require(fits, f"{check.subject} ", worst, check.objection)
+    with tf.device(indices.device), tf.control_dependencies([checked]):
+        return tf.identity(indices)
 
 
 def _host_of(x: Tensor) -> str:

@@ -1,5 +1,6 @@
 """Local programs give the interpreter's results on XLA's devices, with no TensorFlow."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -79,3 +80,17 @@ def test_the_back_end_loads_no_tensorflow():
     imports = "".join(f"import meshipu.backends.xla.{name}; " for name in names)
     code = f"import sys; {imports}sys.exit('tensorflow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_a_second_process_finds_the_compiled_program_on_disk(tmp_path):
+    code = (
+        "import jax; from meshipu.backends.xla import host; host.Host(); "
+        "jax.monitoring.register_event_listener(lambda event, **_: print(event)); "
+        "jax.jit(lambda x: x * x)(2.0)"
+    )
+    environment = {k: x for k, x in os.environ.items() if not k.startswith("JAX_")}
+    environment |= {"XDG_CACHE_HOME": tmp_path, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    command = [sys.executable, "-c", code]
+    said = [subprocess.check_output(command, env=environment, timeout=120) for _ in range(2)]
+    assert [b"cache_hits" in each for each in said] == [False, True]
+    assert (tmp_path / "meshipu/xla").stat().st_mode & 0o077 == 0

@@ -15,7 +15,7 @@ from meshipu.backends.bridge import hosts
 from meshipu.backends.bridge.calls import Calls
 from meshipu.backends.bridge.devices import site_of
 from meshipu.backends.bridge.sessions import Ask, Bridge
-from meshipu.backends.xla import sites
+from meshipu.backends.xla.sites import Source, join, source_of
 from meshipu.compat.internals import graphs
 from meshipu.errors import LayoutError
 from meshipu.ir import ops
@@ -24,11 +24,11 @@ from meshipu.ir.layout import parts_of
 from meshipu.ir.program import Program, needed
 from meshipu.ir.types import Symbol, Value, volume
 from meshipu.runtime import refusal, slicing
+from meshipu.runtime.devices import LOCAL_TASK
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.random import RunCounter
 
-_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
-Source = Symbol | ops.Key
+_HOST = f"{LOCAL_TASK}/device:CPU:0"
 
 
 class _Want(NamedTuple):
@@ -156,11 +156,8 @@ class Execution:
 
     def _make_op(self) -> None:
         for instruction in self._executable.program.instructions:
-            for source in _sources([instruction]):
-                if source not in self._inputs:
-                    self._inputs[source] = tf.identity(
-                        self._input(source, instruction.output), "gate"
-                    )
+            if (source := source_of(instruction)) and source not in self._inputs:
+                self._inputs[source] = tf.identity(self._input(source, instruction.output), "gate")
         context = graphs.Context()
         # Only the top level of a graph can be fed. Elsewhere, a step computes all its inputs.
         if not (context.is_in_function or context.is_in_control_flow):
@@ -199,7 +196,7 @@ class Execution:
         for parts in answers:
             for (number, x), own in zip(shown.items(), parts):
                 run = data[starts[number] : starts[number] + _bytes(x)].view(x.dtype.value)
-                sites.join(x, own, run.reshape([dim.size for dim in x.dims]))
+                join(x, own, run.reshape([dim.size for dim in x.dims]))
         return [data, starts]
 
 
@@ -223,9 +220,7 @@ class _Result(Sequence[Tensor]):
 
 
 def _sources(instructions: Sequence[Instruction]) -> Iterator[Source]:
-    for instruction in instructions:
-        if isinstance(op := instruction.op, ops.Input | ops.Key):
-            yield op.tensor if isinstance(op, ops.Input) else op
+    return filter(None, map(source_of, instructions))
 
 
 def _bytes(x: Value) -> int:

@@ -20,11 +20,10 @@ from meshipu.ir.instruction import Block, Instruction, InvalidProgram
 from meshipu.ir.layout import Mesh, parts_of
 from meshipu.ir.program import Program
 from meshipu.ir.types import Symbol, Value
-from meshipu.runtime import gpus, slicing
+from meshipu.runtime import gpus, refusal, slicing
 from meshipu.runtime.control_flow import barrier
 from meshipu.runtime.functions import DeviceFunction, Slices, Tensor, spec
 from meshipu.runtime.random import RunCounter
-from meshipu.runtime.refusal import IndexRange
 
 # A call takes as long as dozens of small ops. So a function of TensorFlow's own ops is copied into
 # the graph if all devices' copies together have no more than this many, which are quickly built.
@@ -157,8 +156,7 @@ class Emitter:
                 return self._after(instruction, inputs)
             case ops.CheckRange():
                 # Devices that were handed the same slice share its check.
-                allowed = IndexRange(op.subject, op.dimension, op.size, op.lowest)
-                enforce = functools.cache(lambda x: allowed.enforce(x.deref()))
+                enforce = functools.cache(lambda x: refusal.enforce(op, x.deref()))
                 return [[enforce(x.ref()) for x in inputs[0]]]
             case ops.Print():
                 shown = [slices[0] for slices in inputs[1:]]

@@ -11,20 +11,12 @@ from jax import numpy as jnp
 from meshipu.backends.xla import arrays, settings
 from meshipu.backends.xla.arrays import Held
 from meshipu.backends.xla.collectives import folded
+from meshipu.backends.xla.levels import Update
 from meshipu.backends.xla.sites import Site
 from meshipu.backends.xla.tracing import Scope, Tracer
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.types import DType, Symbol, Value
-
-
-class Update(NamedTuple):
-    """One write: from a variable's value at the start of the step, to that at its end."""
-
-    target: ops.Target
-    given: tuple[Value, ...]
-    old: Value
-    new: Value
 
 
 class Body(NamedTuple):
@@ -73,7 +65,7 @@ class Function:
     ) -> None:
         self._body, self.place, self.site = body, place, site
         self._symbols, self._checks = symbols, checks
-        self.replaced = {**body.totals, **{x.new: x.old for x in body.updates}}
+        self.replaced = {**body.totals, **{x.new: x.home.value for x in body.updates}}
         self.replaced |= {body.fault: body.fault} if body.fault else {}
         # JAX pairs spent inputs with outputs of their type, in order.
         self.inputs = list(dict.fromkeys([*self.replaced.values(), *body.inputs]))
@@ -113,7 +105,7 @@ class Function:
         if body.fault:
             tracer.agree()
             scope[body.fault] = tracer.fault
-        for target, given, old, new in body.updates:
+        for target, given, (_, old), new in body.updates:
             operands = (tracer.find(x, scope) for x in given)
             scope[new] = tracer.written(target, scope.get(new, scope[old]), *operands)
         return [jnp.asarray(tracer.find(x, scope)) for x in self.outputs]

@@ -17,8 +17,8 @@ import numpy as np
 
 from meshipu.backends.xla import arrays, settings
 from meshipu.backends.xla.arrays import Held
-from meshipu.backends.xla.sites import Declaration, Site
-from meshipu.backends.xla.step import Feeds, Step
+from meshipu.backends.xla.sites import Declaration, Feeds, Site
+from meshipu.backends.xla.step import Step
 from meshipu.errors import UserError
 from meshipu.ir.layout import Part
 from meshipu.ir.program import Program

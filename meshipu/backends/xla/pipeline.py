@@ -19,9 +19,9 @@ from meshipu.ir.timetable import Task
 class Pipeline:
     """Carries out one `ops.Pipeline` instruction. `define` makes a function for a place."""
 
-    def __init__(
-        self, instruction: Instruction, op: ops.Pipeline, define: Callable[[Body, int], Function]
-    ) -> None:
+    def __init__(self, instruction: Instruction, define: Callable[[Body, int], Function]) -> None:
+        op = instruction.op
+        assert isinstance(op, ops.Pipeline)
         self._instruction, self._op = instruction, op
         self.functions: dict[Task, Function] = {}
         for task in op.timetable.tasks:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from meshipu.backends.xla import arrays, sites
-from meshipu.backends.xla.step import Feeds, Step
+from meshipu.backends.xla.step import Step
 from meshipu.ir import ops
 from meshipu.ir.interpreter import Outcome, random
 from meshipu.ir.layout import Mesh, Part, parts_of
@@ -29,9 +29,9 @@ def initial_state(step: Step, symbols: Mapping[Symbol, Any]) -> dict[Symbol, arr
     }
 
 
-def feeds_of(program: Program, symbols: Mapping[Symbol, Any]) -> Feeds:
+def feeds_of(program: Program, symbols: Mapping[Symbol, Any]) -> sites.Feeds:
     """The inputs, and the keys that the interpreter would use."""
-    feeds: dict[Symbol | ops.Key, np.ndarray] = {}
+    feeds: dict[sites.Source, np.ndarray] = {}
     for op in (x.op for x in program.instructions):
         if isinstance(op, ops.Input):
             feeds[op.tensor] = np.asarray(symbols[op.tensor])

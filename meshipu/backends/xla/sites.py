@@ -1,4 +1,4 @@
-"""Which real devices a mesh lies on. It needs no JAX."""
+"""Which real devices a mesh lies on, and what else a host is told. It needs no JAX."""
 
 import functools
 import itertools
@@ -9,9 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.layout import STAGE_AXIS, Mesh, Part
-from meshipu.ir.types import Value
+from meshipu.ir.types import Symbol, Value
+
+# What a run is given an array for: an `Input`, by its symbol, or a key.
+Source = Symbol | ops.Key
+Feeds = Mapping[Source, np.ndarray]
 
 
 def fit(mesh: Mesh, count: int) -> Mesh:
@@ -89,6 +94,11 @@ class Declaration(NamedTuple):
     name: str
     site: Site
     value: Value
+
+
+def source_of(instruction: Instruction) -> Source | None:
+    op = instruction.op
+    return op.tensor if isinstance(op, ops.Input) else op if isinstance(op, ops.Key) else None
 
 
 def signature(call: Instruction) -> Hashable:

@@ -122,12 +122,15 @@ class CheckRange(Op):
     lowest: int
     input: Symbol | None = None
 
-    def complaint(self, index: object) -> str:
+    @property
+    def objection(self) -> str:
+        """The rest of the message, after the index."""
         padding = {0: "", -1: ", or -1 for padding"}.get(self.lowest, ", or less for padding")
-        return (
-            f"{self.subject} {index}, but dimension {self.dimension} has size {self.size}. "
-            f"Give 0 to {self.size - 1}{padding}."
-        )
+        allowed = f"Give 0 to {self.size - 1}{padding}."
+        return f", but dimension {self.dimension} has size {self.size}. {allowed}"
+
+    def complaint(self, index: object) -> str:
+        return f"{self.subject} {index}{self.objection}"
 
     def check(self, instruction: Instruction) -> None:
         (x,), result = instruction.inputs, instruction.output

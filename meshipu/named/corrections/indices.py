@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.ir.ops import CheckRange
 from meshipu.named.corrections.common import stock
 from meshipu.named.corrections.dimensions import require_dimensions
-from meshipu.runtime.refusal import IndexRange
+from meshipu.runtime.refusal import enforce
 
 _stock_lower_one_hot = mtf.OneHotOperation.lower
 
@@ -58,7 +59,7 @@ def unchecked() -> contextlib.AbstractContextManager[None]:
     return _following(_Policy(lowest=None))
 
 
-def range_of(one_hot: Any) -> IndexRange | None:
+def range_of(one_hot: Any) -> CheckRange | None:
     """The range that the indices of a one-hot operation must lie in, if any."""
     return getattr(one_hot, "index_range", None)
 
@@ -71,7 +72,7 @@ def check(one_hot: Any, operation: str, what: str, any_negative: bool = False) -
     lowest = tf.int64.min if any_negative and not policy.everywhere else policy.lowest
     if earlier is None or earlier.lowest < lowest:
         subject = f"Operation {operation} got {what}"
-        one_hot.index_range = IndexRange(subject, dim.name, dim.size, lowest)
+        one_hot.index_range = CheckRange(subject, dim.name, dim.size, lowest)
 
 
 def one_hot_behind(x: Any, smoothed: bool = False) -> Any:
@@ -168,7 +169,9 @@ def lower_one_hot(op: Any, lowering: Any) -> None:
     allowed, (indices,) = range_of(op), op.inputs
     given = lowering.tensors[indices]
     if allowed:
-        lowering.tensors[indices] = lowering.mesh_impl(op).slicewise(allowed.enforce, given)
+        lowering.tensors[indices] = lowering.mesh_impl(op).slicewise(
+            lambda x: enforce(allowed, x), given
+        )
     _stock_lower_one_hot(op, lowering)
     lowering.tensors[indices] = given
 

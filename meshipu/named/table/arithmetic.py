@@ -1,6 +1,7 @@
 """Operations that compute."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from meshipu.errors import UserError
@@ -103,7 +104,7 @@ def one_hot(t: Translation, op: Any) -> Value:
     if allowed := range_of(op):
         source = (maker := t.producer(indices)) and maker.op
         fed = source.tensor if isinstance(source, ops.Input) else None
-        indices = t.emit(ops.CheckRange(*allowed, fed), [indices], indices.dims)
+        indices = t.emit(replace(allowed, input=fed), [indices], indices.dims)
     return t.one_hot(indices, dim_of(op._output_dim), on, off)
 
 
