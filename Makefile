@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 MODEL_DIR ?= runs/mnist
 BENCHMARKS ?= run start growth unchanged ipu pipeline sparse hosts memory planning
 
-.PHONY: install train test test-full lint benchmark
+.PHONY: install train test test-full lint benchmark benchmark-gpu benchmark-programs
 
 install: $(READY)
 
@@ -41,3 +41,10 @@ $(VENV)/peers/.installed: | $(READY)
 
 benchmark: $(READY) $(VENV)/peers/.installed
 	for part in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$part || exit; done
+
+# It installs nothing, and takes JAX and PyTorch from the machine's own Python.
+benchmark-gpu:
+	$(PYTHON) -m benchmarks.gpu
+
+benchmark-programs: $(READY)
+	$(BIN)/python -m benchmarks.gpu.stored

@@ -61,24 +61,30 @@ def launch_on_cores(
     )
 
 
-def require_agreement(checks: Mapping[str, Mapping[str, Any]]) -> None:
-    """Exits unless all answers to `check` show the same work as the first."""
+def require_agreement(
+    checks: Mapping[str, Mapping[str, Any]], tolerances: tuple[float, float] = (1e-5, 5e-3)
+) -> None:
+    """Exits unless all answers to `check` show the same work as the first.
+
+    Args:
+        tolerances: Relative ones, for the first loss and for how far the later ones are from it.
+    """
     results = {name: np.array(x["results"]) for name, x in checks.items() if "results" in x}
     names = list(results)
     for name in names[1:]:
-        if not _agree(results[name], results[names[0]]):
+        if not _agree(results[name], results[names[0]], *tolerances):
             sys.exit(
                 f"Two contestants disagree.\n{names[0]}: {results[names[0]]}\n"
                 f"{name}: {results[name]}"
             )
 
 
-def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+def _agree(found: np.ndarray, expected: np.ndarray, first: float, moves: float) -> bool:
     if expected.dtype.kind == "i":
         return np.array_equal(found, expected)
     # A few updates move a loss so little that a wrong one shows only in the movement itself.
-    return math.isclose(found[0], expected[0], rel_tol=1e-5) and np.allclose(
-        found[1:] - found[0], expected[1:] - expected[0], rtol=5e-3, atol=0
+    return math.isclose(found[0], expected[0], rel_tol=first) and np.allclose(
+        found[1:] - found[0], expected[1:] - expected[0], rtol=moves, atol=0
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import sys
 import time
@@ -25,8 +26,8 @@ def serve(make: Callable[[], Any]) -> None:
 
 def memory_mb(field: str, pid: int | str = "self") -> float:
     """One of the sizes that Linux reports: `VmRSS` for now, or `VmHWM` for the peak."""
-    (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(kilobytes) / 1024
+    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else math.nan  # A sandbox's kernel may not keep it.
 
 
 @contextlib.contextmanager

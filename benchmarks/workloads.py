@@ -1,12 +1,12 @@
 """What the contestants compute: sizes, data, starting weights and the cost of the matrix products.
 
-Everything is float32, without dropout. Only NumPy is imported, so every contestant can read this.
+Weights are float32, without dropout. Only NumPy is imported, so every contestant can read this.
 """
 
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -126,6 +126,13 @@ class Gpt(Decoder):
             weights[f"{norm}/layer_norm/layer_norm_scale"] = _scale(width)
             weights[f"{norm}/layer_norm/layer_norm_bias"] = _bias(width)
         return weights
+
+
+@dataclass(frozen=True)
+class MixedGpt(Gpt):
+    """That step with activations of another type. Norms, softmaxes and the loss stay float32."""
+
+    precision: str = "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -259,4 +266,12 @@ WORKLOADS: Mapping[str, Gpt | Unitransformer | Mnist | Embedding] = {
     "mnist": Mnist(),
     "embedding": Embedding(),
     "sampling": Sampling(batch=8, length=64),
+}
+
+_SMALL = MixedGpt(batch=5, length=64, layers=1, width=96, heads=3, d_ff=81, vocab=101)
+GPU_WORKLOADS: Mapping[str, MixedGpt] = {
+    # GPT-2 124M, with its vocabulary rounded up to a multiple of 128.
+    "gpt2": MixedGpt(batch=8, length=1024, layers=12, width=768, heads=12, d_ff=3072, vocab=50304),
+    "small": _SMALL,
+    "small-float32": replace(_SMALL, precision="float32"),
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -56,6 +57,35 @@ def _gpt_loss(workload: workloads.Gpt, params: Params, tokens: Array, targets: A
         h = jax.nn.gelu(_dense(params, f"{layer}/expand", norm(f"{layer}/mlp_norm", x)))
         x += _dense(params, f"{layer}/contract", h)
     return _cross_entropy(norm("final_norm", x) @ params["embedding"].T, targets.ravel())
+
+
+def _mixed_gpt_loss(
+    workload: workloads.MixedGpt, weights: Params, tokens: Array, targets: Array
+) -> Array:
+    """As it would be written for a GPU: one product for queries, keys and values, and cuDNN."""
+    params = {name: x.astype(workload.precision) for name, x in weights.items()}
+    kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+
+    def norm(name: str, x: Array) -> Array:
+        scale, bias = (weights[f"{name}/layer_norm/layer_norm_{k}"] for k in ("scale", "bias"))
+        wide = jax.nn.standardize(x.astype(jnp.float32), epsilon=workload.NORM_EPSILON)
+        return (wide * scale + bias).astype(x.dtype)
+
+    x = (weights["embedding"][tokens] + weights["positions"]).astype(workload.precision)
+    x = x.reshape(-1, workload.width)
+    for layer in (f"layer_{i}" for i in range(workload.layers)):
+        parts = _dense(params, f"{layer}/qkv", norm(f"{layer}/attention_norm", x))
+        query, key, value = jnp.unstack(parts.reshape(*tokens.shape, 3, workload.heads, -1), axis=2)
+        mixed = jax.nn.dot_product_attention(
+            query, key, value, is_causal=True, implementation=kernel
+        )
+        x += _dense(params, f"{layer}/attention_output", mixed.reshape(x.shape))
+        h = jax.nn.gelu(_dense(params, f"{layer}/expand", norm(f"{layer}/mlp_norm", x)))
+        x += _dense(params, f"{layer}/contract", h)
+    logits = (norm("final_norm", x) @ params["embedding"].T).astype(jnp.float32)
+    # A select fuses with the softmax's gradient, where a gather's would be a scatter of its own.
+    is_target = targets.reshape(-1, 1) == jnp.arange(workload.vocab)
+    return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(-1))
 
 
 def _unitransformer(
@@ -201,3 +231,16 @@ def build(workload: workloads.Workload, devices: int) -> Contestant:
         case workloads.Embedding():
             return Jitted(_embedding_step, params, batches)
     raise NotImplementedError(type(workload))
+
+
+def build_mixed(workload: workloads.MixedGpt) -> Contestant:
+    """On the first of JAX's default devices."""
+    arrays = {name: workload.draw(name) for name in workload.weights()}
+    for layer in (f"layer_{i}" for i in range(workload.layers)):
+        for kind in ("kernel", "bias"):
+            parts = [arrays.pop(f"{layer}/{name}/{kind}") for name in ("query", "key", "value")]
+            arrays[f"{layer}/qkv/{kind}"] = np.concatenate(parts, axis=-1)
+    moments = (jax.tree.map(np.zeros_like, arrays) for _ in range(2))
+    state, batches = jax.device_put(((arrays, *moments), workload.batches()), jax.devices()[0])
+    step = functools.partial(_adam_step, functools.partial(_mixed_gpt_loss, workload))
+    return Jitted(step, state, batches)

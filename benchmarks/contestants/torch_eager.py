@@ -1,12 +1,14 @@
-"""The workloads in PyTorch, run eagerly. It has no logical CPU devices, and uses all the cores."""
+"""The workloads in PyTorch, run eagerly but for `Compiled`. On a CPU it uses all the cores."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import workloads
 from benchmarks.contestants import Contestant
@@ -91,6 +93,16 @@ class Gpt(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+class MixedGpt(Gpt):
+    """Under autocast, with a residual stream of 16 bits too."""
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            x = self.blocks((F.embedding(tokens, self.embedding) + self.positions).bfloat16())
+            logits = F.linear(self.norm(x), self.embedding)
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
 class Unitransformer(nn.Module):
     def __init__(self, workload: workloads.Unitransformer) -> None:
         super().__init__()
@@ -164,7 +176,7 @@ def _adam(model: nn.Module) -> torch.optim.Optimizer:
     faded = math.log(2**-53, max(workloads.ADAM_BETAS))
     for x in model.parameters():
         optimizer.state[x] = {
-            "step": torch.tensor(float(math.ceil(faded))),
+            "step": torch.tensor(float(math.ceil(faded)), device=x.device),
             "exp_avg": torch.zeros_like(x),
             "exp_avg_sq": torch.zeros_like(x),
         }
@@ -198,6 +210,42 @@ class Training(Contestant):
         self._optimizer.step()
         self._optimizer.zero_grad()
         return loss.item()
+
+
+class _Pending:
+    """A loss that the host waits for only when NumPy reads it."""
+
+    def __init__(self, loss: Tensor) -> None:
+        self._loss = loss.detach()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self._loss.item(), dtype)
+
+
+class Compiled(Contestant):
+    """One graph of `torch.compile` each way, and fused Adam, on a GPU if there is one."""
+
+    _KERNELS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH
+
+    def __init__(self, workload: workloads.MixedGpt, on_gpu: bool) -> None:
+        self._device = "cuda" if on_gpu else "cpu"
+        super().__init__([[x.to(self._device) for x in batch] for batch in _batches(workload)])
+        model = MixedGpt(workload).to(self._device)
+        self._model, self._optimizer = torch.compile(model, fullgraph=True), _adam(model)
+
+    def run(self, batch: list[Tensor]) -> _Pending:
+        with sdpa_kernel(list(self._KERNELS), set_priority=True):
+            loss = self._model(*batch)
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return _Pending(loss)
+
+    def step(self, count: int) -> dict[str, Any]:
+        answer = super().step(count)
+        if self._device == "cuda":
+            answer["peak_mb"] = torch.cuda.max_memory_allocated() / 2**20
+        return answer
 
 
 class Sampling(Contestant):
