@@ -241,6 +241,26 @@ def test_a_split_sum_is_left_alone(layout):
     assert not compiled(Case(added).program, "a:2", layout)[1]
 
 
+def test_a_loop_is_handed_the_operands_of_weights_that_it_only_captured():
+    case = Case(unmasked)
+    with weightless():
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        q, k, v = (mtf.get_variable(mesh, x, case.shape(case.names[x])) for x in "qkv")
+        weights = mtf.softmax(mtf.einsum([q, k], case.shape(SCORES)), *case.shape("memory"))
+
+        def body(count, values):
+            mixed = mtf.einsum([weights, values], case.shape(case.names["slope"]))
+            return count + 1, values + mtf.reduce_mean(mixed)
+
+        _, v = mtf.while_loop(lambda n, _: mtf.less(n, 2), body, [mtf.constant(mesh, 0.0), v])
+        whole = Translation(mesh.graph, mesh.graph.operations, None, TABLE).finish([v])
+    symbols = {symbol: case.arrays[x.name] for x, symbol in whole.variables.items()}
+    local, fused = compiled(whole.program, results=whole.program.results)
+    assert len(fused) == 1
+    found, expected = (interpret(x, symbols).results[0] for x in (local, whole.program))
+    assert_allclose(found, expected, atol=1e-5)
+
+
 def training(model, loop=False):
     """The whole program of a step, and random values for its symbols."""
     with weightless():

@@ -99,7 +99,10 @@ class _Fusion:
         blocks = [fused(block) for block in op.blocks]
         if all(x.instructions == y.instructions for x, y in zip(blocks, op.blocks)):
             return instruction
-        return replace(instruction, op=op.with_blocks(blocks))
+        # If the weights were made outside, their queries and keys are new to the loop.
+        captures = dict.fromkeys(x for block in blocks for x in block.captures())
+        inputs = (*instruction.inputs, *(x for x in captures if x not in instruction.inputs))
+        return replace(instruction, op=op.with_blocks(blocks), inputs=inputs)
 
     def _forward(self, mixing: Instruction) -> _Forward | None:
         if not isinstance(mixing.op, ops.Contract):
