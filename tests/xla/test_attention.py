@@ -221,6 +221,7 @@ def test_several_blocks_and_turns_give_numpys_results(kind, memory, monkeypatch)
     case.check(running.run(local, case.symbols))
 
 
+@pytest.mark.full
 def test_bfloat16_is_close_when_folded(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     case = Case(padded, dtype=tf.bfloat16, memory=9)
@@ -418,6 +419,7 @@ def test_without_cudnn_a_gpu_gets_plain_operations_and_one_warning(as_on_gpus):
     assert "cuDNN is not detected" in message
 
 
+@pytest.mark.full
 def test_an_export_from_a_gpu_has_only_standard_operations(monkeypatch):
     monkeypatch.setattr(library, "check_cudnn_version", lambda: 91000)
     local, _ = compiled(Case(added, dtype=tf.bfloat16, key=8, value=8).program)
@@ -453,15 +455,8 @@ def imitate_cudnn(monkeypatch, error):
     monkeypatch.setattr(kernels, "_has_gpu", lambda: True)
 
 
-@pytest.mark.parametrize(
-    ("kind", "error"),
-    [
-        (ruled_out, 0),
-        pytest.param(added, 0, marks=pytest.mark.full),
-        pytest.param(biased, 0, marks=pytest.mark.full),
-        pytest.param(added, 0.2, marks=pytest.mark.full),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "error"), [(ruled_out, 0), (added, 0), (biased, 0), (added, 0.2)])
 def test_cudnn_gets_its_layout_and_is_dropped_if_it_is_wrong(kind, error, as_on_gpus, monkeypatch):
     imitate_cudnn(monkeypatch, error)
     monkeypatch.setattr(jax, "device_count", lambda: 1)
