@@ -91,3 +91,12 @@ def test_a_step_for_512_devices_is_about_the_size_of_that_for_8(sizes):
         )
         assert (few.nr_devices, many.nr_devices, many.platforms) == (8, 512, (platform,))
         assert len(many.mlir_module_serialized) < 1.3 * len(few.mlir_module_serialized)
+
+
+def test_an_accelerator_gets_16_bit_products_where_they_are_rounded_at_once():
+    tokens, sizes = np.zeros((2, 16), np.int32), {"layers": 1, "width": 8, "heads": 2, "d_ff": 24}
+    step = Explainer(gpt.model, (tokens, tokens), sizes | {"length": 16, "precision": "bfloat16"})
+    (function,) = step.lowered(Choice("", ""), "cuda")
+    results = re.findall(r"stablehlo.dot_general.*-> tensor<(\w+)>", function.mlir_module())
+    assert "2x16x24xbf16" in results
+    assert "2x16x24xf32" not in results

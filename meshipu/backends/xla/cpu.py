@@ -11,7 +11,7 @@ from typing import Any
 from jax import Array, lax
 from jax import numpy as jnp
 
-from meshipu.backends.xla.kernels import EXACT, padding_of
+from meshipu.backends.xla.kernels import EXACT, cast, emit_kernel, padding_of
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.types import DType, Value, among, entries, without
@@ -44,7 +44,11 @@ class Forms:
     def emit(self, instruction: Instruction, *operands: Array) -> Array | None:
         """None if the usual form is as good."""
         op, y = instruction.op, None
-        if inner := _inner(instruction):
+        if isinstance(op, ops.Contract) and instruction.inputs[0].dtype.bytes == 2:
+            # XLA has no kernel for some such products, and says so only when it runs them.
+            dtype = instruction.output.dtype
+            y = emit_kernel(instruction, op, *(cast(x, dtype) for x in operands))
+        elif inner := _inner(instruction):
             y = self._product(instruction, inner, *operands)
         elif isinstance(op, ops.Convolve) and op.computes != ops.Role.IMAGE:
             y = _convolution(instruction, op, *operands)

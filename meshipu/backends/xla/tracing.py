@@ -1,8 +1,9 @@
 """Turns instructions into JAX operations on one device's slices."""
 
+import collections
 import functools
 import sys
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, assert_never
 
 import jax
@@ -51,7 +52,7 @@ class Tracer:
     def run(self, instructions: Sequence[Instruction], scope: Scope) -> None:
         """Adds the outputs of the instructions to `scope`."""
         rounded = {x.inputs[0] for x in instructions if _rounds_off(x)}
-        for instruction in cpu.in_buckets(instructions) if self._forms else instructions:
+        for instruction in (cpu.in_buckets if self._forms else _narrowed)(instructions):
             inputs = [self.find(x, scope) for x in instruction.inputs]
             with jax.named_scope(instruction.origin.name or instruction.op.name):
                 if instruction.outputs[0] in rounded and instruction.op == ops.Map(Fn.DIVIDE):
@@ -196,6 +197,21 @@ class Tracer:
 
         self.fault, final = lax.fori_loop(np.int32(0), count, advance, (self.fault, initial))
         return final
+
+
+def _narrowed(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """Has a 16-bit product that is rounded at once give that type, and not write float32 first.
+
+    An accelerator still sums in float32. XLA drops the wide product, unless it is a result.
+    """
+    uses = collections.Counter(x for instruction in instructions for x in instruction.inputs)
+    products = {x.output: x for x in instructions if isinstance(x.op, ops.Contract | ops.Convolve)}
+    for instruction in instructions:
+        if instruction.op == ops.Map(Fn.CAST) and uses[wide := instruction.inputs[0]] == 1:
+            product = products.get(wide)
+            if product and {x.dtype for x in product.inputs} == {instruction.output.dtype}:
+                instruction = product.beside(product.op, product.inputs, instruction.outputs)
+        yield instruction
 
 
 def _rounds_off(instruction: Instruction) -> bool:
