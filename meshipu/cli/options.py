@@ -15,7 +15,7 @@ from meshipu.cli import recipes
 from meshipu.errors import LayoutError, UserError
 from meshipu.ir.layout import Layout
 from meshipu.ir.timetable import SCHEDULES
-from meshipu.passes.options import OPTION_NAMES, SHARDING_LEVELS, GivenOptions
+from meshipu.passes.options import OPTION_NAMES, SHARDING_LEVELS, GivenOptions, check_sharding
 from meshipu.paths import AnyPath, as_path
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -144,7 +144,7 @@ def define_seed(values: flags.FlagValues, text: str) -> None:
 def define_layout(values: flags.FlagValues) -> None:
     for name, text in (
         ("mesh_shape", "Axes and sizes, such as replica:2,ipu:2. Default: one device."),
-        ("layout", "Which dimension each axis splits, such as batch:replica,hidden:ipu."),
+        ("layout", "The axes that split each dimension, such as batch:a+b,hidden:ipu."),
     ):
         flags.DEFINE_string(name, None, text, flag_values=values)
     text = "The parts in which each replica works through its share of a batch."
@@ -153,8 +153,22 @@ def define_layout(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("schedule", None, SCHEDULES, text, flag_values=values, case_sensitive=False)
     text = "Compute activations again going backward, instead of storing them."
     flags.DEFINE_bool("recompute", None, text, flag_values=values)
-    text = "Split the optimizer's state among the replicas, or the weights too."
-    flags.DEFINE_enum("shard_state", None, ["none", *SHARDING_LEVELS], text, flag_values=values)
+    text = (
+        "<none|optimizer|weights>: Split the optimizer's state among the replicas, or the weights "
+        "too. weights:AXIS splits them over only that one of the batch's axes."
+    )
+    parser = _ShardingParser(["none", *SHARDING_LEVELS])
+    flags.DEFINE(parser, "shard_state", None, text, values, flags.ArgumentSerializer())
+
+
+class _ShardingParser(flags.EnumParser):
+    """A level may be followed by axes."""
+
+    def parse(self, argument: str) -> str:
+        try:
+            return check_sharding(argument) if ":" in argument else super().parse(argument)
+        except UserError as error:
+            raise ValueError(str(error).rstrip(".")) from None
 
 
 def define_backend(values: flags.FlagValues) -> None:

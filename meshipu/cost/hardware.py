@@ -106,10 +106,10 @@ class Hosting:
 
 def quietest_first(layout: Layout, sent: Mapping[str, float]) -> Mesh:
     """The mesh as it lies on hosts: the axis that carries the most bytes crosses the fewest."""
-    batch = layout.axis_of("batch")
+    batch = layout.axes_of("batch")
 
     def loudness(axis: tuple[str, int]) -> tuple[float, bool, bool]:
-        return sent.get(axis[0], 0), axis[0] != batch, axis[0] != STAGE_AXIS
+        return sent.get(axis[0], 0), axis[0] not in batch, axis[0] != STAGE_AXIS
 
     return Mesh(tuple(sorted((axis for axis in layout.mesh.axes if axis[1] > 1), key=loudness)))
 

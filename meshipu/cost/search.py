@@ -48,7 +48,7 @@ class Agenda:
         count = self._counts = np.array([each.micro_batches for each in options], np.float32)
         recompute = np.array([each.recompute for each in options])
         shards = np.array([each.shard_state is not None for each in options])
-        gathers = np.array([each.shard_state == "weights" for each in options])
+        gathers = np.array([each.shard_level == "weights" for each in options])
         stages, replicas = self._stages, _ = np.asarray(x.stages), np.asarray(x.replicas)
         slot_parts, weight_parts = np.where(shards, replicas, 1), np.where(gathers, replicas, 1)
 

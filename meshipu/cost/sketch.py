@@ -131,7 +131,7 @@ class Sketch:
         return totals, [(*key, *entry) for key, entry in moves.items() if key[1]]
 
     def costs(self, layout: Layout, hardware: Hardware) -> Costs:
-        mesh, axes = layout.mesh, dict(layout.rules)
+        mesh, axes = layout.mesh, layout.splits
         if self._narrowed is None or self._narrowed[0] != axes.keys():
             self._narrowed = frozenset(axes), self._narrow(axes)
         totals, moves = self._narrowed[1]
@@ -139,7 +139,7 @@ class Sketch:
 
         def share(dims: Dimensions) -> float:
             if dims not in shares:
-                local = math.prod(-(-dim.size // mesh.sizes[axes[dim.name]]) for dim in dims)
+                local = math.prod(-(-dim.size // mesh.count(axes[dim.name])) for dim in dims)
                 shares[dims] = local / max(volume(dims), 1)
             return shares[dims]
 
@@ -148,13 +148,13 @@ class Sketch:
 
         sent: dict[str, float] = collections.defaultdict(float)
         for _, lost, dims, _, size in moves:
-            for dim in lost:
-                sent[axes[dim.name]] += size * share(dims)
+            for axis in (axis for dim in lost for axis in axes[dim.name]):
+                sent[axis] += size * share(dims)
         clock = Clock(hardware, quietest_first(layout, sent))
         weights, examples = total("weights"), clock.memory(total("examples"))
         repeated, gradients = clock.latency(self._kernels) + clock.memory(5 * weights), 0.0
         for how, lost, dims, count, size in moves:
-            over = list({axes[dim.name] for dim in lost})
+            over = list({axis for dim in lost for axis in axes[dim.name]})
             seconds = clock.collective(how, over, size * share(dims), count=0)
             if any(dim.name == BATCH for dim in lost):
                 gradients += seconds
@@ -174,5 +174,5 @@ class Sketch:
             optimizer=total("optimizer"),
             saved=total("saved"),
             stages=mesh.stages,
-            replicas=mesh.sizes.get(axes.get(BATCH, ""), 1),
+            replicas=mesh.count(layout.axes_of(BATCH)),
         )

@@ -4,7 +4,7 @@ import itertools
 import math
 import numbers
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,15 @@ STAGE_AXIS = "stage"
 _QUOTES = str.maketrans("", "", "\"'`\u2018\u2019\u201c\u201d\ufeff")
 _MESH_FORM = "Write axis:size pairs, such as 'replica:2,ipu:2'."
 _RULES_FORM = "Write dimension:axis pairs, such as 'batch:replica,hidden:ipu'."
+
+
+def axes_text(axes: Iterable[str]) -> str:
+    """Several axes, as a rule names them."""
+    return "+".join(axes)
+
+
+def read_axes(text: str) -> tuple[str, ...]:
+    return tuple(axis.strip() for axis in text.split("+"))
 
 
 @dataclass(frozen=True)
@@ -52,13 +61,23 @@ class Mesh:
         positions = itertools.product(*(range(size) for _, size in self.axes))
         return tuple(dict(zip(self.sizes, position)) for position in positions)
 
+    def count(self, axes: Iterable[str]) -> int:
+        """How many devices differ only along `axes`."""
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def positions(self, axes: Iterable[str]) -> list[int]:
+        """Each device's position along `axes` taken as one, of which the first is the major."""
+        found = [0] * self.size
+        for axis in axes:
+            found = [n * self.sizes[axis] + at[axis] for n, at in zip(found, self.coordinates)]
+        return found
+
     def groups(self, axes: Iterable[str]) -> list[list[int]]:
-        """Groups the devices that differ only along `axes`, each group in ascending order."""
-        others = [axis for axis in self.sizes if axis not in set(axes)]
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for device, position in enumerate(self.coordinates):
-            groups.setdefault(tuple(position[axis] for axis in others), []).append(device)
-        return list(groups.values())
+        """Groups the devices that differ only along `axes`, in the order of their `positions`."""
+        axes = tuple(axes)
+        order = self.positions((*(axis for axis in self.sizes if axis not in axes), *axes))
+        devices, count = sorted(range(self.size), key=order.__getitem__), self.count(axes)
+        return [devices[start : start + count] for start in range(0, self.size, count)]
 
     @property
     def stages(self) -> int:
@@ -75,12 +94,17 @@ class Mesh:
 
 def parts_of(dims: Dims, mesh: Mesh) -> list[Part]:
     """The part that each device of the mesh holds."""
-    return [tuple(at[dim.axis] if dim.axis else 0 for dim in dims) for at in mesh.coordinates]
+    columns = [mesh.positions(dim.axes) for dim in dims]
+    return [tuple(column[device] for column in columns) for device in range(mesh.size)]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A mesh, and the rules that split tensor dimensions over its axes."""
+    """A mesh, and the rules that split tensor dimensions over its axes.
+
+    Attributes:
+        rules: Each dimension's name, with its axis or its axes as they are written: "a+b".
+    """
 
     mesh: Mesh = Mesh()
     rules: tuple[tuple[str, str], ...] = ()
@@ -113,16 +137,24 @@ class Layout:
         return cls(mesh, tuple(readable)), problems
 
     @cached_property
-    def _axis_by_dimension(self) -> Mapping[str, str]:
-        return {name: axis for name, axis in self.rules if self.mesh.sizes[axis] > 1}
+    def splits(self) -> Mapping[str, tuple[str, ...]]:
+        """The axes of each dimension that is split, in the order of the rules."""
+        sizes = self.mesh.sizes
+        found = ((name, [x for x in read_axes(text) if sizes[x] > 1]) for name, text in self.rules)
+        return {name: tuple(axes) for name, axes in found if axes}
 
-    def axis_of(self, dimension: str) -> str | None:
-        """The axis that splits a dimension. An axis of size 1 splits nothing."""
-        return self._axis_by_dimension.get(dimension)
+    def axes_of(self, dimension: str) -> tuple[str, ...]:
+        """The axes that split a dimension, the major one first. One of size 1 splits nothing."""
+        return self.splits.get(dimension, ())
+
+    def with_splits(self, splits: Mapping[str, Iterable[str]]) -> "Layout":
+        """The same mesh with other rules."""
+        rules = ((name, axes_text(axes)) for name, axes in splits.items())
+        return Layout(self.mesh, tuple(rule for rule in rules if rule[1]))
 
     def idle_axes(self, dimensions: Iterable[str]) -> list[str]:
         """Describes each axis that splits none of `dimensions`."""
-        used = {self.axis_of(name) for name in dimensions}
+        used = {axis for name in dimensions for axis in self.axes_of(name)}
         return [
             f"Mesh axis {axis!r} splits no dimension, so its {size} devices repeat the same work. "
             f"Add a rule such as 'batch:{axis}', or drop the axis."
@@ -142,31 +174,37 @@ class Layout:
             if name not in known
         ]
 
-    def clashes(self, tensors: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
-        """Describes each pair of rules that splits one tensor twice over one axis.
+    def clashes(
+        self,
+        tensors: Iterable[tuple[str, Sequence[str]]],
+        objection: Callable[[str, str], str | None],
+    ) -> list[str]:
+        """Describes each pair of dimensions that meet in a tensor, and must not share an axis.
 
         Args:
             tensors: For each tensor, the operation that makes it and its dimension names.
+            objection: Why two dimensions cannot take turns on an axis, or None if they can.
         """
         culprits: dict[tuple[str, str], list[tuple[str, Sequence[str]]]] = {}
         for operation, names in tensors:
-            split = sorted(name for name in names if self.axis_of(name))
-            for first, second in itertools.combinations(split, 2):
-                if self.axis_of(first) == self.axis_of(second):
-                    culprits.setdefault((first, second), []).append((operation, names))
-        problems = []
+            split = sorted(name for name in names if name in self.splits)
+            for pair in itertools.combinations(split, 2):
+                culprits.setdefault(pair, []).append((operation, names))
+        problems, written = [], dict(self.rules)
         for (first, second), [(operation, names), *others] in culprits.items():
-            axis = self.axis_of(first)
-            more = f" (and {len(others)} more)" if others else ""
+            shared = [axis for axis in self.axes_of(first) if axis in self.axes_of(second)]
+            rules = [f"'{name}:{written[name]}'" for name in (first, second)]
             if first == second:
-                cause = f"rule '{first}:{axis}' splits twice"
-                advice = "Rename one of the two dimensions."
+                cause, advice = f"rule {rules[0]} splits twice", "Rename one of the two dimensions."
+            elif shared and (reason := objection(first, second)):
+                cause = f"rules {rules[0]} and {rules[1]} both split"
+                advice = f"{reason} Drop one rule, or move it to another axis."
             else:
-                cause = f"rules '{first}:{axis}' and '{second}:{axis}' both split"
-                advice = "Drop one rule, or move it to another axis."
+                continue
+            more = f" (and {len(others)} more)" if others else ""
             problems.append(
                 f"Operation {operation!r}{more} makes a tensor [{', '.join(names)}] that the "
-                f"{cause} over mesh axis {axis!r}. {advice}"
+                f"{cause} over mesh axis {shared[0]!r}. {advice}"
             )
         return problems
 
@@ -182,9 +220,9 @@ def _pairs(source: Pairs, what: str, form: str, problems: list[str]) -> Iterator
         return
     if isinstance(source, str):
         text = source.translate(_QUOTES).strip().strip("{}")
-        text = re.sub(r"\s*[:=]\s*", ":", text)
+        text = re.sub(r"\s*\+\s*", "+", re.sub(r"\s*[:=]\s*", ":", text))
         # Mesh TensorFlow also accepts a dot between pairs.
-        text = re.sub(r"(:\w+)\.(?=\w+:)", r"\1,", text)
+        text = re.sub(r"(:[\w+]+)\.(?=\w+:)", r"\1,", text)
         items = re.sub("[,;]", " ", text).split()
     elif isinstance(source, Mapping):
         items = source.items()
@@ -213,6 +251,10 @@ def _read_mesh(pairs: Iterable[tuple[str, Any]], problems: list[str]) -> Mesh:
             )
         elif size < 1:
             problems.append(f"The size of mesh axis {name!r} is {size}; it must be at least 1.")
+        elif "+" in name:
+            problems.append(
+                f"Mesh axis {name!r} has a '+' in its name, which joins axes in a rule. Rename it."
+            )
         elif name in sizes:
             problems.append(f"The mesh shape names axis {name!r} twice. Rename or drop one.")
         else:
@@ -231,7 +273,24 @@ def _read_rules(
 ) -> Iterable[tuple[str, str]]:
     rules: dict[str, str] = {}
     for name, target in pairs:
-        axis = str(target).strip()
+        is_list = isinstance(target, list | tuple)
+        text = axes_text(read_axes(axes_text(map(str, target)) if is_list else str(target)))
+        if problem := _fault_of_rule(name, text, axes):
+            problems.append(f"Rule '{name}:{text}' {problem}")
+        elif rules.setdefault(name, text) != text:
+            both = axes_text(dict.fromkeys(read_axes(f"{rules[name]}+{text}")))
+            problems.append(
+                f"Rules '{name}:{rules[name]}' and '{name}:{text}' split one dimension in two "
+                f"ways. Keep one, or write '{name}:{both}' to split it over all those axes."
+            )
+    return rules.items()
+
+
+def _fault_of_rule(name: str, text: str, axes: Sequence[str]) -> str | None:
+    named = read_axes(text)
+    for axis in named:
+        if not axis:
+            return f"lacks an axis. Put '+' only between axes, as in '{name}:rows+cols'."
         if axis not in axes:
             if not axes:
                 advice = f" The mesh shape has no axes; give one, such as '{axis}:2'."
@@ -239,15 +298,12 @@ def _read_rules(
                 advice = f" The dimension comes first: did you mean '{axis}:{name}'?"
             else:
                 advice = f"{suggest(axis, axes)} The mesh's axes are: {', '.join(axes)}."
-            problems.append(f"Rule '{name}:{axis}' names an unknown mesh axis {axis!r}.{advice}")
-        elif axis == STAGE_AXIS:
-            problems.append(
-                f"Rule '{name}:{axis}' names the pipeline axis, which cuts the model into stages "
-                "and splits no dimension. Drop the rule, or give the axis another name."
+            return f"names an unknown mesh axis {axis!r}.{advice}"
+        if axis == STAGE_AXIS:
+            return (
+                "names the pipeline axis, which cuts the model into stages and splits no "
+                "dimension. Drop the rule, or give the axis another name."
             )
-        elif rules.setdefault(name, axis) != axis:
-            problems.append(
-                f"Rules '{name}:{rules[name]}' and '{name}:{axis}' split one dimension over two "
-                "axes. Keep one."
-            )
-    return rules.items()
+        if named.count(axis) > 1:
+            return f"names mesh axis {axis!r} twice. Drop one."
+    return None

@@ -22,6 +22,7 @@ import numpy as np
 from meshipu.ir import ops
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Block, Instruction, Origin, Phase
+from meshipu.ir.layout import axes_text
 from meshipu.ir.program import Program
 from meshipu.ir.timetable import Task
 from meshipu.ir.types import Dim, DType, Symbol, Value
@@ -45,7 +46,7 @@ def _type(x: Value) -> str:
 
 
 def _dim(dim: Dim) -> str:
-    return f"{_word(dim.name)}={dim.size}" + (f"/{dim.axis}" if dim.axis else "")
+    return f"{_word(dim.name)}={dim.size}" + (f"/{axes_text(dim.axes)}" if dim.axes else "")
 
 
 def _word(text: str) -> str:

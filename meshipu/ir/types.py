@@ -80,11 +80,14 @@ class DType(enum.StrEnum):
 
 
 class Dim(NamedTuple):
-    """A dimension of `size` entries, split into `parts` over mesh axis `axis`."""
+    """A dimension of `size` entries, split into `parts` over some mesh axes.
+
+    The first of the `axes` is the major one: over `(a, b)`, a device holds part `a * len(b) + b`.
+    """
 
     name: str
     size: int
-    axis: str | None = None
+    axes: tuple[str, ...] = ()
     parts: int = 1
 
     @property
@@ -99,6 +102,15 @@ class Dim(NamedTuple):
     @property
     def whole(self) -> "Dim":
         return Dim(self.name, self.size)
+
+    def divides(self, coarse: "Dim") -> bool:
+        """Whether each of its parts lies within the part of `coarse` that the same device holds.
+
+        Uneven parts seldom do: 6 entries are 3 + 3 over `(a,)`, and 2 + 2 + 2 + 0 over `(a, b)`.
+        """
+        if self.whole != coarse.whole or self.axes[: len(coarse.axes)] != coarse.axes:
+            return False
+        return not coarse.axes or self.local * self.parts == coarse.local * coarse.parts
 
     def span(self, coordinate: int) -> tuple[int, int]:
         """The start and length of the real entries of one part."""
@@ -166,6 +178,11 @@ class Symbol(NamedTuple):
 def entries(dims: Dims) -> int:
     """The number of entries on one device. A program has few shapes, and asks for them often."""
     return math.prod(dim.local for dim in dims)
+
+
+def split_position(dims: Dims, axes: tuple[str, ...]) -> int:
+    """The position of the dimension whose last axes are `axes`."""
+    return [dim.axes[-len(axes) :] for dim in dims].index(axes)
 
 
 def volume(dims: Iterable[Dim]) -> int:

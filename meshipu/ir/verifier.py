@@ -1,5 +1,6 @@
 """Checks that a program is well formed, whichever pass has made it."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from meshipu.ir import ops
@@ -45,15 +46,15 @@ def _verify_instruction(instruction: Instruction, mesh: Mesh | None) -> None:
     expect(all(x.literal is None for x in instruction.outputs), "An output is a literal.")
     sizes = mesh.sizes if mesh else {}
     # A group of IPU replicas is a part of an axis.
-    is_grouped = any(x.dims and x.dims[0].name == x.dims[0].axis for x in instruction.outputs)
+    is_grouped = any(x.dims and (x.dims[0].name,) == x.dims[0].axes for x in instruction.outputs)
     for x in () if is_grouped else instruction.outputs:
-        axes = [dim.axis for dim in x.dims if dim.axis]
+        axes = [axis for dim in x.dims for axis in dim.axes]
         expect(len({*axes, *x.partial}) == len(axes) + len(x.partial), "An axis is used twice.")
         expect(set(x.partial) <= sizes.keys(), "A sum is partial over an axis that is not there.")
         for dim in x.dims:
-            parts = sizes.get(dim.axis) if dim.axis else 1
+            parts = math.prod(sizes.get(axis, 0) for axis in dim.axes)
             expect(dim.parts == parts, f"{dim.name!r} is not split as the mesh allows.")
-    if isinstance(op, ops.Collective):
+    if isinstance(op, ops.Collective | ops.Coordinate):
         expect(set(op.axes) <= sizes.keys(), "It runs over an axis that is not there.")
     op.check(instruction)
     if isinstance(op, ops.Group):

@@ -1,7 +1,7 @@
 """Questions about a Mesh TensorFlow graph, loops included, and whether a layout fits it."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from meshipu.compat.mesh_tensorflow import mtf
@@ -39,8 +39,27 @@ def layout_problems(
     ]
     dimensions = {name for _, names in tensors for name in names}
     absent = layout.absent_dimensions(dimensions)
-    problems = [*(absent if strict else ()), *layout.clashes(tensors)]
+    problems = [*(absent if strict else ()), *layout.clashes(tensors, _objection(operations))]
     if warn and not problems:
         for message in (*absent, *layout.idle_axes(dimensions)):
             warnings.warn(message, LayoutWarning, stacklevel=3)
     return problems
+
+
+def _objection(operations: Sequence[Any]) -> Callable[[str, str], str | None]:
+    """Tells why two dimensions cannot take turns on one mesh axis, if that must be a mistake."""
+
+    def shapes(kind: Any) -> dict[frozenset[str], str]:
+        made = (op for op in all_operations(operations) if isinstance(op, kind))
+        return {frozenset(op.outputs[0].shape.dimension_names): op.name for op in made}
+
+    def objection(*pair: str) -> str | None:
+        for names, variable in shapes(mtf.Variable).items():
+            if names.issuperset(pair):
+                return f"Variable {variable!r} has both, and is stored in only one way."
+        imported = [len(names.intersection(pair)) for names in shapes(mtf.ImportOperation)]
+        if 2 in imported and 1 not in imported:
+            return "The input never has one without the other, so they cannot take turns."
+        return None
+
+    return objection

@@ -43,7 +43,8 @@ class Lowering(mtf.Lowering):
         schedule: "interleaved" (the default), "grouped" or "sequential".
         recompute: Whether the backward pass computes most activations again, to save memory.
         shard_state: "optimizer" splits the optimizer's state among the replicas, which are the
-            devices along the axis that splits `batch`. "weights" splits the weights too.
+            devices along the axes that split `batch`. "weights" splits the weights too. With
+            axes, as in "weights:b", it is split over those and copied over the batch's others.
         backend: As for `MeshImpl`, for the meshes that name none.
 
     Raises:

@@ -1,10 +1,9 @@
 """A mesh of logical devices, with the rules that split dimensions over it."""
 
 import copy
-import dataclasses
 import logging
 import typing
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from meshipu.backends import Transport, choice
@@ -23,7 +22,8 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
     Args:
         shape: The mesh's axes, such as "replica:2,ipu:2". A dict, pairs or an `mtf.Shape` also do.
             An axis named "stage" cuts the model into the stages of a pipeline.
-        layout: The rules, such as "batch:replica,hidden:ipu", in the same forms.
+        layout: The rules, such as "batch:replica,hidden:ipu", in the same forms. "batch:a+b" splits
+            one dimension over two axes.
         devices: Device names. By default these are the GPUs if there are any, else the CPU devices
             of the session. A mesh that has more devices is folded onto these.
         session_config: The `tf.ConfigProto` of the session that will run the graph, if it has one.
@@ -81,15 +81,14 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
         stages = mesh.groups(mesh.of_one_stage.sizes)
         self.stage_devices = [tuple(placed[number] for number in stage) for stage in stages]
 
-    def of_stage(self, stage: int) -> "MeshImpl":
-        """The part of the mesh that one pipeline stage has to itself."""
-        if len(self.stage_devices) == 1:
+    def part(self, stage: int, whole: Container[str]) -> "MeshImpl":
+        """The devices that one pipeline stage has to itself, without the rules for some names."""
+        rules = tuple(rule for rule in self.plan.rules if rule[0] not in whole)
+        if len(self.stage_devices) == 1 and rules == self.plan.rules:
             return self
         part, mesh = copy.copy(self), self.plan.mesh.of_one_stage
-        part.plan = dataclasses.replace(self.plan, mesh=mesh)
-        devices = self.stage_devices[stage]
-        part.stage_devices = [devices]
-        super(MeshImpl, part).__init__(list(mesh.axes), list(self.plan.rules), list(devices))
+        part.plan = Layout(mesh, rules)
+        part.move_to(list(self.stage_devices[stage]))
         return part
 
     @classmethod

@@ -11,8 +11,12 @@ from meshipu.compat import tpu
 from meshipu.compat.internals import exporting, grappler, sessions
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutWarning
+from meshipu.ir.layout import axes_text, read_axes
+from meshipu.ir.types import entries
 from meshipu.named.lowering import Lowering
 from meshipu.named.mesh_impl import MeshImpl
+from meshipu.named.translation import dims_of
+from meshipu.passes.partition.sharding import place
 
 _LOG = logging.getLogger("meshipu")
 
@@ -37,11 +41,16 @@ def _usable_rules(shape: Any, layout: Any) -> list[tuple[str, str]]:
     """Programs keep one layout for all their meshes, and stock skips rules for absent axes."""
     rules = sorted(mtf.convert_to_layout_rules(layout)._pairs)
     axes = shape.dimension_names
-    skipped = ", ".join(f"'{name}:{axis}'" for name, axis in rules if axis not in axes)
+    absent = [(name, text) for name, text in rules if not set(read_axes(text)) & set(axes)]
+    skipped = ", ".join(f"'{name}:{text}'" for name, text in absent)
     if skipped and shape.size > 1:
         message = f"The mesh's axes are {', '.join(axes)}, so these rules split nothing: {skipped}."
         warnings.warn(message, LayoutWarning, stacklevel=3)
-    return [(name, axis) for name, axis in rules if axis in axes]
+    return [
+        (name, axes_text(axis for axis in read_axes(text) if axis in axes))
+        for name, text in rules
+        if (name, text) not in absent
+    ]
 
 
 class StockLowering(Lowering):
@@ -66,10 +75,7 @@ class StockLowering(Lowering):
     def laid_out_size(self, tensor: Any) -> int:
         """The entries in all slices, with the padding of an uneven split."""
         plan = self.mesh_impl(tensor).plan
-        size = plan.mesh.size
-        for dim in tensor.shape.dims:
-            size *= -(-dim.size // plan.mesh.sizes.get(plan.axis_of(dim.name), 1))
-        return int(size)
+        return plan.mesh.size * entries(tuple(place(plan, dims_of(tensor)).values()))
 
 
 class _OnDemand(Mapping[Any, Any]):

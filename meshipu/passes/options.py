@@ -7,7 +7,7 @@ from typing import Any
 
 from meshipu.errors import UserError, suggest
 from meshipu.ir import timetable
-from meshipu.ir.layout import Layout
+from meshipu.ir.layout import Layout, axes_text, read_axes
 from meshipu.ir.types import Symbol
 
 SHARDING_LEVELS = ("optimizer", "weights")
@@ -33,15 +33,36 @@ class Options:
         if recompute not in (None, False, True):
             raise UserError(f"recompute is {recompute!r}; it must be True or False.")
         name = timetable.check_name(cls.schedule if schedule is None else schedule)
-        if not (
-            shard_state is None or (isinstance(shard_state, str) and shard_state in SHARDING_LEVELS)
-        ):
-            raise UserError(
-                f"shard_state is {shard_state!r}.{suggest(str(shard_state), SHARDING_LEVELS)} Use "
-                "'optimizer' to split the optimizer's state among the replicas, or 'weights' to "
-                "split the weights too."
-            )
-        return cls(int(count), name, bool(recompute), shard_state)
+        sharding = None if shard_state is None else check_sharding(shard_state)
+        return cls(int(count), name, bool(recompute), sharding)
+
+    @property
+    def shard_level(self) -> str | None:
+        """One of `SHARDING_LEVELS`, if state is sharded."""
+        return self.shard_state and self.shard_state.partition(":")[0]
+
+    @property
+    def shard_axes(self) -> tuple[str, ...]:
+        """The axes that `shard_state` names. If it names none, it means all of the batch's."""
+        _, _, axes = (self.shard_state or "").partition(":")
+        return read_axes(axes) if axes else ()
+
+
+def check_sharding(given: Any) -> str:
+    """Returns a level, perhaps with axes as in "weights:a+b", or raises UserError."""
+    level, colon, rest = (part.strip() for part in str(given).partition(":"))
+    if not isinstance(given, str) or level not in SHARDING_LEVELS:
+        raise UserError(
+            f"shard_state is {given!r}.{suggest(level, SHARDING_LEVELS)} Use 'optimizer' to split "
+            "the optimizer's state among the replicas, or 'weights' to split the weights too."
+        )
+    axes = read_axes(rest) if colon else ()
+    if "" in axes or len(set(axes)) < len(axes):
+        raise UserError(
+            f"shard_state is {given!r}. After the colon, name each axis to shard over once, as in "
+            f"'{level}:rows' or '{level}:rows+cols'."
+        )
+    return level + colon + axes_text(axes)
 
 
 @dataclass(frozen=True)

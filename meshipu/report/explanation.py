@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshipu.cost.traffic import Collective
-from meshipu.ir.layout import Layout
+from meshipu.ir.layout import Layout, axes_text
 from meshipu.ir.timetable import Span
 from meshipu.ir.types import Dim
 from meshipu.passes.options import Options
@@ -54,7 +54,7 @@ class Slice:
 
     Attributes:
         role: "weight", "optimizer" or "statistic".
-        dims: The whole variable's dimensions, each with the mesh axis that splits it.
+        dims: The whole variable's dimensions, each with the mesh axes that split it.
         copies: How many devices hold each part.
     """
 
@@ -133,7 +133,7 @@ class Explanation:
 
     Attributes:
         mesh: Each axis with its size.
-        rules: Each split dimension with its axis.
+        rules: Each split dimension with its axis, or its axes as in "a+b".
         hardware: Describes the hardware that the times are for.
         flops: Floating-point operations in a step, over all devices.
         repeated_share: The share of those that one device alone would not do: copies of the same
@@ -214,6 +214,9 @@ class Ranking:
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {x.name: _plain(getattr(value, x.name)) for x in dataclasses.fields(value)}
+    if isinstance(value, Dim):
+        axis = axes_text(value.axes) or None
+        return {"name": value.name, "size": value.size, "axis": axis, "parts": value.parts}
     if hasattr(value, "_asdict"):
         return {name: _plain(x) for name, x in value._asdict().items()}
     return [_plain(x) for x in value] if isinstance(value, tuple) else value

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
-from meshipu.ir.layout import STAGE_AXIS, Mesh
+from meshipu.ir.layout import STAGE_AXIS, Mesh, axes_text, read_axes
 from meshipu.ir.types import Dim, volume
 from meshipu.report import pictures, text
 from meshipu.report.explanation import Explanation, Slice
@@ -101,7 +101,7 @@ def _name(name: str) -> Element:
 
 def _mesh(x: Explanation, colours: Colours) -> Element:
     def purpose(axis: str) -> str:
-        if names := [name for name, own in x.rules if own == axis]:
+        if names := [name for name, own in x.rules if axis in read_axes(own)]:
             return f"splits {', '.join(names)}"
         return "cuts the model into a pipeline" if axis == STAGE_AXIS else "splits nothing"
 
@@ -130,10 +130,11 @@ def _splits(x: Explanation, colours: Colours) -> Element:
 
 def _cards(variables: Sequence[Slice], x: Explanation, colours: Colours) -> list[Element]:
     def dimension(dim: Dim) -> Element:
-        if not dim.axis:
+        if not dim.axes:
             return tag("span", f"{dim.name} {dim.size:,}")
         words = f"{dim.name} {dim.local:,} of {dim.size:,}"
-        return tag("span", words, class_=f"parted {colours[dim.axis]}", title=f"over {dim.axis}")
+        over = f"over {axes_text(dim.axes)}"
+        return tag("span", words, class_=f"parted {colours[dim.axes[0]]}", title=over)
 
     def card(name: str, stage: str, dims: Sequence[Dim], held: int, copies: int, n: int) -> Element:
         shape: Content = [

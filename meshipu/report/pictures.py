@@ -107,12 +107,12 @@ def split(dims: Sequence[Dim], colours: Colours) -> Element:
     }
 
     def cuts(dim: Dim, length: float, line: str) -> Element | None:
-        if not dim.axis:
+        if not dim.axes:
             return None
         every = math.ceil(dim.parts / _MOST_CUTS)
         starts = range(dim.local * every, dim.size, dim.local * every)
         path = "".join(line.format(length * start / dim.size) for start in starts)
-        return tag("path", d=path, class_=f"cut {colours[dim.axis]}")
+        return tag("path", d=path, class_=f"cut {colours[dim.axes[0]]}")
 
     left, top = (_LONGEST_SIDE + 4 - width) / 2, (_LONGEST_SIDE + 4 - height) / 2
     return tag(

@@ -90,7 +90,7 @@ def merged(rows: Iterable[tuple], everything: bool) -> Iterator[tuple]:
 
 
 def _dimension(dim: Dim) -> str:
-    return f"{dim.name} {dim.local} of {dim.size}" if dim.axis else f"{dim.name} {dim.size}"
+    return f"{dim.name} {dim.local} of {dim.size}" if dim.axes else f"{dim.name} {dim.size}"
 
 
 def _variables(x: Explanation, everything: bool) -> list[str]:

@@ -112,7 +112,7 @@ class StorageSaveable(SaveableObject):
 
 def parts_of_whole(whole: Tensor, dims: Dims) -> Source:
     """Cuts up a whole value. If it is to come from a checkpoint, each host reads its own parts."""
-    if not (any(dim.axis for dim in dims) and _is_initializer(whole) and _is_sliceable(whole.op)):
+    if not (any(dim.axes for dim in dims) and _is_initializer(whole) and _is_sliceable(whole.op)):
         return lambda part, _: slicing.cut(whole, dims, part)
     prefix, names, _ = (tf.get_static_value(x) for x in whole.op.inputs)
 

@@ -18,7 +18,7 @@ def spans(dims: Dims, part: Part) -> tuple[list[int], list[int]]:
 
 def cut(whole: Tensor, dims: Dims, part: Part) -> Tensor:
     """One padded slice of a whole tensor."""
-    if not any(dim.axis for dim in dims):
+    if not any(dim.axes for dim in dims):
         return whole
     return pad(tf.slice(whole, *spans(dims, part)), dims, part)
 
@@ -59,6 +59,11 @@ def run_of(x: Tensor, shape: Sequence[int], position: int, start: int, length: i
     begin, size = [0] * len(shape), list(shape)
     begin[position], size[position] = start, length
     return tf.slice(x, begin, size)
+
+
+def extend(x: Tensor, rank: int, position: int, count: int) -> Tensor:
+    """Adds `count` entries of padding to the end of one dimension."""
+    return tf.pad(x, [[0, count * (i == position)] for i in range(rank)]) if count else x
 
 
 def splice(

@@ -38,6 +38,14 @@ def test_a_resumed_run_follows_the_planned_flag_file(cli):
     assert (settings.get("micro_batches", 1), best["choice"]["micro_batches"]) == (1, 1)
 
 
+def test_a_run_keeps_the_axis_that_its_state_is_sharded_over(cli):
+    layout = ["--mesh_shape=a:2,b:2", "--layout=batch:a+b"]
+    cli("train", *TOY[:-1], "--train_steps=1", *layout, "--shard_state=weights: b")
+    cli("train", *TOY[:-1], "--train_steps=2")
+    record = checkpoint.read_record(checkpoint.latest("runs/toy"))
+    assert (record.layout, record.settings["shard_state"]) == ("batch:a+b", "weights:b")
+
+
 def test_train_searches_for_its_layout_and_resumes_with_it(cli):
     words = ["--layout=auto", "--devices=2", "--effort=6", "--train_steps=1"]
     assert "Chose --mesh_shape=model:2 --layout=hidden:model" in cli("train", *TOY, *words).err

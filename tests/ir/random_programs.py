@@ -5,6 +5,8 @@ It takes an activation `[batch, length, feature]`, and returns the next one with
 carries a gradient back. That need not be the true derivative: only the passes are on trial.
 """
 
+import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +50,7 @@ class Step(Algebra):
         self.draw, self.symbols = draw, SymbolTable()
         self.variables, self.gradients, self.others = {}, {}, []
         self._numbers = np.random.default_rng(self.pick(range(100)))
-        self.batch = Dim(BATCH, self.pick([6, 4, 5, 7]))
+        self.batch = Dim(BATCH, self.pick([6, 4, 5, 7, 8]))
         self.length = Dim("length", self.pick([4, 3, 5]))
 
     def pick(self, choices):
@@ -296,7 +298,7 @@ LAYERS = (
 )
 OPTIMIZERS = (descent, momentum, factored, own_mode)
 
-MESHES = ("x:2", "x:3", "x:2,y:2", "y:2,x:3", "")
+MESHES = ("x:2", "x:3", "x:2,y:2", "y:2,x:3", "x:2,y:2,z:2", "")
 STAGES = st.sampled_from([1, 2, 3])
 OPTIONS = st.builds(
     Options,
@@ -335,16 +337,21 @@ def _program(s, start, layers, optimizer):
 
 
 def _layout(s, program, mesh):
-    """Gives each dimension an axis or none, leaving out the rules that a front end would refuse."""
+    """Gives each dimension some axes or none. Any may be shared, even where a front end objects."""
     values = [x for instruction in program.instructions for x in instruction.outputs]
-    tensors = {("", tuple(dim.name for dim in x.dims)) for x in values}
-    names = sorted({name for _, own in tensors for name in own if name[0] != "_"})
-    rules = ()
-    for name in names:
-        axis = s.pick([*mesh.of_one_stage.sizes, None])
-        if axis and not Layout(mesh, (*rules, (name, axis))).clashes(tensors):
-            rules += ((name, axis),)
-    return Layout(mesh, rules)
+    names = sorted({dim.name for x in values for dim in x.dims if dim.name[0] != "_"})
+    axes = list(mesh.of_one_stage.sizes)
+    choices = [x for count in (1, 0, 2, 3) for x in itertools.permutations(axes, count)]
+    return Layout(mesh).with_splits({name: s.pick(choices) for name in names})
+
+
+def _sharded_in_part(s, options, layout):
+    """Has the state sharded over all of the batch's axes, or over some in any order."""
+    axes = layout.axes_of(BATCH)
+    if not options.shard_state or len(axes) < 2:
+        return options
+    some = [":" + "+".join(x) for count in (1, 2) for x in itertools.permutations(axes, count)]
+    return replace(options, shard_state=options.shard_state + s.pick(["", *some]))
 
 
 @st.composite
@@ -365,5 +372,6 @@ def cases(
     start, optimizer = s.pick(starts), s.pick(optimizers)
     program = _program(s, start, stack, optimizer)
     mesh = Mesh.parse(s.pick(meshes) + (f",stage:{count}" if count > 1 else ""))
-    context = Context(_layout(s, program, mesh), draw(options))
+    layout = _layout(s, program, mesh)
+    context = Context(layout, _sharded_in_part(s, draw(options), layout))
     return Case(program, s.symbols, context, [x.__name__ for x in (start, *stack, optimizer)])

@@ -11,7 +11,7 @@ from meshipu.ir.layout import Mesh
 from meshipu.ir.program import Program
 from meshipu.ir.types import Dim, DType, Symbol, Value, new_token
 
-ROWS, COLUMNS = Dim("rows", 7, "x", 2), Dim("two words", 3)
+ROWS, COLUMNS = Dim("rows", 7, ("x",), 2), Dim("two words", 3)
 
 
 def floats(*dims, **more):

@@ -39,7 +39,7 @@ class Sketch(Algebra):
         return array, self.given(array, *dims)
 
     def coordinate(self, axis):
-        return self.source(ops.Coordinate(axis), (), DType.INT32)
+        return self.source(ops.Coordinate((axis,)), (), DType.INT32)
 
     def write(self, targets, inputs, assignment=None):
         op = ops.Write(assignment or self.symbols.add("assignment", None), tuple(targets))
@@ -178,18 +178,18 @@ def test_an_index_out_of_range_stops_the_run():
 
 def test_slices_are_padded_with_nan_and_joined_without_it():
     s = Sketch("y:3,stage:2,x:2")
-    u, x = s.random(B._replace(axis="x", parts=2))
+    u, x = s.random(B._replace(axes=("x",), parts=2))
     assert_array_equal(s.slices_of(x), [u[:3], [*u[3:], np.nan]] * 3)
     assert_array_equal(s.value_of(x), u)
 
 
 def test_collectives_meet_along_their_axes_only():
     s = Sketch("x:2,y:3")
-    by_x, by_y = C._replace(axis="x", parts=2), Dim("d", 6, "y", 3)
+    by_x, by_y = C._replace(axes=("x",), parts=2), Dim("d", 6, ("y",), 3)
     u, x = s.random(by_x, by_y)
     whole = s.emit(ops.AllGather(("y",)), [x], (by_x, by_y.whole))
     assert_array_equal(s.slices_of(whole), [u[:2]] * 3 + [u[2:]] * 3)
-    moved = s.emit(ops.AllToAll(("x",)), [whole], (C, by_y._replace(axis="x", parts=2)))
+    moved = s.emit(ops.AllToAll(("x",)), [whole], (C, by_y._replace(axes=("x",), parts=2)))
     assert_array_equal(s.slices_of(moved), [u[:, :3]] * 3 + [u[:, 3:]] * 3)
     terms = s.emit(ops.Reduce(Reduction.SUM), [whole], (by_y.whole,), partial=("x",))
     assert_allclose(s.value_of(terms), u.sum(0))

@@ -16,7 +16,7 @@ from meshipu.ir.verifier import verify
 
 MESH = Mesh.parse("x:2,stage:2")
 A, B, C = Dim("a", 3), Dim("b", 4), Dim("c", 5)
-AX, BX = (dim._replace(axis="x", parts=2) for dim in (A, B))
+AX, BX = (dim._replace(axes=("x",), parts=2) for dim in (A, B))
 NEG, SUM, NAME = ops.Map(Fn.NEG), Reduction.SUM, Symbol("name")
 
 
@@ -92,12 +92,17 @@ WHOLE = [
 ]
 LOCAL = [
     (ops.Rename(), [V], floats(A), "no place in a local program"),
-    (ops.Arrange(), [V], floats(A, B._replace(axis="x", parts=4)), "'b' is not split as the mesh"),
+    (
+        ops.Arrange(),
+        [V],
+        floats(A, B._replace(axes=("x",), parts=4)),
+        "'b' is not split as the mesh",
+    ),
     (ops.Arrange(), [floats(AX)], floats(AX, BX), "An axis is used twice"),
     (ops.Arrange(), [floats(AX)], floats(AX, partial=("x",)), "An axis is used twice"),
     (NEG, [V], floats(A, partial=("stage",)), "partial over an axis that is not there"),
     (ops.Input(NAME), [], floats(A, partial=("x",)), "An input is complete"),
-    (ops.Coordinate("x"), [], floats(), "a scalar of int32"),
+    (ops.Coordinate(("x",)), [], floats(), "a scalar of int32"),
     (ops.Gather(0, 0), [V, ints(B)], floats(A), "replace the one at that position"),
     (ops.Scatter(0), [V, ints(B)], floats(C), "an index for each row"),
     (ops.Split(), [V, ints()], floats(A), "One dimension is split"),
@@ -105,9 +110,9 @@ LOCAL = [
     (ops.AllReduce(("x",), SUM), [V, V], floats(A), "Each operand has a result"),
     (ops.AllReduce(("x",), SUM), [V], floats(A, partial=("x",)), "The result is complete"),
     (ops.ReduceScatter(("x",)), [V], floats(AX), "It finishes a sum"),
-    (ops.AllGather(("x",)), [V], floats(A), "It makes a dimension whole"),
-    (ops.AllToAll(("x",)), [floats(AX, B)], floats(AX, B), "moves to another dimension"),
-    (ops.Exchange(("x",), 0, ((),)), [floats(AX)], floats(BX), "along the axis has a route"),
+    (ops.AllGather(("x",)), [V], floats(A), "It joins the parts of a dimension"),
+    (ops.AllToAll(("x",)), [floats(AX, B)], floats(AX, B), "move to another dimension"),
+    (ops.Exchange(("x",), 0, ((),)), [floats(AX)], floats(BX), "along the axes has a route"),
     (
         ops.Write(NAME, (Target(NAME, Mode.SET),)),
         [floats(A, partial=("x",))],

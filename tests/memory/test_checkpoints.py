@@ -50,6 +50,20 @@ def test_blocks_restore_on_another_layout_and_in_another_type(tmp_path, small_bl
             np.testing.assert_array_equal(session.run(variable), VALUE)
 
 
+@pytest.mark.parametrize(
+    ("saved", "restored"),
+    [("a:x,c:y", "c:y+x"), ("b:x+y", "a:y,b:x"), ("c:x+y", "c:y+x")],
+)
+def test_checkpoints_move_between_rules_of_one_axis_and_of_several(tmp_path, saved, restored):
+    path = save(tmp_path, VALUE, "x:2,y:2", saved)
+    np.testing.assert_array_equal(tf.train.NewCheckpointReader(path).get_tensor("w"), VALUE)
+    with Model() as model:
+        variable, saver = blank(model), CheckedSaver()
+        with started(lower(model.mesh, "x:2,y:3", restored)[1]) as session:
+            saver.restore(session, path)
+            np.testing.assert_array_equal(session.run(variable), VALUE)
+
+
 @pytest.mark.parametrize("stored", [np.float32, np.float64, np.float16])
 @pytest.mark.parametrize("early", [False, True])
 def test_a_warm_start_fills_every_slice(tmp_path, stored, early):
@@ -128,15 +142,20 @@ def regressor(mesh, features, labels):
 
 def test_a_run_resumes_under_any_sharding(tmp_path):
     def batches():
-        examples = normal(24, 5), normal(24, 3)
+        examples = normal(32, 5), normal(32, 3)
         return tf.data.Dataset.from_tensor_slices(examples).batch(4, drop_remainder=True)
 
     plain = meshipu.Estimator(regressor, model_dir=tmp_path / "plain", seed=1).train(
-        batches, steps=6
+        batches, steps=8
     )
-    for mesh_shape, level in [("r:2", "weights"), ("r:3", None), ("r:4", "optimizer")]:
+    for mesh_shape, rules, level in [
+        ("r:2", "batch:r", "weights"),
+        ("r:3", "batch:r", None),
+        ("a:2,b:2", "batch:a+b", "weights:b"),
+        ("r:4", "batch:r", "optimizer"),
+    ]:
         sharded = meshipu.Estimator(
-            regressor, mesh_shape, "batch:r", tmp_path / "sharded", seed=1, shard_state=level
+            regressor, mesh_shape, rules, tmp_path / "sharded", seed=1, shard_state=level
         ).train(batches, steps=2)
     assert sharded.get_variable_names() == plain.get_variable_names()
     for name in plain.get_variable_names():

@@ -83,6 +83,7 @@ def test_every_optimizer_gives_the_same_weights_and_slots(name, level):
         ("r:3", "batch:r", {"transport": "ring", "recompute": True}),
         ("r:2,m:2", "batch:r,hidden:m,vocab:m", {"micro_batches": 3}),
         ("stage:2,r:2", "batch:r", {"micro_batches": 2, "recompute": True}),
+        ("a:2,b:2", "batch:b+a", {}),
         full("r:2,m:3", "batch:r,width:m", {"folded": True}),
         full("stage:3,r:2", "batch:r", {}),
         full("r:2,stage:2", "batch:r", {"micro_batches": 4, "schedule": "grouped"}),
@@ -185,14 +186,34 @@ def regression(model, dtype=tf.float32, batch="batch"):
     return mtf.reduce_mean(mtf.square(mtf.to_float(mtf.matmul(x, w, reduced_dims=[dim(x, "in")]))))
 
 
-def test_two_batch_axes_each_take_a_dimension():
+def test_the_axes_of_two_batches_share_one_dimension():
     results = []
     for layout in [(), ("a:2,b:2", "outer_batch:a,batch:b")]:
         with Model() as model:
             updates = model.minimize(regression(model), OPTIMIZERS["adam"]())
             results.append(model.train(updates, 2, (), *layout, shard_state="weights")[1])
             shape = tf.trainable_variables()[0].storage.shape
-    assert shape == [3, 5]
+    assert shape == [6, 3]
+    np.testing.assert_allclose(results[1]["w"], results[0]["w"], atol=1e-6)
+
+
+@pytest.mark.parametrize("level", ["optimizer", "weights"])
+def test_state_is_sharded_over_the_named_axis_and_copied_over_the_other(level):
+    results = []
+    for layout, sharding in [((), None), (("a:2,b:3", "batch:a+b"), f"{level}:b")]:
+        with Model() as model:
+            updates = model.minimize(regression(model), OPTIMIZERS["adam"]())
+            results.append(model.train(updates, 2, (), *layout, shard_state=sharding)[1])
+            shapes = {v.op.name: v.storage.shape for v in tf.global_variables()[:-1]}
+            lowering, _ = lower(model.mesh, *layout, shard_state=sharding)
+            traffic = [(c.kind, c.axes, c.bytes) for c in lowering.collectives(*updates)]
+    assert shapes["w/adam_m"] == [2, 10]
+    assert shapes["w"] == ([2, 10] if level == "weights" else [6, 10])
+    assert sorted(traffic) == [
+        ("all_gather", ("b",), 80),
+        ("all_reduce", ("a",), 80),
+        ("reduce_scatter", ("b",), 240),
+    ]
     np.testing.assert_allclose(results[1]["w"], results[0]["w"], atol=1e-6)
 
 
@@ -219,6 +240,11 @@ def test_a_mistaken_or_idle_option_is_pointed_out():
         for mistake in (True, "weight"):
             with pytest.raises(meshipu.UserError, match=r"shard_state is .*'optimizer'"):
                 meshipu.Lowering(model.graph, impls, shard_state=mistake)
+        for mistake in ("weights:", "weights:m+", "weights:m+m"):
+            with pytest.raises(meshipu.UserError, match="name each axis to shard over once"):
+                meshipu.Lowering(model.graph, impls, shard_state=mistake)
+        with pytest.raises(meshipu.LayoutError, match="no rule splits 'batch' over an axis 'm'"):
+            meshipu.Lowering(model.graph, impls, shard_state="weights:m")
         with pytest.warns(meshipu.LayoutWarning, match="no replicas"):
             meshipu.Lowering(model.graph, impls, shard_state="optimizer")
 

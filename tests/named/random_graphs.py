@@ -237,18 +237,21 @@ class Case:
         return gradients
 
     def _placement(self):
-        """A mesh of up to 3 axes, and as many random rules as can hold together."""
+        """A mesh of up to 3 axes, and random rules. Some name several axes, and some share one."""
         while math.prod(sizes := self.rng.choice([1, 2, 2, 2, 3, 3, 4], self.integer(1, 3))) > 12:
             pass
         mesh = dict(zip("xyz", sizes))
-        groups = [set(x.shape.dimension_names) for op in self.operations() for x in op.outputs]
+        # Dimensions that enter the graph together may not share an axis.
+        sources = mtf.Variable | mtf.ImportOperation if self.chance(0.5) else mtf.Operation
+        tensors = [(op, x.shape.dimension_names) for op in self.operations() for x in op.outputs]
+        groups = [names for op, names in tensors if isinstance(op, sources)]
         rules = {}
-        names = sorted(set().union(*groups))
+        names = sorted({name for _, own in tensors for name in own})
         for name in self.some(names, len(names)):
-            taken = {rules.get(other) for group in groups if name in group for other in group}
-            free = [axis for axis in mesh if axis not in taken]
+            others = {other for group in groups if name in group for other in group}
+            free = [axis for axis in mesh if not any(axis in rules.get(x, "") for x in others)]
             if free and self.chance(0.85) and not name.startswith("_"):
-                rules[name] = self.choice(free)
+                rules[name] = "+".join(self.some(free, 1, None if self.chance(0.5) else 1))
         return tuple(",".join(f"{k}:{v}" for k, v in pairs.items()) for pairs in (mesh, rules))
 
     def operations(self, operations=None):

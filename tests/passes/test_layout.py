@@ -24,13 +24,34 @@ def test_every_spelling_gives_the_same_layout(mesh, rules):
     assert Layout.parse(mesh, rules) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    "rules",
+    [
+        "batch:b+one+a,heads:t",
+        "batch = b + one + a; heads = t",
+        "batch:b+one+a.heads:t",
+        {"batch": "b+one+a", "heads": "t"},
+        {"batch": ("b", "one", "a"), "heads": ["t"]},
+        [("batch", ["b", "one", "a"]), ("heads", "t")],
+    ],
+)
+def test_every_spelling_of_several_axes_keeps_their_order(rules):
+    layout = Layout.parse("a:2,b:3,t:2,one:1", rules)
+    assert layout.rules_text == "batch:b+one+a,heads:t"
+    assert layout.splits == {"batch": ("b", "a"), "heads": ("t",)}
+
+
+def objects(first, second):
+    return "They must not."
+
+
 def test_nothing_means_one_device():
     assert Layout.parse(None, None) == Layout.parse("", "") == Layout()
     assert Layout().mesh.size == 1
 
 
 def test_a_name_may_hold_a_dot():
-    assert Layout.parse("m:2", "layer.width:m").axis_of("layer.width") == "m"
+    assert Layout.parse("m:2", "layer.width:m").axes_of("layer.width") == ("m",)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +73,13 @@ def test_a_name_may_hold_a_dot():
         ("ipu:2", "batch:IPU", "Did you mean 'ipu'"),
         ("m:2", "m:hidden", "The dimension comes first: did you mean 'hidden:m'"),
         ("", "hidden:m", "The mesh shape has no axes"),
-        ("m:2,n:2", "a:m,a:n", "'a:m' and 'a:n' split one dimension over two axes"),
+        ("m:2,n:2", "a:m,a:n", r"'a:m' and 'a:n' split one dimension in two ways.* 'a:m\+n'"),
+        ("m:2,n:2", "a:m+m", "names mesh axis 'm' twice"),
+        ("m:2,n:2", "a:m+", "lacks an axis"),
+        ("m:2,n:2", {"a": []}, "lacks an axis"),
+        ("m:2,nn:2", "a:m+nnn", "unknown mesh axis 'nnn'. Did you mean 'nn'"),
+        ("m:2,stage:2", "a:m+stage", "names the pipeline axis"),
+        ("m+n:2", "", r"has a '\+' in its name"),
     ],
 )
 def test_a_mistake_is_named(mesh, rules, message):
@@ -69,15 +96,15 @@ def test_all_mistakes_are_reported_together():
 
 def test_an_axis_of_one_device_splits_nothing():
     layout = Layout.parse("m:1", "a:m,b:m")
-    assert layout.axis_of("a") is None
-    assert layout.clashes([("dense", ["a", "b"])]) == layout.idle_axes(["a"]) == []
+    assert layout.axes_of("a") == ()
+    assert layout.clashes([("dense", ["a", "b"])], objects) == layout.idle_axes(["a"]) == []
 
 
 def test_a_clash_names_the_operation_and_both_rules_once():
     tensors = [("input", ["a"]), ("dense", ["b", "a"]), ("relu", ["a", "b"])]
-    (problem,) = Layout.parse("m:2", "a:m,b:m").clashes(tensors)
+    (problem,) = Layout.parse("m:2", "a:m,b:m").clashes(tensors, objects)
     assert "'dense' (and 1 more)" in problem
-    assert "'a:m' and 'b:m'" in problem
+    assert "'a:m' and 'b:m'" in problem and "They must not." in problem
 
 
 def test_groups_differ_only_along_their_axes():
@@ -85,3 +112,5 @@ def test_groups_differ_only_along_their_axes():
     assert mesh.groups(["a"]) == [[0, 3], [1, 4], [2, 5]]
     assert mesh.groups(["b"]) == [[0, 1, 2], [3, 4, 5]]
     assert mesh.groups(["a", "b"]) == [[0, 1, 2, 3, 4, 5]]
+    assert mesh.groups(["b", "a"]) == [[0, 3, 1, 4, 2, 5]]
+    assert mesh.positions(["b", "a"]) == [0, 2, 4, 1, 3, 5]

@@ -173,7 +173,7 @@ def test_json_and_text_hold_the_figures():
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        ({"mesh_shape": "a:2", "layout": "batch:a,d1:a"}, LayoutError, "both split"),
+        ({"mesh_shape": "a:2", "layout": "d1:a,d2:a"}, LayoutError, "both split"),
         ({"mesh_shape": "stage:8"}, LayoutError, "fewer stages"),
         ({"micro_batches": 7}, LayoutError, "batch of 6"),
         ({"hardware": dataclasses.replace(CLUSTER, product_flops=0)}, UserError, "flops is 0"),

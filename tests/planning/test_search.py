@@ -38,6 +38,8 @@ def everything(case):
         for targets in itertools.product([None, *axes], repeat=len(NAMES)):
             if not set(axes) <= set(targets):
                 continue
+            if targets[0] and targets[0] in targets[1:]:
+                continue  # The search has no dimensions take turns on an axis.
             rules = ",".join(f"{name}:{axis}" for name, axis in zip(NAMES, targets) if axis)
             levels = [None, "optimizer", "weights"] if targets[0] else [None]
             for count, recompute, level in itertools.product([1, 2, 4], [False, True], levels):

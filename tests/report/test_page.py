@@ -34,7 +34,7 @@ def named(name):
         mesh=(("stage", 2), (name, 3)),
         rules=((name, name),),
         hardware=name,
-        variables=(Slice(name, "weight", "float32", (Dim(name, 7, name, 3),), 0, 12, 1),),
+        variables=(Slice(name, "weight", "float32", (Dim(name, 7, (name,), 3),), 0, 12, 1),),
         stages=(Stage(12, 24, 100, 5.0), Stage(0, 0, 50, 5.0)),
         flops=30.0,
         repeated_share=0.0,
@@ -92,7 +92,7 @@ def test_the_mesh_is_a_full_grid_of_rightly_numbered_devices(sizes):
 
 
 def test_the_filled_part_of_a_variable_is_one_devices_share():
-    dims = Dim("a", 10, "x", 4), Dim("b", 1000), Dim("c", 6, "y", 2)
+    dims = Dim("a", 10, ("x",), 4), Dim("b", 1000), Dim("c", 6, ("y",), 2)
     whole, held, *cuts = pictures.split(dims, {"x": "x", "y": "y"})
     shares = [float(held.get(side)) / float(whole.get(side)) for side in ("height", "width")]
     assert shares == pytest.approx([0.3, 0.5], rel=1e-4)

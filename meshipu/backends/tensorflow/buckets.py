@@ -10,52 +10,60 @@ from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.ir.types import Dims, Value
+from meshipu.ir.types import Value, split_position
+from meshipu.runtime import slicing
 from meshipu.runtime.functions import DeviceFunction, Tensor
 
 
 class Form(NamedTuple):
-    """The type of one shard."""
+    """The type of one shard, and how the shards of a group make up a tensor.
 
-    dims: Dims
+    Attributes:
+        position: That of the dimension along which they are joined.
+        length: The size of that dimension once they are, without the padding that this drops.
+    """
+
+    shape: tuple[int, ...]
     dtype: str
+    position: int
+    length: int
+    parts: int
 
     @property
-    def shape(self) -> list[int]:
-        return [dim.local for dim in self.dims]
-
-    def position(self, axis: str) -> int:
-        return [dim.axis for dim in self.dims].index(axis)
-
-    def whole_shape(self, axis: str) -> list[int]:
-        return [dim.size if dim.axis == axis else dim.local for dim in self.dims]
+    def whole_shape(self) -> list[int]:
+        return [self.length if i == self.position else n for i, n in enumerate(self.shape)]
 
 
 Forms = tuple[Form, ...]
 _traced_once = functools.lru_cache(maxsize=256)
 
 
-def forms(shards: Sequence[Value]) -> Forms:
-    return tuple(Form(x.dims, x.dtype) for x in shards)
+def forms(shards: Sequence[Value], wholes: Sequence[Value], axes: tuple[str, ...]) -> Forms:
+    """Those of some values that are split over `axes`, from the same values when they are not."""
+
+    def form(x: Value, whole: Value) -> Form:
+        position = split_position(x.dims, axes)
+        fine, coarse = x.dims[position], whole.dims[position]
+        return Form(x.shape, x.dtype, position, coarse.local, fine.parts // coarse.parts)
+
+    return tuple(map(form, shards, wholes))
+
+
+def cut(x: Tensor, shard: Form) -> list[Tensor]:
+    """Each device's part of a tensor, along the shard's dimension."""
+    missing = shard.shape[shard.position] * shard.parts - shard.length
+    x = slicing.extend(x, len(shard.shape), shard.position, missing)
+    return list(tf.split(x, shard.parts, shard.position))
 
 
 @_traced_once
-def dealer(shards: Forms, axis: str) -> DeviceFunction:
-    """Cuts whole tensors into shards, and gives the message for each device along `axis`."""
+def dealer(shards: Forms) -> DeviceFunction:
+    """Cuts whole tensors into shards, and gives the message for each device."""
 
     def deal(*tensors: Tensor) -> list[Tensor]:
-        parts = []
-        for x, shard in zip(tensors, shards):
-            position = shard.position(axis)
-            dim = shard.dims[position]
-            if dim.padded:
-                x = tf.pad(x, [[0, -d.size % d.parts * (d is dim)] for d in shard.dims])
-            parts.append(tf.split(x, dim.parts, position))
-        return [_pack(own) for own in zip(*parts)]
+        return [_pack(own) for own in zip(*map(cut, tensors, shards))]
 
-    return DeviceFunction(
-        deal, [tf.TensorSpec(x.whole_shape(axis), x.dtype) for x in shards], "deal"
-    )
+    return DeviceFunction(deal, [tf.TensorSpec(x.whole_shape, x.dtype) for x in shards], "deal")
 
 
 @_traced_once
@@ -76,18 +84,17 @@ def packer(shards: Forms) -> DeviceFunction:
 
 
 @_traced_once
-def collector(shards: Forms, axis: str) -> DeviceFunction:
-    """Gives the whole tensors, from the message of each device along `axis`."""
+def collector(shards: Forms) -> DeviceFunction:
+    """Gives the whole tensors, from the message of each device."""
 
     def collect(*messages: Tensor) -> list[Tensor]:
         tensors = []
         for shard, parts in zip(shards, zip(*(_unpack(x, shards) for x in messages))):
-            x, shape = tf.concat(list(parts), shard.position(axis)), shard.whole_shape(axis)
+            x, shape = tf.concat(list(parts), shard.position), shard.whole_shape
             tensors.append(x if x.shape == shape else tf.slice(x, [0] * len(shape), shape))
         return tensors
 
-    count = shards[0].dims[shards[0].position(axis)].parts
-    return DeviceFunction(collect, [_message(shards)] * count, "collect")
+    return DeviceFunction(collect, [_message(shards)] * shards[0].parts, "collect")
 
 
 def _message(shards: Forms) -> tf.TensorSpec:

@@ -19,12 +19,14 @@ from meshipu.backends.tensorflow import buckets as packing
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.layout import Mesh
-from meshipu.ir.types import Value
+from meshipu.ir.types import Value, split_position
 from meshipu.runtime import gpus, slicing
 from meshipu.runtime.devices import is_remote, task_of
 from meshipu.runtime.functions import DeviceFunction, Slices, Tensor, spec
 
 TIMEOUT_SECONDS = 600.0
+
+Axes = tuple[str, ...]
 
 _COMBINE = {"sum": tf.add, "max": tf.maximum, "min": tf.minimum}
 _RING_OPS = {"sum": "Add", "max": "Max", "min": "Min"}
@@ -92,11 +94,11 @@ class Collectives:
             case ops.AllReduce():
                 return self._all_reduce(instruction.outputs, op.how, group, offered)
             case ops.ReduceScatter():
-                return self._reduce_scatter(instruction, op.axes[0], group, offered)
+                return self._reduce_scatter(instruction, op.axes, group, offered)
             case ops.AllGather():
-                return self._all_gather(instruction, op.axes[0], group, offered)
+                return self._all_gather(instruction, op.axes, group, offered)
             case ops.AllToAll():
-                return self._all_to_all(instruction, op.axes[0], group, offered)
+                return self._all_to_all(instruction, op.axes, group, offered)
             case ops.Exchange():
                 return self._exchange(instruction, op, group, offered)
             case _:
@@ -229,60 +231,53 @@ class Collectives:
             return [unpacker(device, [total]) for device, total in zip(devices, reduced)]
 
     def _reduce_scatter(
-        self, instruction: Instruction, axis: str, group: list[int], offered: list[list[Tensor]]
+        self, instruction: Instruction, axes: Axes, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
         """TensorFlow has no such op for CPUs. Each site sends each member its part of the sum."""
         values = instruction.inputs
-        dealt = []
+        forms, dealt = packing.forms(instruction.outputs, values, axes), []
         for site in self._by_site(group):
             device = self._devices[group[site[0]]]
             total = self._combine(device, [offered[position] for position in site], values, "sum")
-            dealt.append(packing.dealer(packing.forms(instruction.outputs), axis)(device, total))
-        adder = packing.adder(packing.forms(instruction.outputs), len(dealt))
+            dealt.append(packing.dealer(forms)(device, total))
+        adder = packing.adder(forms, len(dealt))
         return [adder(self._devices[member], own) for member, own in zip(group, zip(*dealt))]
 
     def _gather_bucket(
-        self, instruction: Instruction, axis: str, group: list[int], offered: list[list[Tensor]]
+        self, instruction: Instruction, axes: Axes, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
-        forms = packing.forms(instruction.inputs)
+        forms = packing.forms(instruction.inputs, instruction.outputs, axes)
         sent = [packing.packer(forms)(self._devices[x], own)[0] for x, own in zip(group, offered)]
         results = {}
         for site in self._by_site(group):
-            whole = packing.collector(forms, axis)(self._devices[group[site[0]]], sent)
+            whole = packing.collector(forms)(self._devices[group[site[0]]], sent)
             results.update(dict.fromkeys(site, whole))
         return [results[position] for position in range(len(group))]
 
     def _all_gather(
-        self, instruction: Instruction, axis: str, group: list[int], offered: list[list[Tensor]]
+        self, instruction: Instruction, axes: Axes, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
         if len(instruction.inputs) > 1:
-            return self._gather_bucket(instruction, axis, group, offered)
+            return self._gather_bucket(instruction, axes, group, offered)
         results = {}
         for site in self._by_site(group):
             with tf.device(self._devices[group[site[0]]]):
-                whole = _concatenate([x for (x,) in offered], instruction, axis)
+                whole = _concatenate([x for (x,) in offered], instruction, axes)
             results.update(dict.fromkeys(site, (whole,)))
         return [results[position] for position in range(len(group))]
 
     def _all_to_all(
-        self, instruction: Instruction, axis: str, group: list[int], offered: list[list[Tensor]]
+        self, instruction: Instruction, axes: Axes, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
-        (before,) = instruction.inputs
-        position = [dim.axis for dim in instruction.output.dims].index(axis)
-        dim = instruction.output.dims[position]
-        padding = [
-            [0, dim.local * dim.parts - dim.size if d == dim.whole else 0] for d in before.dims
-        ]
+        (form,) = packing.forms(instruction.outputs, instruction.inputs, axes)
         outgoing = []
         for member, (x,) in zip(group, offered):
             with tf.device(self._devices[member]):
-                outgoing.append(
-                    tf.split(tf.pad(x, padding) if dim.padded else x, dim.parts, position)
-                )
+                outgoing.append(packing.cut(x, form))
         results: list[Sequence[Tensor]] = []
         for member, incoming in zip(group, zip(*outgoing)):
             with tf.device(self._devices[member]):
-                results.append([_concatenate(incoming, instruction, axis)])
+                results.append([_concatenate(incoming, instruction, axes)])
         return results
 
     def _exchange(
@@ -319,10 +314,10 @@ class Collectives:
         return self._functions[key]
 
 
-def _concatenate(runs: Sequence[Tensor], instruction: Instruction, axis: str) -> Tensor:
-    """Joins runs along the dimension that the instruction makes whole, and drops its padding."""
+def _concatenate(runs: Sequence[Tensor], instruction: Instruction, axes: Axes) -> Tensor:
+    """Joins runs along the dimension that the instruction gathers, and drops its padding."""
     (before,) = instruction.inputs
-    position = [dim.axis for dim in before.dims].index(axis)
+    position = split_position(before.dims, axes)
     joined = tf.concat(list(runs), position)
     if not before.dims[position].padded:
         return joined

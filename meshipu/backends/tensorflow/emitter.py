@@ -146,8 +146,8 @@ class Emitter:
             case ops.Read():
                 return self._read()
             case ops.Coordinate():
-                numbers = [tf.constant(number) for number in range(machine.mesh.sizes[op.axis])]
-                return [[numbers[position[op.axis]] for position in machine.mesh.coordinates]]
+                numbers = [tf.constant(number) for number in range(machine.mesh.count(op.axes))]
+                return [[numbers[position] for position in machine.mesh.positions(op.axes)]]
             case ops.Key():
                 return [self._key(op)]
             case ops.Write():

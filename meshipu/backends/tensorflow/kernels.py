@@ -202,10 +202,10 @@ def _scatter(result: Value, batch: int, rows: Tensor, indices: Tensor) -> Tensor
 
 def _split(instruction: Instruction, x: Tensor, coordinate: Tensor) -> Tensor:
     before, after = instruction.inputs[0].dims, instruction.output.dims
-    changed = [new if new != old else None for old, new in zip(before, after)]
-    if any(dim and dim.padded for dim in changed):
-        x = tf.pad(x, [[0, dim.local * dim.parts - dim.size if dim else 0] for dim in changed])
-    begin = coordinate * tf.constant([dim.local if dim else 0 for dim in changed])
+    position = [old != new for old, new in zip(before, after)].index(True)
+    old, new = before[position], after[position]
+    x = slicing.extend(x, len(after), position, new.local * new.parts // old.parts - old.local)
+    begin = coordinate * tf.constant([dim.local * (dim is new) for dim in after])
     return tf.slice(x, begin, instruction.output.shape)
 
 

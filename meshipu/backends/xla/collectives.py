@@ -5,6 +5,7 @@ over those that share a real device, under `vmap`.
 """
 
 import collections
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import assert_never
 
@@ -16,7 +17,7 @@ from meshipu.backends.xla.kernels import resized, zeros
 from meshipu.backends.xla.sites import Site
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction, expect
-from meshipu.ir.types import Value
+from meshipu.ir.types import Value, split_position
 
 
 def folded(axis: str) -> str:
@@ -75,31 +76,37 @@ class Collectives:
             levels[folded(axis)] = self._site.folds.get(axis, 1)
         return {name: size for name, size in levels.items() if size > 1}
 
+    def _runs(self, axes: Iterable[str]) -> list[tuple[str, ...]]:
+        """The levels, with neighbours that run over real devices together in one collective."""
+        real = self._site.real.sizes
+        runs = itertools.groupby(self._levels(axes), lambda name: name in real or name)
+        return [tuple(names) for _, names in runs]
+
     def _reduce_scatter(self, op: ops.Collective, x: Array, result: Value) -> Array:
-        position = _split_by(op, result)
-        dim = result.dims[position]
-        x = resized(x, position, dim.local * dim.parts)
-        for name in self._levels(op.axes):
-            x = lax.psum_scatter(x, name, scatter_dimension=position, tiled=True)
+        position = split_position(result.dims, op.axes)
+        x = resized(x, position, result.shape[position] * self._site.mesh.count(op.axes))
+        for names in self._runs(op.axes):
+            x = lax.psum_scatter(x, names, scatter_dimension=position, tiled=True)
         return x
 
     def _all_gather(self, op: ops.Collective, x: Array, value: Value, result: Value) -> Array:
-        position = _split_by(op, value)
+        position = split_position(value.dims, op.axes)
         return resized(self._joined(x, op.axes, position), position, result.shape[position])
 
     def _joined(self, x: Array, axes: Sequence[str], position: int) -> Array:
-        for name in reversed(self._levels(axes)):
-            x = lax.all_gather(x, name, axis=position, tiled=True)
+        for names in reversed(self._runs(axes)):
+            x = lax.all_gather(x, names, axis=position, tiled=True)
         return x
 
     def _all_to_all(self, op: ops.Collective, x: Array, value: Value, result: Value) -> Array:
-        levels, joined, cut = self._levels(op.axes), _split_by(op, value), _split_by(op, result)
+        levels, count = self._levels(op.axes), self._site.mesh.count(op.axes)
+        joined, cut = (split_position(y.dims, op.axes) for y in (value, result))
         dim = result.dims[cut]
-        x = resized(x, cut, dim.local * dim.parts)
+        x = resized(x, cut, dim.local * count)
         x = x.reshape(*x.shape[:cut], *levels.values(), dim.local, *x.shape[cut + 1 :])
         for position, name in enumerate(levels, cut):
             x = lax.all_to_all(x, name, position, position)
-        x = x.reshape(*x.shape[:cut], dim.parts, *x.shape[cut + len(levels) :])
+        x = x.reshape(*x.shape[:cut], count, *x.shape[cut + len(levels) :])
         x = lax.collapse(jnp.moveaxis(x, cut, joined), joined, joined + 2)
         return resized(x, joined, result.shape[joined])
 
@@ -135,8 +142,3 @@ class Collectives:
         if len(names) == 1:
             return lax.ppermute(x, names[0], [(i, (i + distance) % count) for i in range(count)])
         return self._joined(x[None], op.axes, 0)[(self.coordinate(*op.axes) - distance) % count]
-
-
-def _split_by(op: ops.Collective, x: Value) -> int:
-    """The position of the dimension that the collective's axes split."""
-    return next(position for position, dim in enumerate(x.dims) if dim.axis in op.axes)

@@ -51,7 +51,9 @@ def emit_kernel(instruction: Instruction, op: ops.AnyKernel, *operands: Array) -
         case ops.Split():
             (dim,) = without(result.dims, instruction.inputs[0].dims)
             (x, coordinate), position = operands, result.dims.index(dim)
-            x = resized(x, position, dim.local * dim.parts)
+            x = resized(
+                x, position, dim.local * dim.parts // instruction.inputs[0].dims[position].parts
+            )
             return lax.dynamic_slice_in_dim(x, coordinate * dim.local, dim.local, position)
         case ops.Window():
             return _window(result, op, operands)

@@ -97,7 +97,7 @@ class Tracer:
             raise InvalidProgram(f"A local program holds no {op.name}.")
         match op:
             case ops.Coordinate():
-                return [self._collectives.coordinate(op.axis)]
+                return [self._collectives.coordinate(*op.axes)]
             case ops.Attention() | ops.AttentionGradient():
                 return attend(instruction, op, self._site, *inputs)
             case ops.After():

@@ -244,7 +244,7 @@ class Translation:
             )
         offered = x.twin()
         if collective.gathers:
-            offered = Value((Dim(AXIS, size, AXIS, size), *x.dims[1:]), x.dtype, static=x.static)
+            offered = Value((Dim(AXIS, size, (AXIS,), size), *x.dims[1:]), x.dtype, static=x.static)
         if waits or size == 1 or collective.gathers:
             x = scope.add(self._native(_identity), [x, *waits], [offered, new_token()])[0]
         if size == 1:

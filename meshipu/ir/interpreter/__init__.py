@@ -111,7 +111,7 @@ class Interpreter:
             case ops.Key():  # A back end also mixes in its seed, and the runs since the last step.
                 return on_each(lambda: [random.fold(np.uint64(op.trains), symbols[op.step])])
             case ops.Coordinate():
-                return [[position[op.axis] for position in mesh.coordinates]]
+                return [mesh.positions(op.axes)]
             case ops.MicroBatch():
                 return on_each(lambda: [self._micro_batch])
 

@@ -13,7 +13,8 @@ class Collective(Op):
     """It has a result for each operand. Several operands travel together, as a *bucket*.
 
     Attributes:
-        axes: The devices that differ only along these meet.
+        axes: The devices that differ only along these meet, in the order of `Mesh.groups`. A
+            dimension that gains or loses them has them as its last axes, in this order.
         group_size: If set, only each run of so many of them meets.
         joins_bucket: It may be merged with others of its kind.
     """
@@ -35,8 +36,12 @@ class Collective(Op):
     def _check_splits(self, x: Value, result: Value) -> None:
         raise NotImplementedError
 
-    def _splits(self, x: Value) -> list[int]:
-        return [position for position, dim in enumerate(x.dims) if dim.axis in self.axes]
+    def _gains(self, before: Value, after: Value) -> bool:
+        """Whether `after` has a dimension of `before`, divided further by the axes."""
+        return any(
+            new.axes == (*old.axes, *self.axes) and new.divides(old._replace(name=new.name))
+            for old, new in zip(before.dims, after.dims)
+        )
 
 
 @dataclass(frozen=True)
@@ -56,24 +61,24 @@ class ReduceScatter(Collective):
 
     def _check_splits(self, x: Value, result: Value) -> None:
         expect(set(self.axes) <= set(x.partial) - set(result.partial), "It finishes a sum.")
-        expect(self._splits(result), "The result is split over the axis.")
+        expect(self._gains(x, result), "The result is split over the axes.")
 
 
 @dataclass(frozen=True)
 class AllGather(Collective):
-    """Every device gets the whole of the dimension that the axis splits."""
+    """Every device gets all their parts of the dimension that the axes split."""
 
     def _check_splits(self, x: Value, result: Value) -> None:
-        expect(self._splits(x) and not self._splits(result), "It makes a dimension whole.")
+        expect(self._gains(result, x), "It joins the parts of a dimension.")
 
 
 @dataclass(frozen=True)
 class AllToAll(Collective):
-    """Moves the axis from the dimension that it splits to another."""
+    """Moves the axes from the dimension that they split to another."""
 
     def _check_splits(self, x: Value, result: Value) -> None:
-        before, after = self._splits(x), self._splits(result)
-        expect(before and after and before != after, "The axis moves to another dimension.")
+        moves = self._gains(x, result) and self._gains(result, x)
+        expect(moves, "The axes move to another dimension.")
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Exchange(Collective):
     """A `Window` along a split dimension, which has one result.
 
     Attributes:
-        routes: For each device along the axis, the sender and the copy of each run that it gets.
+        routes: For each device along the axes, the sender and the copy of each run that it gets.
     """
 
     position: int
@@ -89,7 +94,7 @@ class Exchange(Collective):
 
     def check(self, instruction: Instruction) -> None:
         parts = instruction.output.dims[self.position].parts
-        expect(len(self.routes) == parts, "Each device along the axis has a route.")
+        expect(len(self.routes) == parts, "Each device along the axes has a route.")
         for sender, copy in (step for route in self.routes for step in route):
-            expect(0 <= sender < parts, "A sender lies along the axis.")
+            expect(0 <= sender < parts, "A sender lies along the axes.")
             copy.check(instruction, self.position)

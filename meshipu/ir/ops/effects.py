@@ -83,7 +83,7 @@ class Print(Op):
     def check(self, instruction: Instruction) -> None:
         (x, *shown), result = instruction.inputs, instruction.output
         expect((x.dims, x.dtype) == (result.dims, result.dtype), "The output is like its input.")
-        expect(not any(dim.axis for y in shown for dim in y.dims), "What is printed is whole.")
+        expect(not any(dim.axes for y in shown for dim in y.dims), "What is printed is whole.")
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Call(Op):
     is_gradient: bool
 
     def check(self, instruction: Instruction) -> None:
-        dims = (dim for x in instruction.values for dim in x.dims if dim.axis)
+        dims = (dim for x in instruction.values for dim in x.dims if dim.axes)
         expect(all(x.name in self.splittable and not x.padded for x in dims), "It sees no padding.")
 
 

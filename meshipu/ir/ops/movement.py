@@ -102,7 +102,10 @@ class Window(Op):
 
 @dataclass(frozen=True)
 class Split(Op):
-    """Keeps this device's part of a dimension that it holds whole. It also takes its coordinate."""
+    """Keeps this device's part of what it holds of a dimension, which gains one or more axes.
+
+    It also takes the device's coordinate along those.
+    """
 
     forms, arity = Form.LOCAL, 2
 
@@ -110,5 +113,5 @@ class Split(Op):
         x, _, result = instruction.values
         changes = [(old, new) for old, new in zip(x.dims, result.dims, strict=True) if old != new]
         expect(
-            len(changes) == 1 and changes[0][0] == changes[0][1].whole, "One dimension is split."
+            len(changes) == 1 and changes[0][1].divides(changes[0][0]), "One dimension is split."
         )

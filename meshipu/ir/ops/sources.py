@@ -59,10 +59,10 @@ class Key(_Source):
 
 @dataclass(frozen=True)
 class Coordinate(_Source):
-    """This device's position along a mesh axis."""
+    """This device's position along some mesh axes, of which the first is the major one."""
 
     forms = Form.LOCAL
-    axis: str
+    axes: tuple[str, ...]
 
     def check(self, instruction: Instruction) -> None:
         self._check_scalar(instruction, DType.INT32)

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
-from meshipu.ir.layout import Layout
+from meshipu.ir.layout import Layout, axes_text
 from meshipu.named import mtf
 from meshipu.named.checking.report import Departure, Difference, LayoutResult
 from meshipu.named.checking.step import Arrays, LoweredStep, Outcome, Step
@@ -204,7 +204,7 @@ def _parts(sizes: Sequence[int]) -> Iterator[slice]:
 def _describe(x: Any, layout: Layout, relative: float, step: int) -> Departure:
     op = x.operation
     names = dict.fromkeys(dim.name for y in op.inputs + op.outputs for dim in y.shape)
-    rules = tuple(f"{name}:{layout.axis_of(name)}" for name in names if layout.axis_of(name))
+    rules = tuple(f"{x}:{axes_text(layout.axes_of(x))}" for x in names if layout.axes_of(x))
     source = op._forward_op if isinstance(op, mtf.GenericGradOperation) else op
     is_slicewise = isinstance(source, mtf.SlicewiseOperation)
     code = getattr(source._tf_fn, "__code__", None) if is_slicewise else None

@@ -203,13 +203,14 @@ def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
         raise UserError(f"Operation {op.name!r} is a {type(op).__name__}, which has no `lower`.")
 
     def lower(instruction: Instruction, inputs: Sequence[Slices]) -> list[Slices]:
-        for dim in (dim for x in (*instruction.inputs, *instruction.outputs) for dim in x.dims):
+        dims = [dim for x in instruction.values for dim in x.dims]
+        for dim in dims:
             if dim.padded:
                 raise LayoutError(
                     f"Operation {op.name!r} lowers itself, so it needs even splits, but axis "
-                    f"{dim.axis!r} ({dim.parts}) does not divide {dim.name!r} ({dim.size})."
+                    f"{dim.axes[0]!r} ({dim.parts}) does not divide {dim.name!r} ({dim.size})."
                 )
-        impl = t.impl.of_stage(instruction.place)
+        impl = t.impl.part(instruction.place, whole={x.name for x in dims if not x.axes})
         lowering = mtf.Lowering(mtf.Graph(), {}, autostack=False)
         lowering.mesh_to_impl = {op.mesh: impl}
         lowering.tensors = {x: impl.LaidOutTensor(list(s)) for x, s in zip(op.inputs, inputs)}

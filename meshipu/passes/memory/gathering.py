@@ -15,7 +15,7 @@ from meshipu.ir.program import Program
 from meshipu.ir.types import Value
 from meshipu.passes.memory.deferral import Deferral, Gate, is_repeatable
 from meshipu.passes.options import Context
-from meshipu.passes.partition.state import replica_axes
+from meshipu.passes.partition.state import shard_axes
 
 # A group is full at this share of the weights, or at this size if that is less.
 _GROUPS, _GROUP_BYTES = 16, 2**24
@@ -34,8 +34,8 @@ class _Group:
 
 def gather_weights_late(program: Program, context: Context) -> Program:
     """Adds late gathers, and has the users of weights read those."""
-    axes, instructions = replica_axes(context.layout), program.instructions
-    if context.options.shard_state != "weights" or not axes:
+    axes, instructions = shard_axes(context.layout, context.options), program.instructions
+    if context.options.shard_level != "weights" or not axes:
         return program
     fixed, gathers, whole = _weights(instructions, axes)
     total = sum(x.output.bytes for x in gathers if x.origin.phase != Phase.OUTPUT)

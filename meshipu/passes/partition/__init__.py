@@ -13,19 +13,21 @@ from meshipu.ir.types import DType, Value
 from meshipu.passes.options import Context
 from meshipu.passes.partition import arithmetic, convolution, effects, movement
 from meshipu.passes.partition.partitioner import Partitioner
-from meshipu.passes.partition.state import StateShards, replica_axes, shard_state
+from meshipu.passes.partition.sharing import ranked
+from meshipu.passes.partition.state import StateShards, shard_axes, shard_state
 
 
 def partition(program: Program, context: Context) -> Program:
     """Splits every value as the rules say, and spells out the masks and collectives that takes."""
     layout = replace(context.layout, mesh=context.layout.mesh.of_one_stage)
-    shards, level = StateShards(), context.options.shard_state
-    if level and replica_axes(layout):
-        shards = shard_state(program.step, layout, weights=level == "weights")
+    axes, level = shard_axes(layout, context.options), context.options.shard_level
+    layout, shards = ranked(layout, program.instructions), StateShards()
+    if axes:
+        shards = shard_state(program.step, layout, axes, weights=level == "weights")
     elif level and program.instructions:
         message = (
             "shard_state has no effect: there are no replicas to share the state among. They are "
-            "the devices along the axis that splits 'batch', as with the rule 'batch:replica'."
+            "the devices along the axes that split 'batch', as with the rule 'batch:replica'."
         )
         warnings.warn(message, LayoutWarning, stacklevel=2)
     p, makers = Partitioner(program, layout, shards, _rule), makers_of(program.instructions)

@@ -118,7 +118,7 @@ def lookup(p: Partitioner, instruction: Instruction, op: ops.Lookup) -> Value:
     table, indices = (p.fetch(x, placement) for x in instruction.inputs)
     dim = placement[op.dim]
     found = p.within(indices, dim.size)
-    if dim.axis:
+    if dim.axes:
         indices = p.map(Fn.SUB, indices, p.offset(dim))
         found = p.map(Fn.LOGICAL_AND, found, p.within(indices, dim.local))
     picked = _take(p, table, p.select(found, indices, 0), dim)
@@ -141,7 +141,7 @@ def segment_sum(p: Partitioner, instruction: Instruction, op: ops.SegmentSum) ->
     dim = placement[op.dim]
     batch = among(indices.dims, [placement[d] for d in instruction.output.dims])
     summed, rest = without(indices.dims, batch), without(rows.dims, indices.dims)
-    if dim.axis:
+    if dim.axes:
         indices = p.map(Fn.SUB, indices, p.offset(dim))
     indices = p.mask(p.select(p.within(indices, dim.local), indices, -1), summed, -1)
     inputs = [p.arrange(rows, (*batch, *summed, *rest)), p.arrange(indices, (*batch, *summed))]
@@ -154,9 +154,9 @@ def cumsum(p: Partitioner, instruction: Instruction, op: ops.Cumsum) -> Value:
     dim = placement[instruction.output.dims[op.position]]
     x = p.mask(p.fetch(instruction.inputs[0], placement), [dim], 0)
     running = p.emit(ops.Cumsum(x.dims.index(dim), op.exclusive, op.reverse), [x], x.dims)
-    if not dim.axis:
+    if not dim.axes:
         return running
-    others, part = without(x.dims, [dim]), Dim("_part", dim.parts, dim.axis, dim.parts)
+    others, part = without(x.dims, [dim]), Dim("_part", dim.parts, dim.axes, dim.parts)
     totals = p.reshape(p.emit(ops.Reduce(ops.Reduction.SUM), [x], others), (part, *others))
     totals = p.all_gather(totals, part)
     earlier = p.emit(ops.Cumsum(0, True, op.reverse), [totals], totals.dims)
@@ -170,9 +170,9 @@ def top_k(p: Partitioner, instruction: Instruction, op: ops.TopK) -> Value:
     others, k = without(keys.dims, [dim]), instruction.output.dims[-1]
     keys = p.arrange(p.mask(keys, [dim], ops.Reduction.MAX.neutral(keys.dtype)), (*others, dim))
     best = ops.TopK(len(others))
-    if not dim.axis:
+    if not dim.axes:
         return p.emit(best, [keys], (*others, k), DType.INT32)
-    offered = Dim("_offered", min(k.size, dim.local) * dim.parts, dim.axis, dim.parts)
+    offered = Dim("_offered", min(k.size, dim.local) * dim.parts, dim.axes, dim.parts)
     indices = p.emit(best, [keys], (*others, offered), DType.INT32)
     keys = p.all_gather(_take(p, keys, indices, dim), offered)
     indices = p.all_gather(p.map(Fn.ADD, indices, p.offset(dim)), offered)

@@ -6,6 +6,7 @@ from meshipu.ir.ops import Copy
 from meshipu.ir.types import Dim, Value
 from meshipu.passes.partition.movement import assemble
 from meshipu.passes.partition.partitioner import Partitioner
+from meshipu.passes.partition.sharding import place, settle
 
 
 def convolve(p: Partitioner, instruction: Instruction, op: ops.Convolve) -> Value:
@@ -15,20 +16,24 @@ def convolve(p: Partitioner, instruction: Instruction, op: ops.Convolve) -> Valu
     first = len(image.dims) - 1 - len(strides)
     taps, leads = kernel.dims[:-2], list(op.leads)
 
+    # The three must agree on which dimension has an axis that several could have.
+    met = (*image.dims, *kernel.dims[-2:], *response.dims)
+    layout = p.layout.with_splits(settle(p.layout, (dim.name for dim in met)))
+
     whole: list[Dim] = []
     for i, stride in enumerate(strides):
         pair = image.dims[first + i], response.dims[first + i]
-        seen, made = p.place(image)[pair[0]], p.place(response)[pair[1]]
+        seen, made = place(layout, image.dims)[pair[0]], place(layout, response.dims)[pair[1]]
         # Every device must meet the strides in the same phase.
-        if seen.axis != made.axis or (role == ops.Role.IMAGE and seen.local % stride):
+        if seen.axes != made.axes or (role == ops.Role.IMAGE and seen.local % stride):
             whole += pair
-    placements = [p.place(x, whole=taps if x is kernel else whole) for x in values]
+    placements = [place(layout, x.dims, taps if x is kernel else whole) for x in values]
     a, b = (p.exact(x, placement) for x, placement in zip(instruction.inputs, placements))
     dims = tuple(placements[2].values())
 
     for i, (stride, tap) in enumerate(zip(strides, taps)):
         position = first + i
-        if a.dims[position].axis is None:
+        if not a.dims[position].axes:
             continue
         if role == ops.Role.IMAGE:
             local = dims[position].local

@@ -6,7 +6,7 @@ from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.types import Value
 from meshipu.passes.partition.partitioner import Partitioner
-from meshipu.passes.partition.sharding import place
+from meshipu.passes.partition.sharding import place, settle
 
 
 def source(p: Partitioner, instruction: Instruction) -> Value:
@@ -15,9 +15,16 @@ def source(p: Partitioner, instruction: Instruction) -> Value:
 
 
 def foreign(p: Partitioner, instruction: Instruction) -> Sequence[Value]:
-    """Gives and takes slices exactly as the layout defines them."""
-    outputs = [Value(tuple(p.place(x).values()), x.dtype) for x in instruction.outputs]
-    return p.effect(instruction.op, [p.exact(x) for x in instruction.inputs], outputs)
+    """Gives and takes slices as stock Mesh TensorFlow defines them.
+
+    That knows only dimensions that have one axis to themselves, so it sees the others whole.
+    """
+    placed = [dim for x in instruction.values for dim in p.place(x).values()]
+    names = {x.name for x in placed if len(x.axes) > 1 or x.axes != p.layout.axes_of(x.name)}
+    whole = {dim.whole for dim in placed if dim.name in names}
+    inputs = [p.exact(x, p.place(x, whole=whole)) for x in instruction.inputs]
+    outputs = [Value(tuple(p.place(x, whole=whole).values()), x.dtype) for x in instruction.outputs]
+    return p.effect(instruction.op, inputs, outputs)
 
 
 def write(p: Partitioner, instruction: Instruction, op: ops.Write) -> Sequence[Value]:
@@ -29,17 +36,20 @@ def write(p: Partitioner, instruction: Instruction, op: ops.Write) -> Sequence[V
 
 def call(p: Partitioner, instruction: Instruction, op: ops.Call) -> Sequence[Value]:
     """A user's function sees whole what it cannot split, and never sees padding."""
-    placed = [dim for x in instruction.values for dim in p.place(x).values()]
-    names = {dim.name for dim in placed if dim.padded or dim.name not in op.splittable}
-    # Split over one axis, two dimensions would meet each other only along the diagonal.
-    owners = {dim.axis: dim.name for dim in placed if dim.name not in names}
-    whole = {dim.whole for dim in placed if dim.name in names or owners[dim.axis] != dim.name}
-    inputs = [p.exact(x, p.place(x, whole=whole)) for x in instruction.inputs]
+    names = set(op.splittable) & {dim.name for x in instruction.values for dim in x.dims}
+    while True:
+        # Split over one axis, two dimensions would meet each other only along the diagonal.
+        layout = p.layout.with_splits(settle(p.layout, names))
+        placed = [dim for x in instruction.values for dim in place(layout, x.dims).values()]
+        if not (uneven := {dim.name for dim in placed if dim.padded}):
+            break
+        names -= uneven
+    inputs = [p.exact(x, place(layout, x.dims)) for x in instruction.inputs]
     # An argument that lacks a split dimension was used by every part, and each owes it a share.
-    summed = p.axes(dim for dim in placed if dim.whole not in whole) if op.is_gradient else ()
+    summed = p.axes(placed) if op.is_gradient else ()
     outputs = []
     for x in instruction.outputs:
-        dims = tuple(p.place(x, whole=whole).values())
+        dims = tuple(place(layout, x.dims).values())
         outputs.append(Value(dims, x.dtype, tuple(a for a in summed if a not in p.axes(dims))))
     return p.effect(op, inputs, outputs)
 

@@ -38,16 +38,16 @@ def reshape(p: Partitioner, instruction: Instruction) -> Value:
     placement = {dim: dim for dim in whole.dims}
     carried: dict[Dim, Dim] = {}
     for position, dim in enumerate(old):
-        if dim.axis is None:
+        if not dim.axes:
             continue
         # A split that the result cannot inherit may move to a dimension from which it can.
-        spare = [i for i, d in enumerate(old) if d.axis is None and placement[d] == d]
+        spare = [i for i, d in enumerate(old) if not d.axes and placement[d] == d]
         for source in (position, *spare):
-            candidate = old[source]._replace(axis=dim.axis, parts=dim.parts)
+            candidate = old[source]._replace(axes=dim.axes, parts=dim.parts)
             heirs = [d for d in _heirs(candidate, old[:source], new, wanted) if d not in carried]
-            if heirs and (source == position or wanted[heirs[0]].axis == dim.axis):
+            if heirs and (source == position or wanted[heirs[0]].axes == dim.axes):
                 placement[candidate.whole] = candidate
-                carried[heirs[0]] = heirs[0]._replace(axis=dim.axis, parts=dim.parts)
+                carried[heirs[0]] = heirs[0]._replace(axes=dim.axes, parts=dim.parts)
                 break
     if set(placement.values()) != set(x.dims):
         x = p.move(x, placement)
@@ -61,14 +61,14 @@ def _settled(p: Partitioner, whole: Value) -> Value:
 
 
 def _heirs(dim: Dim, before: Dims, new: Dims, wanted: Placement) -> list[Dim]:
-    """The new dimensions whose split would equal that of `dim`, those on its axis first."""
+    """The new dimensions whose split would equal that of `dim`, those on its axes first."""
     outer = _strides(before)[-1]
     heirs = [
         heir
         for heir, start in zip(new, _strides(new))
         if start == outer and (heir.size == dim.size or not (dim.padded or heir.size % dim.parts))
     ]
-    return sorted(heirs, key=lambda heir: wanted[heir].axis != dim.axis)
+    return sorted(heirs, key=lambda heir: wanted[heir].axes != dim.axes)
 
 
 def _strides(dims: Dims) -> list[int]:
@@ -80,7 +80,7 @@ def window(p: Partitioner, instruction: Instruction, op: ops.Window) -> Value:
     position, copies = op.position, op.copies
     cut = [x.dims[position] for x in (*instruction.inputs, instruction.output)]
     held = [dim for x in instruction.inputs for dim in p.peek(x).dims if dim.whole in cut]
-    whole = () if any(dim.axis for dim in held) else cut
+    whole = () if any(dim.axes for dim in held) else cut
     inputs = [p.exact(x, p.place(x, whole=whole)) for x in instruction.inputs]
     dims = tuple(p.place(instruction.output, whole=whole).values())
     return assemble(p, inputs, dims, position, copies)
@@ -91,7 +91,7 @@ def assemble(
 ) -> Value:
     """Builds a local value from `copies`, which count entries of the whole dimensions."""
     target = dims[position]
-    if target.axis is None:
+    if not target.axes:
         return p.emit(ops.Window(position, tuple(copies)), inputs, dims)
     routes: list[list[tuple[int, Copy]]] = [[] for _ in range(target.parts)]
     for operand, source, length, start in copies:
@@ -102,4 +102,4 @@ def assemble(
             routes[receiver].append((sender, Copy(operand, begin, count, end)))
             source, length, start = source + count, length - count, start + count
     table = tuple(map(tuple, routes))
-    return p.emit(ops.Exchange((target.axis,), position, table), inputs, dims)
+    return p.emit(ops.Exchange(target.axes, position, table), inputs, dims)

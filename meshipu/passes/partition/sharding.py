@@ -1,6 +1,6 @@
 """Tracks how each value lies on the mesh, and moves it from one layout to another."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from meshipu.ir import ops
@@ -16,17 +16,23 @@ Placement = Mapping[Dim, Dim]
 _SMALL_BYTES = 2**20
 
 
+def settle(layout: Layout, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """The axes of each of some dimensions that meet. An axis goes to the first rule that has it."""
+    present, taken, found = set(names), set[str](), {}
+    for name, axes in layout.splits.items():
+        if name in present:
+            found[name] = tuple(axis for axis in axes if axis not in taken)
+            taken.update(axes)
+    return found
+
+
 def place(layout: Layout, dims: Iterable[Dim], whole: Container[Dim] = ()) -> dict[Dim, Dim]:
-    """Splits `dims` by the rules. Where two would share an axis, the later one stays whole."""
-    placement: dict[Dim, Dim] = {}
-    taken = set()
-    for dim in dict.fromkeys(dims):
-        axis = layout.axis_of(dim.name)
-        if axis is None or axis in taken or dim in whole:
-            placement[dim] = dim
-        else:
-            placement[dim] = Dim(dim.name, dim.size, axis, layout.mesh.sizes[axis])
-            taken.add(axis)
+    """Splits `dims` as `settle` says. Of two that have one name, the later one stays whole."""
+    placement = {dim: dim for dim in dims}
+    splits = settle(layout, (dim.name for dim in placement if dim not in whole))
+    for dim in placement if splits else ():
+        if dim not in whole and (axes := splits.pop(dim.name, ())):
+            placement[dim] = Dim(dim.name, dim.size, axes, layout.mesh.count(axes))
     return placement
 
 
@@ -45,27 +51,26 @@ class Sharding(Builder):
         shard_axes: Those over which state is sharded.
     """
 
-    def __init__(self, layout: Layout, shard_axes: Container[str]) -> None:
+    def __init__(self, layout: Layout, shard_axes: Collection[str]) -> None:
         super().__init__()
         self.shard_axes = shard_axes
         self.given = self.layout = layout
-        self._coordinates: dict[str, Value] = {}
+        self._coordinates: dict[tuple[str, ...], Value] = {}
 
-    def coordinate(self, axis: str) -> Value:
-        """This device's position along a mesh axis."""
-        if axis not in self._coordinates:
-            self._coordinates[axis] = self.source(ops.Coordinate(axis), (), DType.INT32)
-        return self._coordinates[axis]
+    def coordinate(self, axes: tuple[str, ...]) -> Value:
+        """This device's position along some mesh axes."""
+        if axes not in self._coordinates:
+            self._coordinates[axes] = self.source(ops.Coordinate(axes), (), DType.INT32)
+        return self._coordinates[axes]
 
     def offset(self, dim: Dim) -> Value:
         """Where this device's part of a split dimension starts."""
-        assert dim.axis is not None
-        return self.map(Fn.MUL, self.coordinate(dim.axis), dim.local)
+        return self.map(Fn.MUL, self.coordinate(dim.axes), dim.local)
 
     def index(self, dim: Dim) -> Value:
         """The positions, in the whole dimension, of this device's entries."""
         positions = self.emit(ops.Iota(), [], (dim,), DType.INT32)
-        return self.map(Fn.ADD, positions, self.offset(dim)) if dim.axis else positions
+        return self.map(Fn.ADD, positions, self.offset(dim)) if dim.axes else positions
 
     def mask(self, x: Value, dims: Iterable[Dim], fill: Any) -> Value:
         """Overwrites the padding along `dims`. It selects, since padding may hold NaN."""
@@ -78,45 +83,74 @@ class Sharding(Builder):
 
     def axes(self, dims: Iterable[Dim]) -> tuple[str, ...]:
         """The mesh axes that split `dims`, in the mesh's order."""
-        used = {dim.axis for dim in dims}
+        used = {axis for dim in dims for axis in dim.axes}
         return tuple(axis for axis in self.layout.mesh.sizes if axis in used)
 
     def all_reduce(self, x: Value, axes: tuple[str, ...], how: ops.Reduction) -> Value:
         return self.emit(ops.AllReduce(axes, how), [x], x.dims) if axes else x
 
-    def all_gather(self, x: Value, dim: Dim) -> Value:
-        assert dim.axis is not None
+    def all_gather(self, x: Value, dim: Dim, kept: int = 0) -> Value:
+        """Joins the parts of a dimension over all its axes but the first `kept`."""
         is_small = self._is_shard(dim) and x.bytes * dim.parts < _SMALL_BYTES
-        op = ops.AllGather((dim.axis,), joins_bucket=is_small)
-        return self.emit(op, [x], swap(x.dims, dim.whole))
+        op = ops.AllGather(dim.axes[kept:], joins_bucket=is_small)
+        return self.emit(op, [x], swap(x.dims, self._coarser(dim, kept)))
 
-    def split(self, x: Value, dim: Dim) -> Value:
-        """Keeps this device's part of a dimension that it holds whole."""
-        assert dim.axis is not None
-        return self.emit(ops.Split(), [x, self.coordinate(dim.axis)], swap(x.dims, dim))
+    def split(self, x: Value, dim: Dim, kept: int = 0) -> Value:
+        """Keeps this device's part of a dimension that has only the first `kept` of its axes."""
+        return self.emit(ops.Split(), [x, self.coordinate(dim.axes[kept:])], swap(x.dims, dim))
 
     def move(self, x: Value, placement: Placement) -> Value:
         """Finishes the sums of `x` and splits it as `placement` says, keeping its order."""
-        for dim in placement.values() if x.partial else ():
-            # A device that is to keep one shard of a sum receives only that.
-            if dim.axis and dim.axis in x.partial and dim.whole in x.dims and self._is_shard(dim):
-                rest = tuple(axis for axis in x.partial if axis != dim.axis)
-                op = ops.ReduceScatter((dim.axis,), joins_bucket=x.bytes < _SMALL_BYTES)
-                x = self.emit(op, [x], swap(x.dims, dim), partial=rest)
+        # A device that is to keep one part of a sum receives only that.
+        while x.partial and (scattered := self._scatter(x, placement)):
+            x = scattered
         x = self.all_reduce(x, x.partial, ops.Reduction.SUM)
-        while wrong := [dim for dim in x.dims if dim != placement[dim.whole]]:
-            holders = {dim.axis: dim for dim in x.dims}
-            targets = [placement[dim] for dim in wrong if dim.axis is None]
-            # Splitting first leaves the least to send; an all-to-all sends less than a gather.
-            if free := [dim for dim in targets if dim.axis not in holders]:
-                x = self.split(x, free[0])
-            elif targets:
-                dims = swap(x.dims, holders[targets[0].axis].whole, targets[0])
-                x = self.emit(ops.AllToAll(self.axes(targets[:1])), [x], dims)
-            else:
-                x = self.all_gather(x, wrong[0])
+        while any(dim != placement[dim.whole] for dim in x.dims):
+            x = self._approach(x, placement)
         return x
+
+    def _scatter(self, x: Value, placement: Placement) -> Value | None:
+        for old, new in self._refinements(x, placement):
+            axes = new.axes[len(old.axes) :]
+            if set(axes) <= set(x.partial):
+                is_small = self._is_shard(new) and x.bytes < _SMALL_BYTES
+                op = ops.ReduceScatter(axes, joins_bucket=is_small)
+                rest = tuple(axis for axis in x.partial if axis not in axes)
+                return self.emit(op, [x], swap(x.dims, new), partial=rest)
+        return None
+
+    def _approach(self, x: Value, placement: Placement) -> Value:
+        """Splitting first leaves the least to send; an all-to-all sends less than a gather."""
+        steps, held = list(self._refinements(x, placement)), set(self.axes(x.dims))
+        for old, new in steps:
+            if held.isdisjoint(new.axes[len(old.axes) :]):
+                return self.split(x, new, len(old.axes))
+        for old, new in steps:
+            axes = new.axes[len(old.axes) :]
+            for holder in (dim for dim in x.dims if dim.axes[-len(axes) :] == axes):
+                rest = self._coarser(holder, len(holder.axes) - len(axes))
+                if holder.divides(rest):
+                    return self.emit(ops.AllToAll(axes), [x], swap(x.dims, rest, new))
+        dim = next(dim for dim in x.dims if not placement[dim.whole].divides(dim))
+        return self.all_gather(x, dim, self._common(dim, placement[dim.whole]))
+
+    def _refinements(self, x: Value, placement: Placement) -> Iterator[tuple[Dim, Dim]]:
+        """Each dimension of `x` with each finer split on its way to `placement`, finest first."""
+        for dim in x.dims:
+            target = placement[dim.whole]
+            for count in range(len(target.axes), len(dim.axes), -1):
+                finer = self._coarser(target, count)
+                if finer.divides(dim) and target.divides(finer):
+                    yield dim, finer
+
+    def _common(self, dim: Dim, target: Dim) -> int:
+        """How many of its axes `dim` can keep on its way to `target`."""
+        options = (self._coarser(dim, count) for count in range(len(dim.axes)))
+        return max(len(x.axes) for x in options if dim.divides(x) and target.divides(x))
+
+    def _coarser(self, dim: Dim, kept: int) -> Dim:
+        return dim._replace(axes=dim.axes[:kept], parts=self.layout.mesh.count(dim.axes[:kept]))
 
     def _is_shard(self, dim: Dim) -> bool:
         """Whether it is split only because state is sharded."""
-        return dim.axis != self.given.axis_of(dim.name) and dim.axis in self.shard_axes
+        return not self.given.axes_of(dim.name) and set(dim.axes) <= set(self.shard_axes)

@@ -1,29 +1,45 @@
 """Splits optimizer state, and perhaps weights, among the replicas that would each hold a copy.
 
-This is ZeRO as a choice of layouts. Where no tensor has a `batch`
-dimension, the axis that splits the batch is free. So each instruction of the optimizer gets one
-more rule, which splits a dimension of its own over that axis. The ordinary rules do the rest: a sum
-over a sharded gradient, as in clipping or Adafactor, is completed across the replicas.
+This is ZeRO as a choice of layouts. Where no tensor has a `batch` dimension, the axes that split
+the batch are free. So each instruction of the optimizer gets one more rule, which splits a
+dimension of its own over them, or over some of them. The ordinary rules do the rest: a sum over a
+sharded gradient, as in clipping or Adafactor, is completed across the replicas.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from meshipu.errors import LayoutError, suggest
 from meshipu.ir import ops
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Instruction, Phase
-from meshipu.ir.layout import Layout
+from meshipu.ir.layout import Layout, read_axes
 from meshipu.ir.program import descendants, needed
 from meshipu.ir.types import BATCH, Dims, Symbol, volume
+from meshipu.passes.options import Options
 
 # Mesh TensorFlow's Transformer has two dimensions that count examples.
 _BATCHES = (BATCH, "outer_batch")
 _BY_THE_RULES = ops.Foreign | ops.Loop | ops.Write
 
 
-def replica_axes(layout: Layout) -> tuple[str, ...]:
-    """The axes that split the batch."""
-    return tuple(dict.fromkeys(axis for name in _BATCHES if (axis := layout.axis_of(name))))
+def shard_axes(layout: Layout, options: Options) -> tuple[str, ...]:
+    """The axes over which state is sharded: those that the options name, or all of the batch's.
+
+    Raises:
+        LayoutError: If the options name one that does not split the batch.
+    """
+    rules = dict(layout.rules)
+    replicas = list(dict.fromkeys(x for n in _BATCHES if n in rules for x in read_axes(rules[n])))
+    for axis in options.shard_axes:
+        if axis not in replicas:
+            known = f"The batch's axes are: {', '.join(replicas)}." if replicas else ""
+            raise LayoutError(
+                f"shard_state is {options.shard_state!r}, but no rule splits 'batch' over an axis "
+                f"{axis!r}.{suggest(axis, replicas)} " + (known or f"Add the rule 'batch:{axis}'.")
+            )
+    chosen = (options.shard_axes or replicas) if options.shard_state else ()
+    return tuple(axis for axis in chosen if layout.mesh.sizes[axis] > 1)
 
 
 @dataclass(frozen=True)
@@ -31,7 +47,7 @@ class StateShards:
     """How replicas share out variables, and the work of updating them. By default they do not.
 
     Attributes:
-        axes: Those of the replicas.
+        axes: Those over which state is sharded.
         layouts: The finer rules of each whole instruction that works on shards.
         stored: Those of each sharded variable.
         has_weights: The weights are among them.
@@ -43,11 +59,13 @@ class StateShards:
     has_weights: bool = False
 
 
-def shard_state(program: Sequence[Instruction], layout: Layout, weights: bool) -> StateShards:
-    """Shards the optimizer's state, and with `weights` those too."""
-    layouts = {x: _refined(x, layout) for x in _sharded(program, weights)}
+def shard_state(
+    program: Sequence[Instruction], layout: Layout, axes: tuple[str, ...], weights: bool
+) -> StateShards:
+    """Shards the optimizer's state over `axes`, and with `weights` those too."""
+    layouts = {x: _refined(x, layout, axes) for x in _sharded(program, weights)}
     stored = {x.op.variables[0]: own for x, own in layouts.items() if isinstance(x.op, ops.Read)}
-    return StateShards(replica_axes(layout), layouts, stored, weights)
+    return StateShards(axes, layouts, stored, weights)
 
 
 def _sharded(program: Sequence[Instruction], weights: bool) -> Iterator[Instruction]:
@@ -86,21 +104,20 @@ def _has_examples(instruction: Instruction) -> bool:
     return any(dim.name in _BATCHES for x in instruction.values for dim in x.dims)
 
 
-def _refined(instruction: Instruction, given: Layout) -> Layout:
-    """Gives each replica axis that is free the dimension that needs the least padding.
+def _refined(instruction: Instruction, layout: Layout, axes: tuple[str, ...]) -> Layout:
+    """Gives those of the `axes` that are free to the dimension that needs the least padding.
 
     The choice ignores the order of dimensions, so a weight, its gradient and its slots agree.
     """
-    values, layout = (*instruction.outputs, *instruction.inputs), given
-    taken = {layout.axis_of(dim.name) for x in values for dim in x.dims}
+    values = (*instruction.outputs, *instruction.inputs)
+    taken = {axis for x in values for dim in x.dims for axis in layout.axes_of(dim.name)}
+    free = [axis for axis in axes if axis not in taken]
     largest: Dims = max((x.dims for x in values), key=volume)
-    for axis in (axis for axis in replica_axes(given) if axis not in taken):
-        parts = layout.mesh.sizes[axis]
-        options = [
-            (-dim.size % parts / dim.size, -dim.size, dim.name)
-            for dim in largest
-            if dim.size > 1 and not layout.axis_of(dim.name) and not dim.name.startswith("_")
-        ]
-        if options:
-            layout = replace(layout, rules=(*layout.rules, (min(options)[2], axis)))
-    return layout
+    options = [
+        (-dim.size % layout.mesh.count(free) / dim.size, -dim.size, dim.name)
+        for dim in largest
+        if dim.size > 1 and not layout.axes_of(dim.name) and not dim.name.startswith("_")
+    ]
+    if not (free and options):
+        return layout
+    return layout.with_splits({**layout.splits, min(options)[2]: free})

@@ -142,7 +142,7 @@ class _Fusion:
         return max(own, key=lambda dim: (dim.size == memory.size, dim.size), default=None)
 
     def _is_split(self, dim: Dim) -> bool:
-        return bool(self._context.layout.axis_of(dim.name))
+        return bool(self._context.layout.axes_of(dim.name))
 
     def _softmax_of(self, weights: Value) -> tuple[Value, Dim] | None:
         """The logits and the dimension, if these are the instructions of `mtf.softmax`."""
