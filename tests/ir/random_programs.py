@@ -147,6 +147,26 @@ def tied_residual(s, x):
     )
 
 
+def branches(s, x):
+    """Adds two sums to a residual stream, so that complete and partial terms alternate."""
+    inner = s.new_feature(x)
+    total, backs = x, []
+    for _ in range(2):
+        weight = s.variable((x.dims[2], inner))
+        hidden, first = dense(s, x, weight)
+        y, second = dense(s, s.map(Fn.SIN, hidden), weight)
+        total = s.map(Fn.ADD, s.map(Fn.ADD, total, y), s.variable(x.dims[2:]))
+        backs.append((first, second))
+
+    def back(dy):
+        dx = dy
+        for first, second in backs:
+            dx = s.map(Fn.ADD, dx, first(second(dy)))
+        return s.map(Fn.MUL, dx, 0.25)
+
+    return s.map(Fn.MUL, total, 0.25), back
+
+
 def dropout(s, x):
     key = s.source(ops.Key(True, s.symbols.add("step", 3)), (), DType.UINT64)
     key = s.map(Fn.FOLD_KEY, key, s.literal(s.origin.rank, DType.INT64))
@@ -294,7 +314,7 @@ def own_mode(s, weight, gradient):
 STARTS = (embedding, features)
 LAYERS = (
     *(activation, tied_residual, attention, dropout, extreme, rename, reshape, shift),
-    *(concatenation, cumsum, top_k, convolution, loop, call, printing),
+    *(concatenation, cumsum, top_k, convolution, loop, call, printing, branches),
 )
 OPTIMIZERS = (descent, momentum, factored, own_mode)
 

@@ -102,6 +102,9 @@ def _check_request(schedule, request, done, symbols):
         observing(lambda *pair: seen.append(pair)),
     ):
         schedule.provide(request)
+    # Each device has its own indices of the rows that it writes, so there is no whole to compare.
+    indices = {x for x in request.written if x.dtype.is_integer}
+    request = request.with_results(x for x in request.results if x not in indices)
     expected = interpret(request, symbols)
     for (_, before), (name, after) in itertools.pairwise(seen):
         with _blaming(name):

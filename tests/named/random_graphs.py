@@ -15,6 +15,7 @@ import tensorflow.compat.v1 as tf
 from meshipu import mtf
 from meshipu.named.corrections.indices import unchecked
 from meshipu.passes import fusible
+from meshipu.passes.partition import sharding
 from tests.named.running import Model, lower, started
 
 NAMES = "abcdefghijkl"
@@ -264,7 +265,12 @@ class Case:
         """Returns what `values` hold, and what the assigned variables hold after the updates."""
         # The engine compiles element-wise chains only for large tensors, unless told otherwise.
         threshold = 1 if self.fused and not one_device else fusible.LARGE
-        with self.model, mock.patch.object(fusible, "LARGE", threshold):
+        with (
+            self.model,
+            mock.patch.object(fusible, "LARGE", threshold),
+            # Nor would such small sums travel in 16 bits.
+            mock.patch.object(sharding, "NARROW_ENTRIES", 1),
+        ):
             placement = () if one_device else (self.mesh_shape, self.layout)
             lowering, config = lower(self.mesh, *placement, **self.options)
             exported = [lowering.export_to_tf_tensor(v.tensor) for v in values]

@@ -206,3 +206,10 @@ def test_convolutions_that_cannot_work_are_explained():
             mtf.layers.conv2d(x, out, (5, 1), padding="VALID")
         with pytest.raises(UserError, match="stride of 2 does not divide the blocks along 'h'"):
             mtf.layers.conv2d_with_blocks(x, out, strides=(2, 2), h_blocks_dim=dim(x, "blocks"))
+
+
+@corrects("ops.tensor_dim_to_mesh_dim_size")
+def test_the_parts_of_a_dimension_are_counted_over_all_its_axes():
+    batch = mtf.Dimension("batch", 24)
+    for rules, size in [("batch:a+b,heads:c", 4), ("batch:b", 8), ("batch:absent", 24), ("", 24)]:
+        assert mtf.tensor_dim_to_size_per_split(rules, "a:2,b:3,c:5", batch) == size

@@ -22,6 +22,8 @@ LAYOUTS = [
     ("x:3", "heads:x,d_ff:x,vocab:x"),
     ("x:2,y:2", "batch:x,heads:y,d_ff:y,vocab:y"),
     ("x:2,y:2,z:2", "batch:x,embed:y,length:z"),
+    ("x:3", "length:x,heads:x,d_ff:x,vocab:x"),
+    ("x:2,y:2,z:2", "batch:y+x,length:z,heads:z,d_ff:z"),
 ]
 
 
@@ -44,7 +46,10 @@ first_losses = functools.cache(losses)
 
 @pytest.mark.parametrize(
     ("small", "placement"),
-    [(True, LAYOUTS[3]), *(pytest.param(False, x, marks=pytest.mark.full) for x in LAYOUTS)],
+    [
+        (True, LAYOUTS[3]),
+        *(pytest.param(False, x, marks=pytest.mark.full) for x in LAYOUTS),
+    ],
     ids=str,
 )
 def test_twenty_steps_agree_with_one_device_and_repeat_bit_for_bit(small, placement):

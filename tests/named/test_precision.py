@@ -39,6 +39,45 @@ def test_sums_accumulate_in_float32_and_round_once(dtype, devices):
         assert_array_equal(found.astype(np.float64), expected)
 
 
+def summed_over_devices(terms, dtype, result_dtype, **options):
+    """The sum of the rows, with one on each device, and the bytes of an entry as it travels."""
+    layout = f"x:{len(terms)}", "a:x"
+    with Model() as m:
+        x = m.tensor(terms, "a c", dtype)
+        total = mtf.cast(mtf.reduce_sum(x, reduced_dim=dim(x, "a")), result_dtype)
+        (sent,) = lower(m.mesh, *layout, **options)[0].collectives(total)
+        return m.run(total, *layout, **options).astype(np.float64), sent.bytes / terms.shape[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"transport": "ring"}], ids=str)
+def test_large_bfloat16_sums_travel_in_bfloat16(options):
+    terms = rounded(normal(4, 2**17), tf.bfloat16)
+    found, size = summed_over_devices(terms, tf.bfloat16, tf.bfloat16, **options)
+    assert size == 2
+    # Each of the three additions rounds.
+    assert (np.abs(found - terms.sum(0)) <= 3 * 2**-8 * np.abs(terms).sum(0)).all()
+
+
+@pytest.mark.parametrize(("devices", "size", "error"), [(64, 2, 0.02), (65, 4, 2**-8)])
+def test_no_more_devices_round_a_sum_than_its_precision_allows(devices, size, error):
+    terms = rounded(1 + normal(devices, 1024) / 2, tf.bfloat16)
+    found, sent = summed_over_devices(terms, tf.bfloat16, tf.bfloat16, folded=True)
+    assert sent == size
+    assert np.sqrt(np.mean(np.square(found / terms.sum(0) - 1))) < error
+
+
+def test_a_float16_sum_stays_finite_if_only_its_shares_would_overflow():
+    terms = np.repeat([[60000.0], [60000], [-60000], [-50016]], 1024, 1)
+    found, _ = summed_over_devices(terms, tf.float16, tf.float16)
+    assert_array_equal(found, terms.sum(0))
+
+
+def test_a_sum_of_float32_terms_is_finished_before_it_is_rounded():
+    terms = np.repeat([[1001.0], [-1000]], 1024, 1)
+    found, _ = summed_over_devices(terms, tf.float32, tf.bfloat16)
+    assert_array_equal(found, terms.sum(0))
+
+
 @NARROW
 def test_the_gradient_of_a_gather_accumulates_in_float32(dtype):
     with Model() as m:

@@ -85,6 +85,37 @@ def test_experts_on_part_of_the_batchs_axes_give_the_same_answer():
     models.assert_same(models.train(experts_loss, layout), models.train(experts_loss, models.ONE))
 
 
+def transformer_loss(m, layout):
+    parts = [models.attention(relative_attention_type="bias"), models.dense()]
+    return models.language_loss(m, models.unitransformer(parts, layout), masked=True)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ("t:4", "length:t,heads:t,d_ff:t,vocab:t"),
+        pytest.param(("b:2,a:2,t:2", "batch:a+b,length:t,heads:t,d_ff:t"), marks=pytest.mark.full),
+    ],
+)
+def test_the_librarys_transformer_gives_the_same_answer_in_sequence_parallel(layout):
+    found, expected = (models.train(transformer_loss, x) for x in (layout, models.ONE))
+    models.assert_same(found, expected)
+
+
+def test_partial_sums_meet_once_even_if_a_complete_term_comes_between_them():
+    arrays = [normal(5, 6, seed=seed) for seed in range(3)]
+    with Model() as model:
+        a, b, c = (mtf.reduce_sum(model.tensor(x, "n k"), output_shape=[("n", 5)]) for x in arrays)
+        between = (model.tensor(np.arange(5.0), "n") + a) + 2 * b
+        total = (between + model.tensor(1.0, "")) + c
+        lowering, _ = lower(model.mesh, "t:4", "k:t")
+        assert [x.tensors for x in lowering.collectives(total)] == [1]
+        found = model.run([between, total], "t:4", "k:t")
+    a, b, c = (x.sum(1) for x in arrays)
+    expected = np.arange(5) + a + 2 * b
+    np.testing.assert_allclose(found, [expected, expected + 1 + c], atol=1e-5)
+
+
 def test_eight_experts_on_64_devices_repeat_no_work():
     def model(mesh, features, labels):
         tokens = mtf.import_tf_tensor(mesh, features, [("batch", 64), ("length", 8)])

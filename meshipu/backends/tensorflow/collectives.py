@@ -121,8 +121,10 @@ class Collectives:
         self, values: Sequence[Value], how: str, group: list[int], offered: list[list[Tensor]]
     ) -> list[Sequence[Tensor]]:
         remote, static = is_remote(self._devices[group[0]]), all(x.static for x in values)
-        dtype = values[0].dtype
-        apart = remote or (static and _can_form_ring([self._devices[x] for x in group], dtype))
+        dtype, members = values[0].dtype, [self._devices[x] for x in group]
+        # A ring may lack the type in which narrowed sums travel.
+        by_transfers = remote or (static and dtype == "bfloat16")
+        apart = by_transfers or (static and _can_form_ring(members, dtype))
         sites = self._by_site(group) if apart else [list(range(len(group)))]
         devices = [self._devices[group[site[0]]] for site in sites]
         totals = [
@@ -130,7 +132,7 @@ class Collectives:
             for device, site in zip(devices, sites)
         ]
         if len(sites) > 1:
-            totals = (self._transfer if remote else self._ring)(devices, totals, values, how)
+            totals = (self._transfer if by_transfers else self._ring)(devices, totals, values, how)
         by_position = {position: total for site, total in zip(sites, totals) for position in site}
         return [by_position[position] for position in range(len(group))]
 

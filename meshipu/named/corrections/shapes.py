@@ -1,6 +1,7 @@
 """Dimensions and shapes that stock refuses without need, or accepts by mistake."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
+from meshipu.ir.layout import read_axes
 from meshipu.named.corrections.common import stock
 from meshipu.named.corrections.dimensions import require_dimensions, require_output
 from meshipu.named.corrections.indices import check_lookups
@@ -79,3 +81,11 @@ def get_variable(mesh: Any, name: str, shape: Any, *args: Any, **kwargs: Any) ->
             f"be used with {mtf.convert_to_shape(shape)}. Give each layer its own name or scope."
         )
     return value
+
+
+def count_parts(layout: Any, mesh_shape: Any, tensor_dim: Any) -> int:
+    """Returns the number of ways in which a dimension is split, over one axis or several."""
+    sizes = dict(mtf.convert_to_shape(mesh_shape).dims)
+    rules = mtf.convert_to_layout_rules(layout)._pairs
+    axes = {axis for name, text in rules if name == tensor_dim.name for axis in read_axes(text)}
+    return math.prod(sizes.get(axis, 1) for axis in axes)

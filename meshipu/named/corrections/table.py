@@ -122,6 +122,11 @@ CORRECTIONS = (
         shapes.shape_init,
         "Hashes its dimensions before converting them, which a tf.Dimension does not allow.",
     ),
+    Correction(
+        "ops.tensor_dim_to_mesh_dim_size",
+        shapes.count_parts,
+        "Takes a dimension that has several axes for whole, so a replica's batch is the whole one.",
+    ),
     Correction("ops._infer_binary_broadcast_shape", shapes.binary_broadcast_shape, _TWO_SIZES),
     Correction("ops.einsum", shapes.einsum, _TWO_SIZES),
     Correction(

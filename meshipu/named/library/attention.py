@@ -67,8 +67,18 @@ def local_attention_1d(stock: Function) -> Function:
 def reshape_for_idle_axis(stock: Function) -> Function:
     @functools.wraps(stock)
     def mended(context: Any, q: Any, k: Any, v: Any, bias: Any, unsplittable_dims: Any) -> Any:
+        if context and _is_beyond_stock(context.model, [q, k, v, bias]):
+            return q, k, v, bias
         if bias is not None:
             return stock(context, q, k, v, bias, unsplittable_dims)
         return *stock(context, q, k, v, mtf.zeros(q.mesh, []), unsplittable_dims)[:3], None
 
     return mended
+
+
+def _is_beyond_stock(model: Any, tensors: list[Any]) -> bool:
+    """Whether a dimension has several axes, or two in one tensor share one."""
+    rules = dict(mtf.convert_to_layout_rules(model.layout or "")._pairs)
+    shapes = (x.shape.dimension_names for x in tensors if x is not None)
+    axes = [[rules[name] for name in names if name in rules] for names in shapes]
+    return any(len(set(own)) < len(own) or "+" in "".join(own) for own in axes)

@@ -41,7 +41,7 @@ CORRECTIONS = (
         "transformer.attention",
         "maybe_reshape_attention_input_for_2d_sharding",
         attention.reshape_for_idle_axis,
-        "Fails without a bias.",
+        "Fails without a bias, and if two dimensions share a mesh axis.",
     ),
     *(
         LazyCorrection("transformer.moe", f"_{name}_gating", experts.gating, _NEEDS_MASK)

@@ -11,7 +11,7 @@ from meshipu.ir.instruction import Instruction, InvalidProgram, Origin, Phase
 from meshipu.ir.program import Program, makers_of
 from meshipu.ir.types import DType, Value
 from meshipu.passes.options import Context
-from meshipu.passes.partition import arithmetic, convolution, effects, movement
+from meshipu.passes.partition import arithmetic, convolution, effects, movement, sums
 from meshipu.passes.partition.partitioner import Partitioner
 from meshipu.passes.partition.sharing import ranked
 from meshipu.passes.partition.state import StateShards, shard_axes, shard_state
@@ -53,7 +53,7 @@ def _rule(p: Partitioner, instruction: Instruction) -> Value | Sequence[Value]:
         case ops.Reduce():
             return arithmetic.reduce(p, instruction, op)
         case ops.Accumulate():
-            return arithmetic.accumulate(p, instruction, op)
+            return sums.accumulate(p, instruction, op)
         case ops.Contract():
             return arithmetic.contract(p, instruction)
         case ops.Attention() | ops.AttentionGradient():

@@ -1,69 +1,42 @@
 """Rules for element-wise ops, sums, products and lookups."""
 
 import itertools
-import math
 from collections.abc import Sequence
-from typing import Any
 
 from meshipu.ir import ops
 from meshipu.ir.elementwise import INTEGER_DIVISIONS, Fn
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.types import Dim, Dims, DType, Value, among, union, without
 from meshipu.passes.partition.partitioner import Partitioner
+from meshipu.passes.partition.sharding import place
+from meshipu.passes.partition.sums import linear, summand
 
 
 def elementwise(p: Partitioner, instruction: Instruction, op: ops.Map) -> Value:
     """Follows the memory order of the largest operand, and adds partial sums as they are."""
+    if total := linear(p, instruction, op):
+        return total
     result = instruction.output
     placement = p.place(result)
-    inputs = _linear_operands(p, instruction, op.fn) or [
-        p.fetch(x, placement) for x in instruction.inputs
-    ]
+    inputs = [p.fetch(x, placement) for x in instruction.inputs]
     if op.fn in INTEGER_DIVISIONS and result.dtype.is_integer:
         inputs[1] = p.mask(inputs[1], inputs[1].dims, 1)
     declared = tuple(placement.values())
     orders = [x.dims for x in inputs if len(x.dims) == len(declared)]
     dims = max(orders, key=lambda o: (orders.count(o), o == declared), default=declared)
-    partial = next((x.partial for x in inputs if x.partial), ())
-    return p.emit(op, inputs, dims, result.dtype, partial)
-
-
-def _linear_operands(p: Partitioner, instruction: Instruction, fn: Fn) -> list[Value] | None:
-    """The operands as partial sums, if the op commutes with finishing them."""
-    rank = len(instruction.output.dims)
-    scales = [x for x in instruction.inputs if fn == Fn.MUL and x.literal is not None]
-    terms = [x for x in instruction.inputs if x not in scales]
-    if fn not in (Fn.ADD, Fn.SUB, Fn.NEG) and not (scales and _is_finite(scales[0].literal)):
-        return None
-    sums = [local for x in terms if len(x.dims) == rank and (local := p.unfinished(x))]
-    if len(sums) < len(terms) or len({x.partial for x in sums}) != 1:
-        return None
-    return [*sums, *scales]
-
-
-def _is_finite(number: Any) -> bool:
-    return math.isfinite(abs(number))
+    return p.emit(op, inputs, dims, result.dtype)
 
 
 def reduce(p: Partitioner, instruction: Instruction, op: ops.Reduce) -> Value:
-    x, how = p.fetch(instruction.inputs[0]), op.how
+    (whole,), how = instruction.inputs, op.how
+    terms = summand(p, whole, place(p.given, whole.dims)) if how == ops.Reduction.SUM else None
+    x = terms or p.fetch(whole)
     kept = tuple(dim for dim in x.dims if dim.whole in instruction.output.dims)
     reduced = without(x.dims, kept)
     x = p.mask(x, reduced, how.neutral(x.dtype))
     if how == ops.Reduction.SUM:
-        return p.emit(op, [x], kept, partial=p.axes(reduced))
+        return p.emit(op, [x], kept, partial=p.axes(reduced, x.partial))
     return p.all_reduce(p.emit(op, [x], kept), p.axes(reduced), how)
-
-
-def accumulate(p: Partitioner, instruction: Instruction, op: ops.Accumulate) -> Value:
-    """A sum over micro-batches stays partial, so that it crosses the mesh only once."""
-    (x, *others), result = instruction.inputs, instruction.output
-    # But a sharded weight's would then be as large as the whole weight.
-    layout = p.layout if p.shards.has_weights else None
-    x = (p.unfinished(x, layout) if op.how == ops.Reduction.SUM else None) or p.fetch(x)
-    dims = (*result.dims[: len(others)], *x.dims)
-    inputs = [x, *map(p.fetch, others)]
-    return p.effect(op, inputs, [Value(dims, x.dtype, x.partial)])[0]
 
 
 def contract(p: Partitioner, instruction: Instruction) -> Value:
@@ -136,8 +109,12 @@ def _take(p: Partitioner, table: Value, indices: Value, dim: Dim) -> Value:
 
 def segment_sum(p: Partitioner, instruction: Instruction, op: ops.SegmentSum) -> Value:
     """Each device adds up the rows whose indices fall in its part."""
-    placement = p.place(instruction.output, *instruction.inputs)
-    rows, indices = (p.fetch(x, placement) for x in instruction.inputs)
+    values = (instruction.output, *instruction.inputs)
+    placement = place(p.given, union(*(x.dims for x in values)))
+    if not (rows := summand(p, instruction.inputs[0], placement)):
+        placement = p.place(*values)
+        rows = p.fetch(instruction.inputs[0], placement)
+    indices = p.fetch(instruction.inputs[1], placement)
     dim = placement[op.dim]
     batch = among(indices.dims, [placement[d] for d in instruction.output.dims])
     summed, rest = without(indices.dims, batch), without(rows.dims, indices.dims)
@@ -145,7 +122,8 @@ def segment_sum(p: Partitioner, instruction: Instruction, op: ops.SegmentSum) ->
         indices = p.map(Fn.SUB, indices, p.offset(dim))
     indices = p.mask(p.select(p.within(indices, dim.local), indices, -1), summed, -1)
     inputs = [p.arrange(rows, (*batch, *summed, *rest)), p.arrange(indices, (*batch, *summed))]
-    return p.emit(ops.Scatter(len(batch)), inputs, (*batch, dim, *rest), partial=p.axes(summed))
+    partial = p.axes(summed, rows.partial)
+    return p.emit(ops.Scatter(len(batch)), inputs, (*batch, dim, *rest), partial=partial)
 
 
 def cumsum(p: Partitioner, instruction: Instruction, op: ops.Cumsum) -> Value:

@@ -50,14 +50,14 @@ def reshape(p: Partitioner, instruction: Instruction) -> Value:
                 carried[heirs[0]] = heirs[0]._replace(axes=dim.axes, parts=dim.parts)
                 break
     if set(placement.values()) != set(x.dims):
-        x = p.move(x, placement)
+        x = p.move(x, placement, whole.dtype)
     x = p.arrange(x, tuple(placement.values()))
     return p.reshape(x, tuple(carried.get(dim, dim) for dim in new))
 
 
 def _settled(p: Partitioner, whole: Value) -> Value:
     x = p.peek(whole)
-    return p.unfinished(whole) or p.all_reduce(x, x.partial, ops.Reduction.SUM)
+    return p.unfinished(whole) or (p.fetch(whole) if x.partial else x)
 
 
 def _heirs(dim: Dim, before: Dims, new: Dims, wanted: Placement) -> list[Dim]:

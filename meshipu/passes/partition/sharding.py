@@ -6,6 +6,7 @@ from typing import Any
 from meshipu.ir import ops
 from meshipu.ir.builder import Builder
 from meshipu.ir.elementwise import Fn
+from meshipu.ir.instruction import Instruction
 from meshipu.ir.layout import Layout
 from meshipu.ir.types import Dim, Dims, DType, Value
 
@@ -14,6 +15,10 @@ Placement = Mapping[Dim, Dim]
 
 # A transfer has a fixed cost, so shards below this size are copied together to travel as one.
 _SMALL_BYTES = 2**20
+# A sum of fewer entries than this gains nothing by travelling in 16 bits.
+NARROW_ENTRIES = 2**10
+# A collective may round after each addition, so the error grows with the number of devices.
+NARROW_DEVICES = 64
 
 
 def settle(layout: Layout, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
@@ -40,6 +45,15 @@ def swap(dims: Dims, *changes: Dim) -> Dims:
     """Replaces dimensions by the same ones, split differently."""
     new = {dim.whole: dim for dim in changes}
     return tuple(new.get(dim.whole, dim) for dim in dims)
+
+
+def _can_follow_a_gather(instruction: Instruction) -> bool:
+    """Whether it only widens a value, or only renames its dimensions."""
+    if instruction.op not in (ops.Map(Fn.CAST), ops.Reshape()):
+        return False
+    x, result = instruction.values
+    alike = [dim[1:] for dim in x.dims] == [dim[1:] for dim in result.dims]
+    return alike and (instruction.op == ops.Reshape() or x.dtype.bytes < result.dtype.bytes)
 
 
 class Sharding(Builder):
@@ -78,12 +92,12 @@ class Sharding(Builder):
             if dim.padded and dim in x.dims:
                 real = self.map(Fn.LESS, self.index(dim), dim.size)
                 inputs = [real, x, self.literal(fill, x.dtype)]
-                x = self.emit(ops.Map(Fn.SELECT), inputs, x.dims, x.dtype)
+                x = self.emit(ops.Map(Fn.SELECT), inputs, x.dims, x.dtype, x.partial)
         return x
 
-    def axes(self, dims: Iterable[Dim]) -> tuple[str, ...]:
-        """The mesh axes that split `dims`, in the mesh's order."""
-        used = {axis for dim in dims for axis in dim.axes}
+    def axes(self, dims: Iterable[Dim], others: Iterable[str] = ()) -> tuple[str, ...]:
+        """The mesh axes that split `dims`, and any `others`, in the mesh's order."""
+        used = {*others, *(axis for dim in dims for axis in dim.axes)}
         return tuple(axis for axis in self.layout.mesh.sizes if axis in used)
 
     def all_reduce(self, x: Value, axes: tuple[str, ...], how: ops.Reduction) -> Value:
@@ -91,6 +105,11 @@ class Sharding(Builder):
 
     def all_gather(self, x: Value, dim: Dim, kept: int = 0) -> Value:
         """Joins the parts of a dimension over all its axes but the first `kept`."""
+        if (maker := self.producer(x)) and _can_follow_a_gather(maker):
+            # So the narrower type travels, and a tensor that has two names travels once.
+            (source,), position = maker.inputs, x.dims.index(dim)
+            whole = self.all_gather(source, source.dims[position], kept)
+            return self.emit(maker.op, [whole], swap(x.dims, self._coarser(dim, kept)), x.dtype)
         is_small = self._is_shard(dim) and x.bytes * dim.parts < _SMALL_BYTES
         op = ops.AllGather(dim.axes[kept:], joins_bucket=is_small)
         return self.emit(op, [x], swap(x.dims, self._coarser(dim, kept)))
@@ -99,17 +118,35 @@ class Sharding(Builder):
         """Keeps this device's part of a dimension that has only the first `kept` of its axes."""
         return self.emit(ops.Split(), [x, self.coordinate(dim.axes[kept:])], swap(x.dims, dim))
 
-    def move(self, x: Value, placement: Placement) -> Value:
-        """Finishes the sums of `x` and splits it as `placement` says, keeping its order."""
-        # A device that is to keep one part of a sum receives only that.
-        while x.partial and (scattered := self._scatter(x, placement)):
+    def cast(self, x: Value, dtype: DType) -> Value:
+        """A partial sum stays one."""
+        return x if x.dtype == dtype else self.emit(ops.Map(Fn.CAST), [x], x.dims, dtype, x.partial)
+
+    def narrowed(self, x: Value, dtype: DType) -> Value:
+        """A partial sum that will be rounded to `dtype`, in the type in which it should travel.
+
+        The terms of a float16 sum may overflow where the sum does not, so those stay wide.
+        """
+        pays = x.size >= NARROW_ENTRIES and 1 < self.layout.mesh.count(x.partial) <= NARROW_DEVICES
+        return self.cast(x, dtype) if pays and dtype == DType.BFLOAT16 else x
+
+    def scatter(self, x: Value, placement: Placement) -> Value:
+        """Finishes the sums of which a device keeps one part, so that it receives only that."""
+        while x.partial and (scattered := self._scatter_once(x, placement)):
             x = scattered
-        x = self.all_reduce(x, x.partial, ops.Reduction.SUM)
+        return x
+
+    def move(self, x: Value, placement: Placement, dtype: DType) -> Value:
+        """Finishes the sums of `x`, rounds it, and splits it as `placement` says, in its order."""
+        if x.partial:
+            x = self.scatter(self.narrowed(x, dtype), placement)
+            x = self.all_reduce(x, x.partial, ops.Reduction.SUM)
+        x = self.cast(x, dtype)
         while any(dim != placement[dim.whole] for dim in x.dims):
             x = self._approach(x, placement)
         return x
 
-    def _scatter(self, x: Value, placement: Placement) -> Value | None:
+    def _scatter_once(self, x: Value, placement: Placement) -> Value | None:
         for old, new in self._refinements(x, placement):
             axes = new.axes[len(old.axes) :]
             if set(axes) <= set(x.partial):
