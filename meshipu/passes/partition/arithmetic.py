@@ -8,7 +8,7 @@ from meshipu.ir.elementwise import INTEGER_DIVISIONS, Fn
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.types import Dim, Dims, DType, Value, among, union, without
 from meshipu.passes.partition.partitioner import Partitioner
-from meshipu.passes.partition.sharding import place
+from meshipu.passes.partition.sharding import Placement, place
 from meshipu.passes.partition.sums import linear, summand
 
 
@@ -110,7 +110,7 @@ def _take(p: Partitioner, table: Value, indices: Value, dim: Dim) -> Value:
 def segment_sum(p: Partitioner, instruction: Instruction, op: ops.SegmentSum) -> Value:
     """Each device adds up the rows whose indices fall in its part."""
     values = (instruction.output, *instruction.inputs)
-    placement = place(p.given, union(*(x.dims for x in values)))
+    placement: Placement = place(p.given, union(*(x.dims for x in values)))
     if not (rows := summand(p, instruction.inputs[0], placement)):
         placement = p.place(*values)
         rows = p.fetch(instruction.inputs[0], placement)

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 
 from meshipu.ir import ops
 from meshipu.ir.builder import close
@@ -10,16 +10,15 @@ from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Block, Instruction, Phase
 from meshipu.ir.layout import Layout
 from meshipu.ir.program import Program, every_instruction, needed
-from meshipu.ir.types import Dim, DType, Value
+from meshipu.ir.types import Dim, DType, Value, union
 from meshipu.passes.partition.sharding import Placement, Sharding, place
 from meshipu.passes.partition.sharing import kept_coarse
 from meshipu.passes.partition.state import StateShards
 
 Rule = Callable[["Partitioner", Instruction], Value | Sequence[Value]]
 
-_SUMMING = (ops.Accumulate | ops.Contract | ops.Convolve | ops.Reduce | ops.SegmentSum) | (
-    ops.Arrange | ops.Rename | ops.Reshape
-)
+_SUMMING = ops.Accumulate | ops.Contract | ops.Convolve | ops.Reduce | ops.SegmentSum
+_MOVING = ops.Arrange | ops.Rename | ops.Reshape
 _LINEAR = tuple(map(ops.Map, (Fn.ADD, Fn.CAST, Fn.MUL, Fn.NEG, Fn.SELECT, Fn.SUB)))
 
 
@@ -39,6 +38,7 @@ class Partitioner(Sharding):
         self.shards, self._program, self._rule = shards, program, rule
         self.addends: dict[Value, Sequence[Value]] = {}
         self._layouts = {**kept_coarse(layout, program.instructions), **shards.layouts}
+        self._placements: dict[Hashable, Placement] = {}
         self._local: dict[Value, Value] = {}
         self._sources: dict[Value, Instruction] = {}
         self._slices: dict[tuple[Value, tuple[Dim, ...]], Value] = {}
@@ -61,8 +61,12 @@ class Partitioner(Sharding):
         self._sources[source.output] = source
         return ()
 
-    def place(self, *values: Value, whole: Container[Dim] = ()) -> dict[Dim, Dim]:
-        return place(self.layout, (dim for value in values for dim in value.dims), whole)
+    def place(self, *values: Value, whole: Collection[Dim] = ()) -> Placement:
+        """A program has few shapes, and asks for them often."""
+        key = self.layout.rules, tuple(value.dims for value in values), tuple(whole)
+        if (found := self._placements.get(key)) is None:
+            found = self._placements[key] = place(self.layout, union(*key[1]), whole)
+        return found
 
     def peek(self, x: Value) -> Value:
         """`x` as its rule left it."""
@@ -113,7 +117,7 @@ class Partitioner(Sharding):
         found: set[Value] = set()
         for x in every_instruction(self._program.instructions):
             operands = [y for y in x.inputs if y.dtype.is_float and y.literal is None]
-            is_linear = isinstance(x.op, _SUMMING) or x.op in _LINEAR
+            is_linear = isinstance(x.op, (_SUMMING, _MOVING)) or x.op in _LINEAR
             if is_linear and operands and all(y in found or y.dtype.bytes == 2 for y in operands):
                 found.update(x.outputs)
         return found

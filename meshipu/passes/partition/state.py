@@ -6,6 +6,7 @@ dimension of its own over them, or over some of them. The ordinary rules do the 
 sharded gradient, as in clipping or Adafactor, is completed across the replicas.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -63,7 +64,11 @@ def shard_state(
     program: Sequence[Instruction], layout: Layout, axes: tuple[str, ...], weights: bool
 ) -> StateShards:
     """Shards the optimizer's state over `axes`, and with `weights` those too."""
-    layouts = {x: _refined(x, layout, axes) for x in _sharded(program, weights)}
+    refined = functools.cache(functools.partial(_refined, layout, axes))
+    layouts = {
+        x: refined(tuple(value.dims for value in (*x.outputs, *x.inputs)))
+        for x in _sharded(program, weights)
+    }
     stored = {x.op.variables[0]: own for x, own in layouts.items() if isinstance(x.op, ops.Read)}
     return StateShards(axes, layouts, stored, weights)
 
@@ -104,15 +109,14 @@ def _has_examples(instruction: Instruction) -> bool:
     return any(dim.name in _BATCHES for x in instruction.values for dim in x.dims)
 
 
-def _refined(instruction: Instruction, layout: Layout, axes: tuple[str, ...]) -> Layout:
+def _refined(layout: Layout, axes: tuple[str, ...], shapes: tuple[Dims, ...]) -> Layout:
     """Gives those of the `axes` that are free to the dimension that needs the least padding.
 
     The choice ignores the order of dimensions, so a weight, its gradient and its slots agree.
     """
-    values = (*instruction.outputs, *instruction.inputs)
-    taken = {axis for x in values for dim in x.dims for axis in layout.axes_of(dim.name)}
+    taken = {axis for dims in shapes for dim in dims for axis in layout.axes_of(dim.name)}
     free = [axis for axis in axes if axis not in taken]
-    largest: Dims = max((x.dims for x in values), key=volume)
+    largest = max(shapes, key=volume)
     options = [
         (-dim.size % layout.mesh.count(free) / dim.size, -dim.size, dim.name)
         for dim in largest
