@@ -3,7 +3,8 @@
 It reads bytes, unless it is given a tokenizer. `meshipu import` fills it with GPT-2's own weights.
 
 Split `batch`, `heads`, `d_ff` or `vocab`. The last three never meet in one tensor, so they can
-share a mesh axis. A pipeline stage may end after each attention or feed-forward block.
+share a mesh axis. So can `length`, which is then split between the blocks. A pipeline stage may end
+after each attention or feed-forward block.
 """
 
 import itertools
