@@ -12,7 +12,7 @@ from meshipu.ir.types import Value, volume
 from meshipu.passes.partition.sharding import settle
 
 # Their operands do not meet.
-_APART = ops.Foreign | ops.Loop | ops.Write
+_APART = ops.After | ops.Foreign | ops.Loop | ops.Print | ops.Write
 
 
 def ranked(layout: Layout, program: Sequence[Instruction]) -> Layout:
