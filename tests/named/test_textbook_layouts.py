@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
+from meshipu.backends.choice import choosing
 from meshipu.ir import ops
 from meshipu.models import gpt
 from meshipu.report.explaining import Explainer
@@ -85,9 +86,11 @@ CHOICES = {
 
 
 @functools.cache
-def decoder(layers, precision):
+def decoder(layers, precision, backend="tensorflow", dropout=0.1):
     sizes = {"width": WIDTH, "heads": HEADS, "d_ff": HIDDEN, "length": LENGTH}
-    return Explainer(gpt.model, TOKENS, {"layers": layers, "precision": precision, **sizes})
+    params = {"layers": layers, "precision": precision, "dropout": dropout, **sizes}
+    with choosing(backend):
+        return Explainer(gpt.model, TOKENS, params)
 
 
 @functools.cache
@@ -127,6 +130,14 @@ def of_one_layer(build, choice):
 def test_a_layer_sends_what_was_worked_out_by_hand(name, precision, size):
     found = of_one_layer(lambda layers: decoder(layers, precision), CHOICES[name])
     assert found == by_hand(name, size)
+
+
+@pytest.mark.parametrize("name", ["hybrid", "tensor", "tensor and sequence"])
+def test_so_does_one_whose_attention_is_fused_and_causal(name):
+    build = functools.partial(decoder, precision="bfloat16", backend="xla", dropout=0.0)
+    assert of_one_layer(build, CHOICES[name]) == by_hand(name, 2)
+    instructions = build(1).local_program(CHOICES[name]).instructions
+    assert [x.op.causal for x in instructions if isinstance(x.op, ops.Attending)] == [True, True]
 
 
 def test_float16_sums_are_added_first_too_but_travel_in_float32():

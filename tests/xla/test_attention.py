@@ -200,6 +200,7 @@ def test_every_kind_of_mask_gives_numpys_results(kind, monkeypatch):
     [
         ("a:2,b:2", "batch:a,heads:b", {}),
         ("a:2,b:3", "heads:a,length:b", {}),
+        ("a:2,b:3", "heads:a,length:b+a", {}),
         ("a:2", "heads:a", {"micro_batches": 3}),
     ],
 )

@@ -69,7 +69,8 @@ def contract(p: Partitioner, instruction: Instruction) -> Value:
 def attend(p: Partitioner, instruction: Instruction, op: ops.Attending) -> Sequence[Value]:
     """Rows are independent, but the gradients of the keys and the values sum over queries."""
     d = op.dims(instruction)
-    placement = p.place(*instruction.values, whole=(d.memory, d.key, d.value))
+    whole = (d.memory, d.key, d.value, *[d.length] * op.causal)
+    placement = p.place(*instruction.values, whole=whole)
     queries = [placement[dim] for dim in (*d.groups, d.length)]
     inputs = [p.fetch(x, placement) for x in instruction.inputs]
     if isinstance(op, ops.AttentionGradient):

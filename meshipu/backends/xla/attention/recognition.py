@@ -13,6 +13,8 @@ from meshipu.ir.instruction import Block, Instruction
 from meshipu.ir.program import Needs, Program, every_instruction, makers_of, needed, needs_of
 from meshipu.ir.types import BATCH, Dim, DType, Value, among, without
 from meshipu.passes.options import Context
+from meshipu.passes.partition.sharding import place
+from meshipu.passes.partition.sharing import ranked
 
 _SUM, _MAX = ops.Reduce(ops.Reduction.SUM), ops.Reduce(ops.Reduction.MAX)
 
@@ -25,7 +27,8 @@ def fuse_attention(program: Program, context: Context) -> Program:
     everything = list(every_instruction(program.instructions))
     if not any(x.op == _MAX for x in everything):
         return program
-    fusion = _Fusion(everything, context)
+    layout = ranked(context.layout, program.instructions)
+    fusion = _Fusion(everything, replace(context, layout=layout))
     fused = fusion.rewrite(program.instructions, program.written)
     return program if fused == program.instructions else program.with_instructions(fused)
 
@@ -247,9 +250,9 @@ class _Fusion:
         narrow = [x for y in (q, k) for x in self._operands(y, Fn.CAST) if x.dtype == v.dtype]
         q, k = narrow if len(narrow) == 2 else (q, k)
         own = masks.of(found.chain, mixing.origin)
-        causal = not self._is_split(found.length) and masks.is_causal(
-            own, found.length, found.memory
-        )
+        # The heads may take the length's axis.
+        is_whole = not place(self._context.layout, found.weights.dims)[found.length].axes
+        causal = is_whole and masks.is_causal(own, found.length, found.memory)
         own = () if causal else own
         op = ops.Attention(found.length.name, found.chain.scale, causal)
         totals = Value(without(found.weights.dims, [found.memory]), found.weights.dtype)
