@@ -7,6 +7,7 @@ from meshipu.ir.program import Program, needed
 from meshipu.passes.memory.gathering import gather_weights_late
 from meshipu.passes.memory.rematerialization import rematerialize
 from meshipu.passes.options import Context
+from meshipu.passes.overlap import reduce_early
 from meshipu.passes.partition import partition
 from meshipu.passes.pipeline.forming import form_pipelines
 from meshipu.passes.pipeline.micro_batches import split_batch
@@ -27,6 +28,7 @@ LAYOUT_PASSES = (
     partition,  # One device's slices, with masks and collectives.
     assign_stages,  # Each instruction's pipeline stage.
     rematerialize,  # Activations are computed again going backward.
+    reduce_early,  # Gradients travel while earlier layers compute theirs.
     gather_weights_late,  # Sharded weights are whole only around their uses.
     merge_totals,  # One sum over micro-batches for each weight.
 )

@@ -5,7 +5,7 @@ Its quick product takes the left matrix as it lies, but never transposed, and re
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax import Array, lax
@@ -72,24 +72,28 @@ class Forms:
 
 
 def in_buckets(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
-    """Merges each small all-reduce with the later ones like it whose operands are there by then.
+    """Holds small all-reduces back until one is needed, and then merges it with those like it.
 
-    For other devices XLA does this itself.
+    A CPU computes nothing while it waits, and for other devices XLA merges them itself.
     """
-    waiting = {x: None for x in instructions if _is_small_sum(x)}
-    missing = {x for instruction in instructions for x in instruction.outputs}
+    buckets: dict[Hashable, list[Instruction]] = {}
+    kinds: dict[Value, Hashable] = {}
     for instruction in instructions:
-        if instruction in waiting:
-            kind = instruction.op, instruction.output.dtype
-            alike = (x for x in waiting if (x.op, x.output.dtype) == kind)
-            bucket = [x for x in alike if missing.isdisjoint(x.inputs)]
-            for member in bucket:
-                del waiting[member]
-            inputs, outputs = zip(*(x.values for x in bucket))
-            yield instruction.beside(instruction.op, inputs, outputs)
-        elif not _is_small_sum(instruction):
+        for kind in dict.fromkeys(kinds[x] for x in instruction.inputs if x in kinds):
+            for member in buckets[kind]:
+                del kinds[member.output]
+            yield _merged(buckets.pop(kind))
+        if _is_small_sum(instruction):
+            kinds[instruction.output] = kind = instruction.op, instruction.output.dtype
+            buckets.setdefault(kind, []).append(instruction)
+        else:
             yield instruction
-        missing.difference_update(instruction.outputs)
+    yield from map(_merged, buckets.values())
+
+
+def _merged(bucket: Sequence[Instruction]) -> Instruction:
+    inputs, outputs = zip(*(x.values for x in bucket))
+    return bucket[0].beside(bucket[0].op, inputs, outputs)
 
 
 def _is_small_sum(x: Instruction) -> bool:

@@ -14,6 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 _CACHE_BYTES = 2**32
+_BUCKET_BYTES = 2**25
 _FOREVER = 2**30
 
 
@@ -23,6 +24,11 @@ def compiler_options(platform: str) -> dict[str, Any]:
     if platform == "gpu":
         # Sums in a fixed order, and no kernel chosen by timing it: a resumed run rounds alike.
         options["xla_gpu_deterministic_ops"] = True
+        # Collectives run beside the work that does not need them. A bucket waits for its last
+        # member, so it must not hold a whole model's gradients.
+        options["xla_gpu_enable_latency_hiding_scheduler"] = True
+        for kind in ("all_gather", "all_reduce", "reduce_scatter"):
+            options[f"xla_gpu_{kind}_combine_threshold_bytes"] = _BUCKET_BYTES
     if platform == "cpu":
         # XLA would abort the process if a device came 40 seconds late, as after Ctrl-Z.
         options["xla_cpu_collective_call_terminate_timeout_seconds"] = _FOREVER

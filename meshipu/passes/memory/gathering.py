@@ -41,14 +41,11 @@ def gather_weights_late(program: Program, context: Context) -> Program:
     total = sum(x.output.bytes for x in gathers if x.origin.phase != Phase.OUTPUT)
     limit, new = min(_GROUP_BYTES, total // _GROUPS), Deferral(program)
     live = set(new.live)
-    followers: dict[Value, list[Instruction]] = collections.defaultdict(list)
-    for instruction in filter(_follows_a_sum, instructions):
-        followers[instruction.inputs[0]].append(instruction)
     for instruction in (x for x in instructions if x.outputs[0] in fixed):
         new.append(instruction)
     groups: dict[int, _Group] = {}
     for user in instructions:
-        if user.outputs[0] in fixed or _follows_a_sum(user):
+        if user.outputs[0] in fixed:
             continue
         turn, data = user.turn, [x for x in user.inputs if x in new.flow.fed]
         if user in live and data and not whole.isdisjoint(user.inputs):
@@ -60,14 +57,8 @@ def gather_weights_late(program: Program, context: Context) -> Program:
                 group = groups[turn] = _Group(gate, [*data, *(group.scattered if group else ())])
             user = _gather_for(new, group, user, whole, gathers)
         new.append(user)
-        pending = list(user.outputs)
-        while pending:
-            for follower in followers[pending.pop()]:
-                new.append(follower)
-                pending.append(follower.output)
-                is_scatter = isinstance(follower.op, ops.ReduceScatter)
-                if is_scatter and follower in live and turn in groups:
-                    groups[turn].scattered.append(follower.output)
+        if isinstance(user.op, ops.ReduceScatter) and user in live and turn in groups:
+            groups[turn].scattered.append(user.output)
     return new.finish()
 
 
@@ -90,13 +81,6 @@ def _weights(
                 whole.update(instruction.outputs)
                 gathers.add(instruction)
     return fixed, gathers, whole
-
-
-def _follows_a_sum(instruction: Instruction) -> bool:
-    """The optimizer asks for these at the end of the program, but they belong with the gradient."""
-    if not (is_repeatable(instruction) and instruction.inputs and instruction.inputs[0].partial):
-        return False
-    return all(x.literal is not None for x in instruction.inputs[1:])
 
 
 def _can_join(
