@@ -237,6 +237,20 @@ def test_a_quotient_that_is_rounded_off_is_exact():
             np.testing.assert_array_equal(found, [[1, 2]] * len(numbers))
 
 
+def test_the_products_of_a_users_function_are_exact_too(compiled):
+    def products(x):
+        mixed = tf.einsum("ab,cb->ac", x, x) @ x
+        return tf.nn.conv1d(mixed[None], tf.eye(6)[None], 1, "SAME")[0]
+
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+    with Model() as m:
+        found = m.run(mtf.slicewise(products, [m.tensor(X, "batch inputs")]))
+    np.testing.assert_allclose(found, X @ X.T @ X, rtol=1e-4)
+    (function,) = compiled
+    lines = re.findall("stablehlo.(?:dot|convolution).*", function.exported("tpu").mlir_module())
+    assert [x.count("HIGHEST") for x in lines] == [2, 2, 2]
+
+
 def test_products_are_exact_and_gpus_deterministic(compiled):
     with Model() as m:
         m.train(network(m)[1], 1)

@@ -70,6 +70,8 @@ def to_stablehlo(function: Callable[..., Any], specs: Sequence[Any], subject: st
     # XLA would drop an assertion, and draw the same random numbers in every step.
     for op in filter(_has_effect, graphs.every_op(traced)):
         _refuse(subject, f"its function runs {op.type}")
+    # Otherwise its products would leave it to each accelerator to round their operands.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     types = (jax.ShapeDtypeStruct(x.shape.as_list(), x.dtype.name) for x in specs)
     call = jax2tf.call_tf(lambda *xs: list(function(*xs)), has_side_effects=False)
     try:
