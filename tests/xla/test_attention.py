@@ -243,6 +243,19 @@ def test_a_split_sum_is_left_alone(layout):
     assert not compiled(Case(added).program, "a:2", layout)[1]
 
 
+def test_queries_and_keys_that_the_model_rounds_stay_rounded():
+    case = Case(unmasked)
+    with weightless():
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        q, k, v = (mtf.get_variable(mesh, x, case.shape(case.names[x])) for x in "qkv")
+        scores = mtf.einsum([mtf.cast(x, tf.bfloat16) for x in (q, k)], case.shape(SCORES))
+        weights = mtf.softmax(mtf.cast(scores, tf.float32), *case.shape("memory"))
+        mixed = mtf.einsum([weights, v], case.shape(case.names["slope"]))
+        whole = Translation(mesh.graph, mesh.graph.operations, None, TABLE).finish([mixed])
+    _, (fused,) = compiled(whole.program, results=whole.program.results)
+    assert [x.dtype for x in fused.inputs] == [DType.BFLOAT16, DType.BFLOAT16, DType.FLOAT32]
+
+
 def test_a_loop_is_handed_the_operands_of_weights_that_it_only_captured():
     case = Case(unmasked)
     with weightless():

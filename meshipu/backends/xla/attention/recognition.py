@@ -251,7 +251,8 @@ class _Fusion:
         """The instructions that make its masks, then its own."""
         mixing, (q, k, v) = found.mixing, found.operands
         narrow = [x for y in (q, k) for x in self._operands(y, Fn.CAST) if x.dtype == v.dtype]
-        q, k = narrow if len(narrow) == 2 else (q, k)
+        if len(narrow) == 2 and q.dtype == v.dtype.accumulator:  # Any other cast loses bits.
+            q, k = narrow
         own = masks.of(found.chain, mixing.origin)
         # The heads may take the length's axis.
         is_whole = not place(self._context.layout, found.weights.dims)[found.length].axes
