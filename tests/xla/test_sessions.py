@@ -3,6 +3,7 @@
 import collections
 import gc
 import logging
+import os
 import re
 from unittest import mock
 
@@ -14,6 +15,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import accelerators, mtf
 from meshipu.backends import choice
+from meshipu.backends.bridge import devices
 from meshipu.backends.xla import functions, settings, sites
 from meshipu.ir.layout import Mesh
 from tests.named.running import Model, lower, normal, started
@@ -118,8 +120,8 @@ def test_each_stage_runs_on_its_own_devices(compiled):
     np.testing.assert_allclose(weights["v"], descend(W, V)[1], rtol=1e-5, atol=1e-6)
     shapes = collections.defaultdict(set)
     for function in compiled:
-        devices = tuple(x.id for x in function.executable.runtime_executable().local_devices())
-        shapes[devices] |= {x.shape for x in function.inputs}
+        own = tuple(x.id for x in function.executable.runtime_executable().local_devices())
+        shapes[own] |= {x.shape for x in function.inputs}
     assert {x: own & {W.shape, V.shape} for x, own in shapes.items()} == {
         (0, 1): {W.shape},
         (2, 3): {V.shape},
@@ -260,6 +262,7 @@ def test_products_are_exact_and_gpus_deterministic(compiled):
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     options = settings.compiler_options("gpu")
     assert options["xla_gpu_deterministic_ops"]
+    assert not options["xla_gpu_shard_autotuning"]
     jax.jit(abs).lower(1.0).compile(options)  # XLA refuses an option that it does not know.
 
 
@@ -308,3 +311,26 @@ def test_mistakes_about_the_back_end():
             meshipu.Lowering(m.graph, meshes, backend="xla")
         with pytest.raises(meshipu.LayoutError, match="needs GPU:0"):
             meshipu.MeshImpl("x:1", "", ["gpu:0"])
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [({"CPU": 1}, "GPU:0 GPU:1"), ({"GPU": 1}, "GPU:0 GPU:0"), ({"GPU": 0}, "CPU:0 CPU:1")],
+)
+def test_a_mesh_takes_no_more_gpus_than_its_session_may(monkeypatch, counts, expected):
+    def local(platform):
+        return [
+            f"{devices.devices.LOCAL_TASK}/device:{(platform or 'gpu').upper()}:{i}" for i in "01"
+        ]
+
+    monkeypatch.setattr(devices, "_local", local)
+    with tf.Graph().as_default():
+        impl = meshipu.MeshImpl("x:2", "", session_config=tf.ConfigProto(device_count=counts))
+    assert [x.partition("device:")[2] for x in impl.devices] == expected.split()
+
+
+def test_tensorflow_leaves_the_gpus_memory_to_jax(monkeypatch):
+    monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH")
+    with tf.Graph().as_default():
+        meshipu.MeshImpl("x:1", "")
+    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"

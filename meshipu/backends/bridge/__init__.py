@@ -47,7 +47,7 @@ class XlaBackend:
         self.expect(mesh.size)
         from meshipu.backends.bridge import devices
 
-        return devices.assign(mesh, named)
+        return devices.assign(mesh, named, config)
 
     def spread(self, mesh: Mesh, order: Sequence[str]) -> list[str]:
         from meshipu.backends.bridge import devices

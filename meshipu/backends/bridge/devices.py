@@ -3,12 +3,14 @@
 import functools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu import accelerators
 from meshipu.backends.bridge import hosts
 from meshipu.backends.xla import sites
+from meshipu.compat.process import configure_gpus
 from meshipu.errors import LayoutError
 from meshipu.ir.layout import Mesh
 from meshipu.runtime import devices, servers
@@ -21,7 +23,7 @@ _offered: list[list[str]] = []
 _numbers: dict[str, int] = {}
 
 
-def assign(mesh: Mesh, named: Sequence[str] | None) -> list[str]:
+def assign(mesh: Mesh, named: Sequence[str] | None, config: Any) -> list[str]:
     """As `runtime.devices.assign_devices`. Only an axis's divisor can be folded."""
     if tf.executing_eagerly_outside_functions():
         raise LayoutError(
@@ -34,6 +36,8 @@ def assign(mesh: Mesh, named: Sequence[str] | None) -> list[str]:
         placed = spread(mesh)
     else:
         pool = _local(None)
+        if config is not None and "GPU" in config.device_count and ":GPU:" in "".join(pool):
+            pool = pool[: config.device_count["GPU"]] or _local("cpu")
         if named and any(named):
             pool = list(dict.fromkeys(map(devices.full_name, named)))
             if not servers.workers() and all(":CPU:" in device for device in pool):
@@ -61,11 +65,16 @@ def site_of(mesh: Mesh, names: Sequence[str]) -> sites.Site:
 
 def start(wanted: int) -> None:
     """JAX fixes its number of CPU devices when it starts, so the first mesh decides."""
+    configure_gpus()  # Or else the first session takes their memory.
     workers = servers.workers()
     if not workers:
         hosts.call("ask_for_cpus", min(wanted, _MOST_CPUS))
         _local(None)
     elif not _offered:
+        import jax
+
+        # To compile a user's function, JAX starts. It must not take a TPU that a worker here has.
+        jax.config.update("jax_platforms", "cpu")
         found = hosts.join(min(-(-wanted // len(workers)), _MOST_CPUS))
         for worker, (platform, numbers) in zip(workers, found):
             _offered.append(_named(devices.task_of(worker.devices[0]), platform, numbers))

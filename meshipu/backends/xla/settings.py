@@ -29,6 +29,8 @@ def compiler_options(platform: str) -> dict[str, Any]:
         options["xla_gpu_enable_latency_hiding_scheduler"] = True
         for kind in ("all_gather", "all_reduce", "reduce_scatter"):
             options[f"xla_gpu_{kind}_combine_threshold_bytes"] = _BUCKET_BYTES
+        # A host would wait for the others to compile the same, but each has its stages and cache.
+        options["xla_gpu_shard_autotuning"] = False
     if platform == "cpu":
         # XLA would abort the process if a device came 40 seconds late, as after Ctrl-Z.
         options["xla_cpu_collective_call_terminate_timeout_seconds"] = _FOREVER
