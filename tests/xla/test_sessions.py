@@ -141,6 +141,19 @@ def test_a_run_needs_only_the_inputs_of_what_it_fetches():
                 session.run(lowering.export_to_tf_tensor(total), {first: X[0, :3]})
 
 
+def test_text_that_nothing_uses_is_no_obstacle():
+    with Model() as m:
+        mtf.import_tf_tensor(m.mesh, tf.constant(["a", "b"]), [("n", 2)])
+        np.testing.assert_array_equal(m.run(m.tensor([1, 2], "n") + 1), [2, 3])
+
+
+def test_a_print_takes_zero_at_its_word(capfd):
+    with Model() as m:
+        x = m.tensor([1, 2], "n")
+        m.run(mtf.Print(x, [x], "never", first_n=0) + mtf.Print(x, [x], "bare", summarize=0))
+    assert re.findall(r"(never|bare).*(\[.*\])", capfd.readouterr().err) == [("bare", "[...]")]
+
+
 def test_each_session_has_variables_of_its_own():
     with Model() as m:
         _, updates = network(m)

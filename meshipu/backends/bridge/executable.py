@@ -22,7 +22,7 @@ from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.layout import parts_of
 from meshipu.ir.program import Program, needed
-from meshipu.ir.types import Symbol, Value, volume
+from meshipu.ir.types import DType, Symbol, Value, volume
 from meshipu.runtime import refusal, slicing
 from meshipu.runtime.devices import LOCAL_TASK
 from meshipu.runtime.functions import Tensor
@@ -156,7 +156,9 @@ class Execution:
 
     def _make_op(self) -> None:
         for instruction in self._executable.program.instructions:
-            if (source := source_of(instruction)) and source not in self._inputs:
+            source = source_of(instruction)
+            # Whatever needs text has been refused.
+            if source and source not in self._inputs and instruction.output.dtype != DType.STRING:
                 self._inputs[source] = tf.identity(self._input(source, instruction.output), "gate")
         context = graphs.Context()
         # Only the top level of a graph can be fed. Elsewhere, a step computes all its inputs.

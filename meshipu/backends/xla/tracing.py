@@ -229,7 +229,8 @@ class _Printer:
     """Prints as `tf.Print` does, for the first device alone."""
 
     def __init__(self, message: str, entries: int | None, times: int | None) -> None:
-        self._message, self._entries, self._left = message or "", entries or 3, times or -1
+        self._message, self._entries = message or "", 3 if entries is None else entries
+        self._left = -1 if times is None else times
 
     def __call__(self, device: Any, *arrays: Any) -> None:
         if device or not self._left:
