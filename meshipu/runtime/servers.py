@@ -51,6 +51,7 @@ class Worker(NamedTuple):
 
 
 _workers: list[Worker] = []
+_controllers: list[Address] = []
 _servers: list[Any] = []
 _on_break: list[Callable[[str], object]] = []
 
@@ -58,6 +59,11 @@ _on_break: list[Callable[[str], object]] = []
 def workers() -> Sequence[Worker]:
     """The workers that this process controls, those of one host side by side. Usually none."""
     return _workers
+
+
+def controller() -> Address:
+    """Where the workers reach this process."""
+    return _controllers[-1]
 
 
 def room() -> Room:
@@ -107,7 +113,7 @@ def control(cluster: Cluster, on_break: Callable[[str], object]) -> None:
     pin_python_ops(f"/job:{_CONTROLLER_JOB}/replica:0/task:0/device:CPU:0")
     # For each new set of fetches, a new thread copies the whole graph and then frees the copy.
     watch_runs(server.target, on_break, after_first=processes.release_free_memory)
-    _on_break[:] = [on_break]
+    _on_break[:], _controllers[:] = [on_break], [cluster.controller]
 
 
 def report_break(message: str) -> None:

@@ -91,12 +91,13 @@ def test_workers_on_two_hosts_outlast_a_failed_run(one_process, tmp_path):
             stack.enter_context(worker).until(lambda: "Serving" in worker.err)
             return worker
 
-        _, second = map(serve, hosts)
+        first, second = map(serve, hosts)
         failed = tmp_path / "failed"
         with Command(*words, ENDLESS, f"--model_dir={failed}", prefix=hosts[0].enter) as command:
             command.until_step(failed, 2)
             second.process.kill()
             assert "Worker 1 at 192.0.2.2:2222 has died" in command.finish(os.EX_TEMPFAIL, DEADLINE)
+        first.until(lambda: not hosts_of([first.process.pid]))
         serve(hosts[1])
         finished(*words, f"--model_dir={tmp_path / 'next'}", prefix=hosts[0].enter)
     assert_same_curve(tmp_path / "next", one_process)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from multiprocessing.connection import Connection
@@ -16,7 +17,8 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu.cluster.addresses import LOOPBACK
+from meshipu.cluster import health
+from meshipu.cluster.addresses import LOOPBACK, Address
 from meshipu.compat.internals.servers import offer_python_op
 from meshipu.ir.layout import Part
 from meshipu.runtime import servers
@@ -26,9 +28,14 @@ from meshipu.runtime.functions import Tensor
 LOST = "XLA's process on a worker has ended"
 _IN_GRAPH, _DIRECT = "meshipu_xla_variable", "meshipu_xla_call"
 _METHODS = ("put", "get", "has")
+_PROBE_SECONDS = 1
 
 # Numbers sessions, variables and steps alike.
 new_number = itertools.count(1).__next__
+# What the workers' hosts have yet to be told to forget.
+_forgotten: list[int] = []
+# Hosts that took two steps in different orders would wait for each other.
+_turn = threading.Lock()
 
 
 def call(method: str, *arguments: Any) -> list[Any]:
@@ -40,17 +47,28 @@ def call(method: str, *arguments: Any) -> list[Any]:
 
 def call_each(method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
     """The same with arguments of their own, for as many workers as there are arguments."""
-    pending = [_pool().submit(x, method, own) for x, own in zip(_lines(), arguments)]
-    # The others may wait forever for one that has failed.
-    for done in futures.wait(pending, return_when=futures.FIRST_EXCEPTION).done:
-        done.result()
+    with _turn:
+        pending = [_pool().submit(x, method, own) for x, own in zip(_lines(), arguments)]
+        # The others may wait forever for one that has failed.
+        for done in futures.wait(pending, return_when=futures.FIRST_EXCEPTION).done:
+            done.result()
     return [each.result() for each in pending]
 
 
 def forget(number: int) -> None:
-    """It may be called while garbage is collected. A worker's host is freed with its run."""
-    if not servers.workers():
+    """It may be called while garbage is collected, so workers hear of it only in `make_room`."""
+    if servers.workers():
+        _forgotten.append(number)
+    else:
         _own_host()("forget", number)
+
+
+def make_room() -> None:
+    """Call it before each run."""
+    if _forgotten:
+        with _turn:
+            numbers = [_forgotten.pop() for _ in range(len(_forgotten))]
+        call("forget", *numbers)
 
 
 def variable_op(
@@ -80,6 +98,7 @@ def serve() -> None:
             if child:
                 child.end()
             child = _Child()
+            threading.Thread(target=child.end_with, args=arguments, daemon=True).start()
             return child("free_port")
         assert child, "A controller starts the hosts first."
         return child(method, *arguments)
@@ -94,7 +113,7 @@ def serve() -> None:
 def join(cpu_devices: int) -> list[Any]:
     """Starts a host beside each worker, and has them meet. Returns what `Host.devices` does."""
     workers = servers.workers()
-    port, *_ = call("start")
+    port, *_ = call("start", servers.controller())
     first = workers[0].address._replace(port=port)
     # The first worker has opened a port on every interface already, unless it is a local one.
     listen = str(first) if first.host == LOOPBACK else f"[::]:{port}"
@@ -176,4 +195,12 @@ class _Child:
 
     def end(self) -> None:
         self._process.kill()
+        self._process.wait()
+
+    def end_with(self, controller: Address) -> None:
+        """Frees its devices and its ports once the run is over. One that is suspended is not."""
+        while self._process.poll() is None:
+            if isinstance(health.probe(controller), ConnectionRefusedError):
+                self.end()
+            time.sleep(_PROBE_SECONDS)
         self._process.communicate()

@@ -116,6 +116,7 @@ def _run(
     if session not in _numbers:
         number = _numbers.setdefault(session, hosts.new_number())
         weakref.finalize(session, hosts.forget, number).atexit = False
+    hosts.make_room()
     own = {bridge.session.ref(): np.array(_numbers[session])}
     try:
         return run({**feeds, **bridge.feeds(wanted, feeds.keys()), **own})
@@ -137,4 +138,4 @@ _ERRORS = {
 
 def _free(session: Any) -> None:
     if number := _numbers.pop(session, None):
-        hosts.call("forget", number)
+        hosts.forget(number)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import itertools
 import json
 import os
 import socket
@@ -113,10 +114,10 @@ class Host:
             function.compile()
         self._steps[number] = step, variables
 
-    def forget(self, number: int) -> None:
-        """Frees a session, a variable or a step."""
+    def forget(self, *numbers: int) -> None:
+        """Frees sessions, variables and steps."""
         tables: list[dict[int, Any]] = [self._sessions, self._declared, self._steps]
-        for table in (*tables, *self._sessions.values()):
+        for table, number in itertools.product([*tables, *self._sessions.values()], numbers):
             table.pop(number, None)
 
     def put(self, session: int, number: int, part: Part, entries: np.ndarray) -> None:
