@@ -24,6 +24,7 @@ from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
 from meshipu.passes.options import Context
 from meshipu.paths import AnyPath
+from meshipu.runtime.host_ops import ancestors
 
 FORMAT, VERSION = "meshipu.stablehlo", 1
 
@@ -75,7 +76,8 @@ def _files(model: Model, features: Any, params: Any, reader: Any) -> dict[str, b
     prepared = to_stablehlo(prepare, specs, "the TensorFlow ops that come before the model")
     read = {v for x in instructions if isinstance(x.op, ops.Read) for v in x.op.variables}
     stored = {x: v.get_master().name.removesuffix(":0") for v, x in whole.variables.items()}
-    weights = {stored[x]: _weight(reader, stored[x]) for x in stored if x in read}
+    shapes = {stored[x]: v.shape.to_integer_list for v, x in whole.variables.items() if x in read}
+    weights = {name: _weight(reader, name, shape) for name, shape in shapes.items()}
     exported, signature = export_function(
         request.program, calls.symbols, prepared, inputs, list(named), stored, weights, predictions
     )
@@ -89,11 +91,13 @@ def _files(model: Model, features: Any, params: Any, reader: Any) -> dict[str, b
     }
 
 
-def _weight(reader: Any, name: str) -> np.ndarray:
+def _weight(reader: Any, name: str, shape: list[int]) -> np.ndarray:
     """NumPy's files have no bfloat16, and float32 holds it exactly."""
-    if not reader.has_tensor(name):
+    if (found := reader.get_variable_to_shape_map().get(name)) != shape:
+        own = "no such variable" if found is None else f"shape {found}"
         raise UserError(
-            f"The checkpoint has no variable {name!r}. Export with training's settings."
+            f"The model has a variable {name!r} of shape {shape}, but the checkpoint has {own}. "
+            "Export with training's settings."
         )
     value = np.asarray(reader.get_tensor(name))
     return value.astype(np.float32) if value.dtype.name == "bfloat16" else value
@@ -103,19 +107,18 @@ def _as_function(
     features: Sequence[tf.Tensor], wanted: Sequence[tf.Tensor], reader: Any
 ) -> Callable[..., list[tf.Tensor]]:
     """The ops that lead from the features to `wanted`, with constants for their variables."""
-    graph = tf.get_default_graph()
-    variables = {x.op: x.op.name for x in tf.global_variables()}
+    variables = {x.op for x in tf.global_variables()}
     reads = {
-        x.outputs[0].name: variables[x.inputs[0].op]
-        for x in graph.get_operations()
+        x.outputs[0]: _weight(reader, x.inputs[0].op.name, x.outputs[0].shape.as_list())
+        for x in ancestors(wanted)
         if x.type == "ReadVariableOp" and x.inputs[0].op in variables
     }
     names = [tf.identity(x).name for x in wanted]
-    definition = graph.as_graph_def()
+    definition = tf.get_default_graph().as_graph_def()
 
     def run(*given: tf.Tensor) -> list[tf.Tensor]:
         swaps = {x.name: y for x, y in zip(features, given)}
-        swaps |= {x: tf.constant(_weight(reader, name)) for x, name in reads.items()}
+        swaps |= {x.name: tf.cast(tf.constant(value), x.dtype) for x, value in reads.items()}
         return list(tf.import_graph_def(definition, swaps, names))
 
     whole = tf.wrap_function(run, [tf.TensorSpec.from_tensor(x) for x in features])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -54,6 +55,29 @@ def test_an_export_predicts_without_tensorflow(tmp_path):
     np.testing.assert_allclose(served(folder, [7, 1, 3, 3]), np.sort(3 * TABLE[[6, 0, 2, 2]]), 1e-6)
     assert np.isnan(served(folder, [8, 1, 3, 3])).all()
     assert (folder / "signature.json").read_text() == (FIXTURE / "signature.json").read_text()
+
+
+def test_only_the_weights_that_a_model_was_trained_with_are_exported(tmp_path):
+    def scaled(mesh, features, labels, params):
+        x = mtf.import_tf_tensor(mesh, features, [("batch", 2)])
+        w = mtf.get_variable(mesh, params["name"], [mtf.Dimension("n", params["size"])])
+        scale = tf.get_variable("scale", initializer=tf.constant(3, tf.bfloat16), trainable=False)
+        y = x * mtf.import_tf_tensor(mesh, tf.cast(scale, tf.float32), [])
+        predictions = {"y": y, "z": y * mtf.reduce_sum(w)}
+        return meshipu.ModelOutput(y * w, predictions, optimizer=mtf.optimize.SgdOptimizer(0.0))
+
+    def estimator(name="w", size=1):
+        return meshipu.Estimator(scaled, "x:1", "", tmp_path, params={"name": name, "size": size})
+
+    estimator().train(lambda: tf.data.Dataset.from_tensors(([1.0, 2.0], 0)), steps=1)
+    with pytest.raises(meshipu.UserError, match=r"'w' of shape \[5\], but .* has shape \[1\]"):
+        estimator(size=5).export_stablehlo(tmp_path / "export")
+    with pytest.raises(meshipu.UserError, match=r"'v' of shape \[1\], but .* no such variable"):
+        estimator("v").export_stablehlo(tmp_path / "export")
+    folder = Path(estimator().export_stablehlo(tmp_path / "export"))
+    exported = jax.export.deserialize(bytearray((folder / "model.jax").read_bytes()))
+    found = exported.call(dict(np.load(folder / "weights.npz")), {"features": np.float32([1, 2])})
+    np.testing.assert_array_equal(found["y"], [3, 6])
 
 
 def test_version_1_still_runs():
