@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import logging
+import os
 from pathlib import Path
 
 from meshipu import cores
@@ -23,14 +24,18 @@ def attached() -> str | None:
 
 
 def usable() -> str | None:
-    """The same, if JAX and its driver for that kind are installed."""
-    kind = attached()
+    """The same, if JAX and its driver for that kind are installed, and JAX may use it."""
+    kind = _allowed()
     return kind if kind and all(map(importlib.util.find_spec, ("jax", _DRIVERS[kind]))) else None
 
 
 @functools.cache
 def report_idle() -> None:
     """Call it if work goes to the CPUs for want of anything else. It warns once."""
-    if kind := attached():
+    if kind := _allowed():
         text = "This machine has a %s that cannot be used, so its CPUs do the work. Run: %s"
         logging.getLogger("meshipu").warning(text, kind.upper(), _INSTALL[kind])
+
+
+def _allowed() -> str | None:
+    return None if os.environ.get("JAX_PLATFORMS") == "cpu" else attached()

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
@@ -67,12 +67,15 @@ class _Supervisor:
         self._controller: subprocess.Popen[bytes] | None = None
         self._signal: int | None = None
         self._shares: list[tuple[Sequence[int], Sequence[str]]] = []
+        self._settings: dict[str, str] = {}
         if count := launch.processes:
             cores, ids = processes.own_cores(), gpus()
             self._shares += zip(processes.share_out(cores, count), processes.share_out(ids, count))
             for kind, units in (("core", cores), ("GPU", ids)):
                 if 0 < (found := len(units)) < count:
                     _say(f"meshipu: warning: {count} workers share {found} {_noun(kind, units)}.")
+            if 0 < len(ids) < count:  # NCCL refuses two processes on one GPU.
+                self._settings = {"JAX_PLATFORMS": "cpu"}
 
     def run(self) -> int:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -106,7 +109,7 @@ class _Supervisor:
                 command = ["meshipu.cli.commands.worker", str(address.port)]
                 # In a process group of its own, a worker is spared the terminal's Ctrl-C.
                 options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "process_group": 0}
-                worker = _start(stack, command, ids or None, cores, **options)
+                worker = _start(stack, command, ids or None, cores, self._settings, **options)
                 workers.append(worker)
                 listed = f"{_noun('core', cores)} {','.join(map(str, sorted(cores)))}"
                 listed += f" and {_noun('GPU', ids)} {','.join(ids)}" if ids else ""
@@ -166,6 +169,7 @@ def _start(
     command: Sequence[str],
     ids: Sequence[str] | None,
     cores: Sequence[int] = (),
+    settings: Mapping[str, str] | None = None,
     **options: Any,
 ) -> "subprocess.Popen[bytes]":
     """Starts a module that is killed and reaped when `stack` closes.
@@ -174,6 +178,7 @@ def _start(
     """
     # Estimator would read TF_CONFIG as a cluster with parameter servers.
     environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
+    environment |= settings or {}
     if ids is not None:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
     child = processes.start([*_PYTHON, *command], cores, env=environment, **options)

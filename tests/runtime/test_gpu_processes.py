@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from meshipu import cores
+from meshipu import accelerators, cores
 from meshipu.cluster import supervisor
 from meshipu.compat.process import prepare_process
 
@@ -54,6 +54,7 @@ def test_workers_share_out_the_gpus_and_the_controller_has_none(
     machine, numbers, visible, expected, monkeypatch, capsys
 ):
     machine(numbers, visible)
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     start = mock.Mock(**{"return_value.poll.return_value": 0})
     monkeypatch.setattr(supervisor.processes, "start", start)
     monkeypatch.setattr(supervisor.health, "Watch", mock.Mock())
@@ -63,6 +64,9 @@ def test_workers_share_out_the_gpus_and_the_controller_has_none(
     given = [call.kwargs["env"].get("CUDA_VISIBLE_DEVICES") for call in start.call_args_list]
     assert given == [*expected, ""]
     assert ("2 workers share 1 GPU." in capsys.readouterr().err) == (len(numbers) == 1)
+    monkeypatch.setattr(accelerators, "_DRIVERS", {"gpu": "jax"})
+    with mock.patch.dict(os.environ, start.call_args_list[0].kwargs["env"]):
+        assert accelerators.usable() == ("gpu" if len(numbers) > 1 else None)
 
 
 def test_a_prepared_process_takes_gpu_memory_as_needed_unless_told_otherwise():
