@@ -169,6 +169,20 @@ def test_each_session_has_variables_of_its_own():
                 empty.run(train)
 
 
+def test_a_step_that_runs_out_of_memory_spoils_no_other():
+    with Model() as m:
+        x = m.variable("x", np.ones(2**16), "a")
+        y, z = (mtf.rename_dimension(x, "a", name) for name in "bc")
+        # No address space has room for 2**48 numbers.
+        huge = mtf.reduce_sum(mtf.einsum([mtf.cumsum(x * y * z, x.shape[0]), x], y.shape))
+        small = mtf.reduce_sum(x)
+        lowering, config = lower(m.mesh)
+        with started(config) as session:
+            with pytest.raises(tf.errors.OpError, match="Out of memory"):
+                session.run(lowering.export_to_tf_tensor(huge))
+            assert session.run(lowering.export_to_tf_tensor(small)) == 2**16
+
+
 def test_a_loop_of_steps_reads_back_only_its_last(monkeypatch):
     from meshipu.backends.xla.step import Step
 
@@ -347,3 +361,13 @@ def test_tensorflow_leaves_the_gpus_memory_to_jax(monkeypatch):
     with tf.Graph().as_default():
         meshipu.MeshImpl("x:1", "")
     assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
+
+
+@pytest.mark.parametrize(("given", "expected"), [(-1, 2**32), (1000, 1000)])
+def test_the_cache_has_a_bound_which_the_user_may_set(monkeypatch, tmp_path, given, expected):
+    values = {"jax_compilation_cache_dir": None, "jax_compilation_cache_max_size": given}
+    config = mock.Mock(values=values, update=values.__setitem__)
+    monkeypatch.setattr(settings, "jax", mock.Mock(config=config))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    settings.keep_compiled_programs.__wrapped__()
+    assert list(values.values()) == [str(tmp_path / "meshipu/xla"), expected]

@@ -145,7 +145,10 @@ class Host:
         with self._lock, jax.enable_x64():
             state = {v: self._array(session, numbers[v]) for v in step.variables}
             # On CPUs, queued steps can fill every thread with collectives that wait for each other.
-            jax.block_until_ready(self._running)
+            for array in self._running:
+                # Whoever uses the array gets its error, which may be another session's.
+                with contextlib.suppress(jax.errors.JaxRuntimeError):
+                    jax.block_until_ready(array)
             self._running, before = (), dict(state)
             try:
                 results = step.run(state, feeds)

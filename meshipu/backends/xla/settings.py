@@ -77,7 +77,8 @@ def keep_compiled_programs() -> None:
     except OSError:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    if jax.config.values["jax_compilation_cache_max_size"] < 0:
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
 def meet_cpus_at(address: str) -> None:
