@@ -1,8 +1,8 @@
 """Writes a model for serving, and prints its path.
 
 A SavedModel takes any batch size, and needs only TensorFlow. StableHLO takes batches of
---batch_size, and needs only JAX, or another runtime for it. The model and its settings come from
-the checkpoint, whatever mesh trained it.
+--batch_size, and needs only JAX and flatbuffers, or another runtime. The model and its settings
+come from the checkpoint, whatever mesh trained it.
 """
 
 import os
