@@ -31,7 +31,8 @@ def reduce_early(program: Program, context: Context) -> Program:
 
 
 def _follows_a_sum(instruction: Instruction) -> bool:
-    first, *others = instruction.inputs or [None]
-    if first is None or not first.partial or instruction.origin.phase == Phase.OUTPUT:
+    if not instruction.inputs or instruction.origin.phase == Phase.OUTPUT:
         return False
-    return is_repeatable(instruction) and all(x.literal is not None for x in others)
+    first, *others = instruction.inputs
+    is_unary = all(x.literal is not None for x in others)
+    return bool(first.partial) and is_unary and is_repeatable(instruction)
