@@ -84,6 +84,8 @@ WHOLE = [
     (ops.MicroBatch(), [], ints(A), "a scalar of int32"),
     (ops.Read((NAME, NAME)), [], floats(A), "each variable's value"),
     (ops.Write(NAME, (Target(NAME, Mode.ADD, True),)), [V], new_token(), "target has its input"),
+    (ops.Attention("a", 1.0, False), [V, V], V.twin(), "It takes 3 operands"),
+    (ops.AttentionGradient("a", 1.0, False), [V, V, V], V.twin(), "It takes 6 operands"),
     (ops.After(), [V], floats(B), "An output is like its input"),
     (ops.Loop(giving(YES), passing_on(floats(B))), [V], floats(B), "keeps its type"),
     (ops.Loop(passing_on(V), passing_on(V)), [V], floats(A), "The test gives a bool"),
