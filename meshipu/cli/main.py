@@ -148,7 +148,7 @@ def _load(name: str) -> tuple[Command, flags.FlagValues]:
     command = cast(Command, importlib.import_module(f"meshipu.cli.commands.{module}"))
     values = flags.FlagValues()
     command.define_flags(values)
-    if "mesh_shape" in values:
+    if "mesh_shape" in values or name == "launch":
         options.define_backend(values)
     if "mesh_shape" in values and getattr(command, "USES_DEVICES", True):
         launch.define_flags(values)
@@ -173,6 +173,7 @@ def _launch(words: list[str]) -> int | run.Program:
     if name == "run":
         if not run.parse(rest):
             return _dispatch(command, None)
+        command[1:1] = [f"--backend={values.backend}"] if values.backend else []
     else:
         module, values = _load(name)
         if "workers" not in values or name == "launch":

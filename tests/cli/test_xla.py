@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from meshipu.cluster.supervisor import Launch
 from tests.cli.runs import SMALL_GPT, losses
 
 XLA, TENSORFLOW = "--backend=xla", "--backend=tensorflow"
@@ -61,3 +62,11 @@ def test_mistakes(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     assert "pip install 'meshipu[xla]'" in refusal("train", "--model=toy", XLA)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("command", [["train", "--model=toy"], ["run", __file__]])
+def test_a_launch_hands_its_back_end_to_the_command(cli, monkeypatch, command):
+    launched = []
+    monkeypatch.setattr(Launch, "take_over", lambda self: launched.append(self.command) or 0)
+    cli("launch", "--processes=2", XLA, "--", *command)
+    assert launched[0].index(XLA) < launched[0].index(command[1])
