@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from meshipu import mtf
 from meshipu.backends.xla import arrays, running, tracing
-from meshipu.backends.xla.attention import blocks, kernels, masks
+from meshipu.backends.xla.attention import kernels, masks
 from meshipu.backends.xla.attention.recognition import fuse_attention
 from meshipu.backends.xla.step import Step
 from meshipu.ir import ops
@@ -216,7 +216,8 @@ def test_layouts_agree_where_keys_lack_the_heads(kind, mesh_shape, layout, optio
     ("kind", "memory"), [(added, 70), pytest.param(filled, 11, marks=pytest.mark.full)]
 )
 def test_several_blocks_and_turns_give_numpys_results(kind, memory, monkeypatch):
-    monkeypatch.setattr(blocks, "_CACHED_SCORES", 2**12 if kind is filled else 2**14)
+    cached = 2**12 if kind is filled else 2**14
+    monkeypatch.setattr("meshipu.backends.xla.attention.sizes._CACHED_SCORES", cached)
     case = Case(kind, length=memory if kind is added else 150, memory=memory, batch=9)
     local, _ = compiled(case.program, "a:2", "heads:a")
     case.check(running.run(local, case.symbols))

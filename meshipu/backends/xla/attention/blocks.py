@@ -9,16 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
+from meshipu.backends.xla.attention.sizes import block_rows, heads_at_once
 from meshipu.backends.xla.kernels import EXACT
-
-# Each block is compiled by itself.
-_MOST_BLOCKS = 16
-# A CPU goes through the heads a few at a time, so that a block's scores stay in its cache.
-_CACHED_SCORES = 2**17
 
 
 class Mask(NamedTuple):
@@ -132,8 +127,7 @@ def _product(formula: str, a: Array, b: Array) -> Array:
 
 def _blocks(form: Form, q: Array, k: Array) -> Iterator[_Block]:
     length = q.shape[2]
-    size = (64 if form.causal and length <= 256 else 128) if form.on_cpu else 256
-    size *= -(-length // (size * _MOST_BLOCKS))
+    size = block_rows(length, form.causal, form.on_cpu)
     for start in range(0, length, size):
         stop = min(start + size, length)
         yield _Block(slice(start, stop), slice(stop if form.causal else k.shape[1]))
@@ -145,10 +139,9 @@ def _by_heads(
     q, k = arrays[:2]
     heads, groups = q.shape[:2]
     scores = groups * next(_blocks(form, q, k)).rows.stop * k.shape[1]
-    if not form.on_cpu or heads * scores <= 8 * _CACHED_SCORES:
+    count = heads_at_once(heads, scores, form.on_cpu)
+    if count == heads:
         return kernel(form, arrays, masks)
-    fitting = np.arange(1, max(1, _CACHED_SCORES // scores) + 1)
-    count = int(fitting[heads % fitting == 0][-1])
 
     def of_some(parts: Any) -> list[Array]:
         return kernel(form, parts[0], [x._replace(owners=y) for x, y in zip(masks, parts[1])])
