@@ -39,10 +39,15 @@ class Devices(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """A request's time, and the most bytes that each place holds at once, besides its variables."""
+    """A request's time, and the most bytes that each place holds at once, besides its variables.
+
+    Attributes:
+        slack: What the allocator wastes, as a share of all that is held.
+    """
 
     timing: Timing
     peaks: Mapping[int, int]
+    slack: float = 0.0
 
 
 class Plan(Protocol):

@@ -32,7 +32,12 @@ class Hardware:
         call_latency: The time that calling the smallest function takes.
         shared_cores: For logical CPU devices, the cores of a host. Its devices then share the
             memory, the rates and the bandwidths, so more devices are no faster than one.
-        devices_per_host: None puts all devices on one host.
+        devices_per_host: None puts all devices on one host. For TPUs, those of a slice.
+        half_product_flops: The rate of a product of 16-bit operands, if that is another.
+            Convolutions gain as much.
+        peak_flops: The maker's best rate. It only serves to report a step's share of it.
+        torus_dimensions: For TPUs, those of the grid that joins a slice. `inside_host` is then the
+            sum of a device's links.
     """
 
     name: str
@@ -47,6 +52,9 @@ class Hardware:
     between_hosts: Link | None = None
     shared_cores: int | None = None
     devices_per_host: int | None = None
+    half_product_flops: float | None = None
+    peak_flops: float | None = None
+    torus_dimensions: int | None = None
 
 
 def assumed_hardware() -> Hardware:
@@ -82,8 +90,9 @@ class Hosting:
         self.sharers = neighbours if hardware.shared_cores else 1
         self.cores = (hardware.shared_cores or 1) / self.sharers
         self.hides_waiting = self.sharers == mesh.size
-        self._crossing, reach = set(), 1
+        self._crossing, self._near, reach = set(), {}, 1
         for axis, size in reversed(mesh.axes):
+            self._near[axis] = 1 if neighbours % reach else math.gcd(size, neighbours // reach)
             reach *= size
             if neighbours < mesh.size and neighbours % reach:
                 self._crossing.add(axis)
@@ -91,6 +100,17 @@ class Hosting:
     def shares_memory(self, axes: Iterable[str]) -> bool:
         """Whether the devices along `axes` use one copy of what they reduce or gather."""
         return bool(self.hardware.shared_cores) and self._crossing.isdisjoint(axes)
+
+    def near(self, axes: Iterable[str]) -> int:
+        """How many of the devices along `axes` share a host."""
+        return math.prod(self._near.get(axis, 1) for axis in axes)
+
+    @property
+    def peak_flops(self) -> float:
+        """That of all the devices. Without a maker's figure, it is the profile's best rate."""
+        hardware = self.hardware
+        each = hardware.peak_flops or hardware.half_product_flops or hardware.product_flops
+        return each * self.mesh.size / self.sharers
 
     def link(self, axes: Iterable[str]) -> Link:
         hardware = self.hardware

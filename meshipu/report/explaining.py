@@ -21,6 +21,7 @@ from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.layout import Layout, Mesh, Pairs
 from meshipu.ir.program import Program, needed
+from meshipu.ir.types import BATCH
 from meshipu.named.compiled import Compiled
 from meshipu.named.graph import layout_problems
 from meshipu.named.table import TABLE
@@ -42,9 +43,6 @@ from meshipu.report.profiles import Profile, resolve
 
 __all__ = ["explain"]
 
-# The allocator hands out a free block of up to twice the size asked for, rather than split it.
-ALLOCATOR_SLACK = 0.2
-
 _LOOP_NOTE = (
     "The step has an mtf.while_loop. Its body is counted once, however often it runs, and its "
     "collectives are not listed."
@@ -59,6 +57,7 @@ def explain(
     *,
     params: Any = None,
     hardware: Profile = None,
+    backend: str | None = None,
     micro_batches: int | None = None,
     schedule: str | None = None,
     recompute: bool = False,
@@ -73,14 +72,16 @@ def explain(
         mesh_shape: Such as "replica:2,ipu:2". None is one device.
         layout: Such as "batch:replica,hidden:ipu".
         params: Passed to the model.
-        hardware: A `Hardware`, or the path of a profile. By default, this machine's cores at
-            assumed speeds.
+        hardware: A `Hardware`, the path of a profile, or a name such as "h100". By default, this
+            machine's cores at assumed speeds.
+        backend: "tensorflow" or "xla". By default the process's, or else "xla" for accelerators.
 
     `micro_batches`, `schedule`, `recompute` and `shard_state` are as for `Lowering`.
     """
     parsed = Layout.parse(mesh_shape, layout)
     options = Options.parse(micro_batches, schedule, recompute, shard_state)
-    return Explainer(model, batch, params, hardware).explain(choice_for(parsed, options))
+    explainer = Explainer(model, batch, params, hardware, backend=backend)
+    return explainer.explain(choice_for(parsed, options))
 
 
 class Explainer:
@@ -98,9 +99,11 @@ class Explainer:
         params: Any = None,
         hardware: Profile = None,
         name: str | None = None,
+        backend: str | None = None,
     ) -> None:
         self.hardware: Hardware = resolve(hardware)
-        self.backend = backends.BACKENDS[backends.chosen() or "tensorflow"]
+        usual = "tensorflow" if self.hardware.shared_cores else "xla"
+        self.backend = backends.BACKENDS[backends.check(backend) or backends.chosen() or usual]
         self.name = name or getattr(model, "__name__", "model")
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise UserError("Give the batch as a pair, (features, labels). Labels may be None.")
@@ -118,6 +121,11 @@ class Explainer:
         self._step = whole.program.with_results(results)
         self.program = needed(self._step.instructions, results)
         self._flops = sum(x.flops for x in self.program)
+        fed = (x.output.dims for x in self.program if isinstance(x.op, ops.Input))
+        sizes = {dim.name: dim.size for dims in fed for dim in dims}
+        leading = (n for x in tf.nest.flatten(features) if x is not None for n in x.shape[:1])
+        self._examples = sizes.get(BATCH) or int(next(leading, 1))
+        self._tokens = self._examples * sizes["length"] if "length" in sizes else None
         self.roles = dict.fromkeys(whole.variables, "optimizer")
         self.roles.update((v, "weight" if v.trainable else "statistic") for v in built.variables)
 
@@ -172,19 +180,20 @@ class Explainer:
         request, writes, _ = compiled.request(self._updates, self._fetches, alone=True)
         collectives = plan.traffic(request)
         clock = Clock(self.hardware, quietest_first(layout, bytes_by_axis(collectives)))
-        timing, predicted = plan.predict(request, writes, clock)
+        timing, predicted, slack = plan.predict(request, writes, clock)
         peaks = collections.Counter(predicted)
         variables = tuple(self._slice(v, read, mesh) for v, read in compiled.reads.items())
         held = [[0, 0] for _ in timing.loads]
         for variable in variables:
             held[variable.stage][variable.role == "optimizer"] += variable.bytes
         for stage, own in enumerate(held):
-            peaks[stage] += int(ALLOCATOR_SLACK * (sum(own) + peaks[stage]))
+            peaks[stage] += int(slack * (sum(own) + peaks[stage]))
         total = mesh.of_one_stage.size * sum(load.flops for load in timing.loads)
         mean, run = Load(), timing.pipeline
         for load in timing.loads:
             mean.add(load, 1 / mesh.stages)
         waiting = 0.0 if clock.hides_waiting else max(timing.seconds - mean.seconds, 0.0)
+        time = StepTime(mean.compute, mean.communication, mean.overhead, waiting)
         return Explanation(
             model=self.name,
             choice=choice,
@@ -200,8 +209,13 @@ class Explainer:
             repeated_share=max(1 - self._flops / total, 0.0) if total else 0.0,
             collectives=tuple(collectives),
             pipeline=run and Pipeline(run.spans, run.idle_share, run.peak_activations),
-            time=StepTime(mean.compute, mean.communication, mean.overhead, waiting),
+            time=time,
             notes=(*notes, *self._caveats(clock.sharers)),
+            backend=self.backend.name,
+            hidden_communication=mean.hidden,
+            examples_per_second=self._examples / time.total,
+            tokens_per_second=self._tokens and self._tokens / time.total,
+            share_of_peak=self._flops / (time.total * clock.peak_flops),
         )
 
     def _slice(self, variable: Any, read: Instruction, mesh: Mesh) -> Slice:

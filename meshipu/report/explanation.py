@@ -109,7 +109,7 @@ class StepTime:
 
     Attributes:
         compute: Arithmetic and passes over memory, repeated work included.
-        communication: Collectives, and sends between stages.
+        communication: Collectives, and sends between stages, as far as computing waits for them.
         overhead: The fixed costs of starting steps and kernels.
         waiting: Stages that wait for each other.
     """
@@ -140,6 +140,11 @@ class Explanation:
             work, padding and recomputation.
         pipeline: None with one stage and one micro-batch.
         notes: Warnings, and what the figures leave out.
+        backend: The one that the figures are for.
+        hidden_communication: The time for which a device communicates while it computes.
+        tokens_per_second: None unless an input has a dimension named `length`.
+        share_of_peak: The operations that one device alone would do, over those that all the
+            devices could do in the step's time at their peak rate.
     """
 
     model: str
@@ -155,6 +160,11 @@ class Explanation:
     pipeline: Pipeline | None
     time: StepTime
     notes: tuple[str, ...] = ()
+    backend: str = "tensorflow"
+    hidden_communication: float = 0.0
+    examples_per_second: float = 0.0
+    tokens_per_second: float | None = None
+    share_of_peak: float = 0.0
 
     @property
     def memory(self) -> int:

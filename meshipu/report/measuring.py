@@ -38,7 +38,7 @@ def measure_hardware(seconds: float = 5.0) -> Hardware:
     The result has no link between hosts.
     """
     if tf.config.get_visible_devices("GPU"):
-        _LOG.warning("This measures the CPU. Write a GPU's profile from its data sheet.")
+        _LOG.warning("This measures the CPU. For a GPU, see `meshipu hardware --like`.")
     each = functools.partial(_seconds_each, seconds / 8)
     # Rates are those of all cores. Where each kernel has one thread, they run a chain each.
     busy = functools.partial(each, chains=usable_cores() if has_lanes(usable_cores()) else 1)

@@ -47,7 +47,7 @@ def render(explanation: Explanation) -> str:
         tag(
             "footer",
             "One training step, by meshipu explain. Slices and collectives are those of the "
-            f"engine. Activations are predicted, and so are times, for {x.hardware}.",
+            f"{x.backend} back end. Activations are predicted, and so are times, for {x.hardware}.",
         ),
     ]
     page = tag("html", tag("head", head), tag("body", body), lang="en")
@@ -76,8 +76,10 @@ def _figures(x: Explanation) -> Element:
         sum(c.bytes * c.times for c in x.collectives if c.stage == stage)
         for stage in range(len(x.stages))
     )
+    count, unit = text.rate(x)
     figures = {
         "Step time, predicted": text.duration(x.time.total),
+        f"{unit.title()} a second, {x.share_of_peak:.0%} of peak": count,
         "Device memory, predicted": text.size(x.memory),
         "Most that a device sends": text.size(sent),
         f"Work, {x.repeated_share:.0%} of it repeated": text.amount(x.flops, "FLOP"),
@@ -180,9 +182,10 @@ def _time(x: Explanation) -> Element:
         for i, (name, seconds) in enumerate(vars(x.time).items())
         if seconds
     ]
+    hidden = f" {text.duration(x.hidden_communication)} more of communication is hidden."
     return _section(
         "Step time",
-        f"Predicted for {x.hardware}.",
+        text.subject(x) + hidden * bool(x.hidden_communication),
         pictures.bar(parts, x.time.total),
         _key(part[:2] for part in parts),
     )

@@ -4,11 +4,13 @@ import dataclasses
 import json
 import math
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from meshipu.cost.hardware import Hardware, Link, assumed_hardware
+from meshipu.cost.makers import PROFILES
 from meshipu.data import read_text
 from meshipu.errors import UserError, suggest
 
@@ -17,7 +19,8 @@ Profile = Hardware | str | os.PathLike[str] | None
 VERSION = 1
 _VERSION_KEY = "meshipu_hardware"
 _LINKS = ("inside_host", "between_hosts")
-_COUNTS = ("shared_cores", "devices_per_host")
+_COUNTS = ("shared_cores", "devices_per_host", "torus_dimensions")
+_CHOICES = f"the path of a profile, or one of: {', '.join(PROFILES)}."
 _UNITS = {
     "memory": "bytes",
     "flops": "operations a second",
@@ -32,11 +35,20 @@ def resolve(profile: Profile) -> Hardware:
     if profile is None:
         return assumed_hardware()
     if not isinstance(profile, Hardware | str | os.PathLike):
-        raise UserError(f"hardware is {profile!r}. Give a Hardware, or the path of a profile.")
-    if not isinstance(profile, Hardware):
+        raise UserError(f"hardware is {profile!r}. Give a Hardware, {_CHOICES}")
+    if isinstance(profile, Hardware):
+        _check(_table(profile), "The hardware")
+        return profile
+    name = os.fspath(profile).lower()
+    if os.path.isfile(profile):
         return read(profile)
-    _check(_table(profile), "The hardware")
-    return profile
+    if name in PROFILES:
+        return PROFILES[name]
+    if re.fullmatch(r"[\w -]+", name):
+        raise UserError(
+            f"There is no hardware {os.fspath(profile)!r}.{suggest(name, PROFILES)} Give {_CHOICES}"
+        )
+    return read(profile)
 
 
 def read(path: str | os.PathLike[str]) -> Hardware:

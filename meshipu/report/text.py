@@ -155,6 +155,20 @@ def _time(x: Explanation) -> Iterator[str]:
     yield f"Predicted step time: {duration(x.time.total)} on {x.hardware}"
     parts = vars(x.time).items()
     yield "  " + ", ".join(f"{name} {duration(seconds)}" for name, seconds in parts if seconds)
+    if x.hidden_communication:
+        yield f"  {duration(x.hidden_communication)} more of communication runs beside the compute"
+    yield f"With the {x.backend} back end: {speed(x)}"
+
+
+def rate(x: Explanation) -> tuple[str, str]:
+    """How many a second, and of what."""
+    count = x.tokens_per_second or x.examples_per_second
+    digits = f"{float(f'{count:.3g}'):,.0f}" if count >= 100 else f"{count:.3g}"
+    return digits, "tokens" if x.tokens_per_second else "examples"
+
+
+def speed(x: Explanation) -> str:
+    return f"{' '.join(rate(x))} a second, {x.share_of_peak:.0%} of peak"
 
 
 def render_ranking(ranking: Ranking) -> str:
@@ -164,20 +178,25 @@ def render_ranking(ranking: Ranking) -> str:
     rest = "" if ranking.explained == ranking.candidates else f"; {rest}"
     ending = f"Of {searched}, {ranking.explained:,} were worked out in full{rest}."
     if ranking.nearest:
-        return printable("\n".join([*_nothing_fits(ranking.nearest, limit), "", ending]))
+        last = subject(ranking.nearest), ending
+        return printable("\n".join([*_nothing_fits(ranking.nearest, limit), "", *last]))
     first = ranking.best[0]
     devices = counted(Mesh(first.mesh).size, "device")
     lines = [f"The fastest plans for {first.model} on {devices} of {limit}, as predicted:"]
     for number, x in enumerate(ranking.best, 1):
         lines += [
             "",
-            f"{number}. {duration(x.time.total)} a step, {size(x.memory)} a device",
+            f"{number}. {duration(x.time.total)} a step, {size(x.memory)} a device, {speed(x)}",
             f"   {_flags(x)}",
             *textwrap.wrap(
                 _reason(x, first), _WIDTH, initial_indent="   ", subsequent_indent="   "
             ),
         ]
-    return printable("\n".join([*lines, "", f"Times are for {first.hardware}.", ending]))
+    return printable("\n".join([*lines, "", subject(first), ending]))
+
+
+def subject(x: Explanation) -> str:
+    return f"Predictions are for the {x.backend} back end on {x.hardware}."
 
 
 def _flags(x: Explanation) -> str:

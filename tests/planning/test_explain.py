@@ -11,9 +11,11 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import LayoutError, UserError, mtf
+from meshipu.backends import choice as backends
+from meshipu.backends.tensorflow.cost.footprint import ALLOCATOR_SLACK
 from meshipu.compat.internals.variable_scopes import graph_for_many_scopes
 from meshipu.report import text
-from meshipu.report.explaining import ALLOCATOR_SLACK, Explainer
+from meshipu.report.explaining import Explainer
 from meshipu.report.explanation import Choice
 from tests.planning.support import CLUSTER, chain, rows
 
@@ -22,6 +24,12 @@ SHARED = dataclasses.replace(CLUSTER, shared_cores=2, devices_per_host=None)
 ARITHMETIC_ONLY = dataclasses.replace(CLUSTER, element_flops=1e30, memory_bandwidth=1e30)
 # The first layer's input needs no gradient.
 FLOPS = 2 * B * (2 * INPUTS * D1 + 3 * D1 * D2 + 3 * D2 * D3)
+
+
+@pytest.fixture(autouse=True)
+def on_backend():
+    with backends.choosing("tensorflow"):
+        yield
 
 
 def explained(choice, hardware=CLUSTER):

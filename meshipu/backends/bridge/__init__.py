@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshipu.backends import Devices, Executable, Plan
-from meshipu.backends.tensorflow.passes.rewrites import Rewrites
-from meshipu.backends.tensorflow.plan import StepPlan
 from meshipu.backends.xla import passes
+from meshipu.backends.xla.cost.plan import CompiledPlan
 from meshipu.cost.hardware import Hosting
 from meshipu.errors import import_extra
 from meshipu.ir.layout import Mesh
@@ -35,7 +34,7 @@ class XlaBackend:
         return run(passes.LAYOUT_PASSES, program, context)
 
     def plan(self, program: Program, hosting: Hosting | None = None) -> Plan:
-        return StepPlan(program, Rewrites.for_accelerators() if hosting else Rewrites())
+        return CompiledPlan()
 
     def expect(self, devices: int) -> None:
         import_extra("jax", "xla", "The xla back end")

@@ -18,6 +18,7 @@ from meshipu.cli.outputs import HTML_COMMENT, check_output, write_output
 from meshipu.cli.work import jobs
 from meshipu.cli.work.job import Job
 from meshipu.cost.hardware import Hardware
+from meshipu.cost.makers import PROFILES
 from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError
 from meshipu.ir import printer
@@ -53,7 +54,10 @@ def define_prediction(values: flags.FlagValues) -> None:
 
 
 def define_hardware(values: flags.FlagValues) -> None:
-    text = "A profile, as from `meshipu hardware`. Default: this machine, at assumed speeds."
+    text = (
+        f"A profile, as from `meshipu hardware`, or one of: {', '.join(PROFILES)}. Default: this "
+        "machine, at assumed speeds."
+    )
     flags.DEFINE_string("hardware", None, text, flag_values=values)
 
 

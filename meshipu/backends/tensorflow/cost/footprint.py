@@ -17,6 +17,8 @@ from meshipu.ir import ops, timetable
 from meshipu.ir.instruction import Block, Instruction
 from meshipu.ir.types import Value
 
+# The allocator hands out a free block of up to twice the size asked for, rather than split it.
+ALLOCATOR_SLACK = 0.2
 _MEETINGS = ops.Collective | ops.Loop | ops.Pipeline
 
 

@@ -8,9 +8,9 @@ work at the same time.
 from collections.abc import Sequence
 
 from meshipu.backends.tensorflow.schedule import Schedule
-from meshipu.cost.clock import Clock, Load, Timing
-from meshipu.cost.traffic import SEND, Collective
-from meshipu.ir import ops, timetable
+from meshipu.cost.clock import Clock, Load, Passes, Timing, element_operations
+from meshipu.cost.traffic import Collective
+from meshipu.ir import ops
 from meshipu.ir.instruction import Block, Instruction
 
 # The ops that carry one tensor into or out of a branch in a loop.
@@ -32,36 +32,14 @@ class Timer:
 
     def time(self, steps: Sequence[Instruction], traffic: Sequence[Collective]) -> Timing:
         """`traffic` tells what the stages send each other."""
-        loads, runs = [Load() for _ in range(self._stages)], []
+        loads, pipelines = [Load() for _ in range(self._stages)], []
         for step in steps:
-            if not isinstance(step.op, ops.Pipeline):
+            if isinstance(op := step.op, ops.Pipeline):
+                passes = {task: self._block(work.block) for task, work in op.work.items()}
+                pipelines.append(Passes(op, step.inputs[0].literal, passes))
+            else:
                 self._add_step(step, loads[step.place])
-        for x in (x for x in traffic if x.kind == SEND):
-            seconds = self._clock.send(x.bytes * x.times, x.times)
-            loads[x.stage].communication += seconds
-        outside = max(load.seconds for load in loads)
-        for step in steps:
-            if isinstance(step.op, ops.Pipeline):
-                runs.append(self._add_pipeline(step.op, step.inputs[0].literal, loads))
-        if self._clock.hides_waiting:
-            seconds = sum(load.seconds for load in loads) / self._stages
-        else:
-            seconds = outside + sum(run.time for run in runs)
-        return Timing(loads, seconds, max(runs, key=lambda run: run.time, default=None))
-
-    def _add_pipeline(
-        self, op: ops.Pipeline, count: int, loads: Sequence[Load]
-    ) -> timetable.Simulation:
-        costs = {}
-        for task, work in op.work.items():
-            load = self._block(work.block)
-            loads[task[0]].add(load, count)
-            costs[task] = load.seconds
-        if self._clock.hides_waiting:
-            # Shrinks the timetable to the time that the cores need for all its work.
-            alone = timetable.simulate(op.timetable, count, costs)
-            costs = {task: seconds * (1 - alone.idle_share) for task, seconds in costs.items()}
-        return timetable.simulate(op.timetable, count, costs)
+        return self._clock.add_up(loads, pipelines, traffic)
 
     def _block(self, block: Block) -> Load:
         load, steps = Load(), self._schedule.steps_inside(block)
@@ -113,16 +91,10 @@ class Timer:
         if operations := kernel.flops:
             load.flops += operations
         elif isinstance(op, ops.Fused):
-            operations = sum(map(_element_operations, op.body))
+            operations = sum(map(element_operations, op.body))
         else:
-            operations = _element_operations(kernel)
+            operations = element_operations(kernel)
             # Uncompiled, each operation of a random draw is a pass over memory.
             passes = op.fn.cost if isinstance(op, ops.Map) and op.fn.is_random else 1
         load.compute += clock.arithmetic(operations, type(op)) + clock.memory(passes * size)
         load.overhead += clock.latency(passes, calls=isinstance(op, ops.Fused))
-
-
-def _element_operations(instruction: Instruction) -> int:
-    op = instruction.op
-    entries = (instruction.inputs if isinstance(op, ops.Reduce) else instruction.outputs)[0].size
-    return entries * (op.fn.cost if isinstance(op, ops.Map) else 1)

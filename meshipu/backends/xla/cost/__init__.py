@@ -1,0 +1,1 @@
+"""What a program costs once XLA has compiled it. It needs no JAX."""
