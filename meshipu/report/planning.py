@@ -35,6 +35,7 @@ def plan_layouts(
     memory: float | None = None,
     params: Any = None,
     hardware: Profile = None,
+    backend: str | None = None,
     top: int = 5,
     effort: int | None = None,
     micro_batches: int | None = None,
@@ -46,7 +47,7 @@ def plan_layouts(
 
     Args:
         model: A named model function.
-        batch: As for `explain`, and so are `params` and `hardware`.
+        batch: As for `explain`, and so are `params`, `hardware` and `backend`.
         devices: Their number, all of which are used. Or a mesh shape, to search only its rules.
         memory: The bytes that one device may hold. By default, what the hardware has.
         top: How many plans to return. Each has another mesh shape or other rules.
@@ -57,7 +58,8 @@ def plan_layouts(
     A `shard_state` of "none" keeps the state whole.
     """
     fixed = GivenOptions(micro_batches, schedule, recompute, shard_state)
-    return search(Explainer(model, batch, params, hardware), devices, memory, top, effort, fixed)
+    explainer = Explainer(model, batch, params, hardware, backend=backend)
+    return search(explainer, devices, memory, top, effort, fixed)
 
 
 def _options(fixed: GivenOptions, batch: int) -> list[Options]:
