@@ -34,6 +34,10 @@ def compiler_options(platform: str) -> dict[str, Any]:
     if platform == "cpu":
         # XLA would abort the process if a device came 40 seconds late, as after Ctrl-Z.
         options["xla_cpu_collective_call_terminate_timeout_seconds"] = _FOREVER
+        # Its usual order takes all that is ready first, and it would drop the gates before that.
+        # Then neither recomputation nor gathering weights late would save any memory.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     return options
 
 
