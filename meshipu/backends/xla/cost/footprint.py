@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from meshipu.backends.xla.cost import attention
-from meshipu.backends.xla.cost.fusion import Function, Kernel
+from meshipu.backends.xla.cost.kernel import Function, Kernel
 from meshipu.cost.hardware import Hardware
 from meshipu.ir import ops, timetable
 from meshipu.ir.instruction import Instruction

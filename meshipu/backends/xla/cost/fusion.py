@@ -6,10 +6,10 @@ reads no more than the result itself would take.
 """
 
 import collections
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
+from meshipu.backends.xla.cost import order
+from meshipu.backends.xla.cost.kernel import Function, Kernel
 from meshipu.backends.xla.levels import Work
 from meshipu.cost.clock import element_operations
 from meshipu.ir import ops
@@ -18,42 +18,10 @@ from meshipu.ir.instruction import Block, Instruction
 from meshipu.ir.program import needed
 from meshipu.ir.types import Value
 
-DISSOLVING = ops.Arrange, ops.Iota, ops.Map, ops.Split, ops.Window
+_DISSOLVING = ops.Arrange, ops.Iota, ops.Map, ops.Split, ops.Window
 PRODUCTS = ops.Attending, ops.Contract, ops.Convolve
-_ABSORBING = *DISSOLVING, ops.Reduce
+_ABSORBING = *_DISSOLVING, ops.Reduce
 _PASSING_ON = ops.CheckRange, ops.Print, ops.Reshape
-
-
-@dataclass(eq=False, slots=True)
-class Kernel:
-    """An instruction, with all that is dissolved into it.
-
-    Attributes:
-        reads, writes: The values in memory that it uses and makes.
-        operations: Its element-wise ones.
-        body: What a loop repeats.
-    """
-
-    root: Instruction
-    writes: Sequence[Value]
-    reads: list[Value] = field(default_factory=list)
-    operations: float = 0
-    body: "Function | None" = None
-
-
-class Function(NamedTuple):
-    """What is compiled as one.
-
-    Attributes:
-        inputs: The values that it takes from outside.
-        results: For each, the value in whose memory it lies.
-        in_place: Values that it writes over an argument: new variables, and running totals.
-    """
-
-    kernels: Sequence[Kernel]
-    inputs: Sequence[Value]
-    results: Mapping[Value, Value]
-    in_place: Collection[Value]
 
 
 def of_work(work: Work, on_cpu: bool) -> Function:
@@ -98,7 +66,7 @@ def _fuse(
         if isinstance(op, _PASSING_ON) or (inputs and inputs[0] is outputs[0]):
             continue
         own = readers.get(outputs[0], {})
-        dissolves = isinstance(op, DISSOLVING) and outputs[0] not in stored
+        dissolves = isinstance(op, _DISSOLVING) and outputs[0] not in stored
         if dissolves and (len(own) < 2 or _is_worth_repeating(instruction)):
             readers.pop(outputs[0], None)
         else:
@@ -121,7 +89,8 @@ def _fuse(
             kernel.reads = [home(x) for x in kernel.root.inputs]
     made = {x for kernel in kernels for x in kernel.writes}
     inputs = [x for x in readers if x not in made]
-    return Function(kernels[::-1], inputs, {x: home(x) for x in results}, set(map(home, in_place)))
+    kernels = order.on_a_cpu(kernels[::-1]) if on_cpu else kernels[::-1]
+    return Function(kernels, inputs, {x: home(x) for x in results}, set(map(home, in_place)))
 
 
 def _homes(
@@ -133,7 +102,7 @@ def _homes(
     """
     uses = collections.Counter(x for y in instructions for x in y.inputs)
     uses.update(results)
-    products = set()
+    products: set[Value] = set()
     for instruction in instructions:
         if isinstance(op := instruction.op, _PASSING_ON):
             yield instruction.output, instruction.inputs[0]
@@ -146,8 +115,9 @@ def _homes(
 
 
 def _is_worth_repeating(instruction: Instruction) -> bool:
+    """To XLA, a random draw is a chain of cheap operations on integers."""
     op, size = instruction.op, instruction.output.size
-    if isinstance(op, ops.Map) and op.fn.cost > 1:
+    if isinstance(op, ops.Map) and op.fn.cost > 1 and not op.fn.is_random:
         return False
     return sum(x.size >= size and x.literal is None for x in instruction.inputs) <= 1
 

@@ -10,7 +10,8 @@ import heapq
 from collections.abc import Sequence
 
 from meshipu.backends.xla.cost import attention
-from meshipu.backends.xla.cost.fusion import PRODUCTS, Function, Kernel
+from meshipu.backends.xla.cost.fusion import PRODUCTS
+from meshipu.backends.xla.cost.kernel import Function, Kernel, makers_among
 from meshipu.cost.clock import Clock, Load, Passes
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
@@ -86,13 +87,12 @@ def _offered(collective: Instruction) -> float:
 
 def _on_two_streams(kernels: Sequence[Kernel], seconds: Sequence[float]) -> float:
     """When the last kernel ends. A gate needs no stream."""
-    makers = {x: i for i, kernel in enumerate(kernels) for x in kernel.writes}
+    positions = {kernel: i for i, kernel in enumerate(kernels)}
     followers, missing = collections.defaultdict(list), []
-    for i, kernel in enumerate(kernels):
-        awaited = {makers[x] for x in kernel.reads if x in makers}
-        missing.append(len(awaited))
-        for other in awaited:
-            followers[other].append(i)
+    for i, makers in enumerate(makers_among(kernels).values()):
+        missing.append(len(makers))
+        for maker in makers:
+            followers[positions[maker]].append(i)
     kinds = (kernel.root.op for kernel in kernels)
     streams = [2 if isinstance(x, ops.After) else isinstance(x, ops.Collective) for x in kinds]
     ready = [[i for i, own in enumerate(streams) if own == x and not missing[i]] for x in range(3)]
