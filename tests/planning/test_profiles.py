@@ -3,6 +3,8 @@ import dataclasses
 import pytest
 
 from meshipu import Hardware, Link, UserError, measure_hardware
+from meshipu.cli.main import main
+from meshipu.cost.makers import PROFILES
 from meshipu.report import profiles
 from tests.planning.support import PROFILE
 
@@ -60,3 +62,20 @@ def test_mistakes_are_named(old, new, words, tmp_path):
     (tmp_path / "copy").write_text(PROFILE.read_text().replace(old, new))
     with pytest.raises(UserError, match=words):
         profiles.read(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_a_makers_profile_can_be_printed_and_read_again(name, tmp_path, capsys):
+    assert main(["hardware", f"--like={name}", f"--output={tmp_path / 'copy'}"]) == 0
+    assert "not measured" in capsys.readouterr().out
+    stored, shipped = profiles.read(tmp_path / "copy"), profiles.resolve(name.upper())
+    assert (stored.name, stored.peak_flops) == (shipped.name, shipped.peak_flops)
+    assert stored.half_product_flops == pytest.approx(0.7 * stored.peak_flops, rel=0.01)
+
+
+def test_a_file_comes_before_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "h100").write_text(PROFILE.read_text())
+    assert profiles.resolve("h100") == VERSION_1
+    with pytest.raises(UserError, match=r"no hardware 'tpu_v5p'.*mean 'tpu-v5p'.*a100, h100"):
+        profiles.resolve("tpu_v5p")
