@@ -192,7 +192,8 @@ class Explainer:
         mean, run = Load(), timing.pipeline
         for load in timing.loads:
             mean.add(load, 1 / mesh.stages)
-        waiting = 0.0 if clock.hides_waiting else max(timing.seconds - mean.seconds, 0.0)
+        waits = mesh.stages > 1 and not clock.hides_waiting
+        waiting = max(timing.seconds - mean.seconds, 0.0) if waits else 0.0
         time = StepTime(mean.compute, mean.communication, mean.overhead, waiting)
         return Explanation(
             model=self.name,

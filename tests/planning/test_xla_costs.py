@@ -116,6 +116,21 @@ def test_one_axis_of_a_torus_has_only_its_own_links():
     assert seconds == pytest.approx([3 / 4, 15 / 16 / 2, 63 / 64 / 3])
 
 
+def test_a_halo_sends_only_the_rows_that_a_neighbour_needs():
+    def model(mesh, features):
+        dims = [("batch", 2), ("rows", 64), ("columns", 10), ("colours", 3)]
+        x = mtf.import_tf_tensor(mesh, features, dims)
+        y = mtf.layers.conv2d(x, mtf.Dimension("filters", 5), (3, 3))
+        return ModelOutput(loss=mtf.reduce_sum(y * y), optimizer=mtf.optimize.SgdOptimizer(1))
+
+    hardware = dataclasses.replace(IDEAL, inside_host=Link(1e9, 0))
+    x = explain(model, (tf.TensorSpec([2, 64, 10, 3]), None), "a:2", "rows:a", hardware=hardware)
+    row, weights, loss = 2 * 10 * 3, 3 * 3 * 3 * 5, 1
+    assert x.time.communication + x.hidden_communication == pytest.approx(
+        4 * (row + weights + loss) / 1e9
+    )
+
+
 def test_a_pipeline_keeps_its_timetable():
     hardware = dataclasses.replace(ARITHMETIC_ONLY, inside_host=Link(FREE, 0))
     job = {"micro_batches": 4, "hardware": hardware}
@@ -127,13 +142,13 @@ def test_a_pipeline_keeps_its_timetable():
     assert two.pipeline.held == (2, 1)
 
 
-@pytest.mark.parametrize("on_backend", [None], indirect=True)
-def test_accelerators_get_xla_and_every_report_says_so(on_backend):
+def test_accelerators_get_xla_and_every_report_says_so():
     job = chain(4), rows(6, 3)
     assert meshipu.explain(*job).backend == "tensorflow"
     assert meshipu.explain(*job, hardware="h100", backend="tensorflow").backend == "tensorflow"
     assert meshipu.plan_layouts(*job, 2, backend="xla", effort=1).best[0].backend == "xla"
-    x, ranking = (f(*job, y, hardware="TPU-v5e") for f, y in PLANNERS)
+    x = meshipu.explain(*job, hardware="TPU-v5e")
+    ranking = meshipu.plan_layouts(*job, 2, hardware="TPU-v5e")
     stored = json.loads(json.dumps(x.to_dict()))
     assert (stored["backend"], stored["tokens_per_second"]) == ("xla", None)
     assert stored["examples_per_second"] == pytest.approx(6 / x.time.total)
@@ -143,9 +158,6 @@ def test_accelerators_get_xla_and_every_report_says_so(on_backend):
     assert "not measured" in stored["hardware"] and "examples a second" in text.speed(x)
     with pytest.raises(UserError, match="no back end 'jax'"):
         meshipu.explain(*job, backend="jax")
-
-
-PLANNERS = (meshipu.explain, ""), (meshipu.plan_layouts, 2)
 
 
 def test_memory_is_that_of_xlas_analysis():

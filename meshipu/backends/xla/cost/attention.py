@@ -20,7 +20,7 @@ class Effort(NamedTuple):
         products: Their operations, or as many as would take as long.
         operations: The element-wise ones.
         moved: The bytes of scores that go to or from memory.
-        held: The bytes that exist at once: scores, partial sums and rearranged operands.
+        held: The bytes of scores and partial sums that exist at once.
     """
 
     products: float
@@ -46,13 +46,15 @@ def effort(instruction: Instruction, op: ops.Attending, hardware: Hardware) -> E
     # Going forward there are the logits and their powers. Going backward there are the logits,
     # the weights, and the gradients of both. Each is written once, and read once or twice.
     arrays, size = 4 if is_gradient else 2, q.dtype.accumulator.bytes
-    # Each block adds its own part to the gradients of the keys and values, which all wait.
-    parts = is_gradient * seen // (entries(d.groups) * rows) * (d.key.local + d.value.local)
-    held = size * (arrays * each + parts / heads) * heads_at_once(heads, each, on_cpu)
+    held = 2 * each
+    if is_gradient:
+        # The logits are gone before the gradients come. Each block has its own part of the
+        # gradients of the keys and the values, and they are added up at the end.
+        held = 3 * each + blocks * d.memory.local * (d.key.local + d.value.local)
     return Effort(
         products=2 * depth * seen,
         operations=(Fn.EXP.cost + 2 * arrays) * seen,
         moved=0 if on_cpu else 2.5 * arrays * size * seen,
-        held=int(held) + sum(x.bytes for x in instruction.inputs[: op.operands]),
+        held=size * held * heads_at_once(heads, each, on_cpu),
         kernels=(arrays + 3) * blocks,
     )
