@@ -92,8 +92,9 @@ def _backward(form: Form, arrays: Sequence[Array], masks: Sequence[Mask]) -> lis
         by_query.append(_product("hgqm,hmd->hgqd", by_score, k[:, keys]))
         by_key.append(over_queries(q, block, by_score))
         by_value.append(over_queries(slope, block, weights.astype(v.dtype)))
-    sums = (functools.reduce(jnp.add, x).swapaxes(1, 2) for x in (by_key, by_value))
-    return [jnp.concatenate(by_query, 2), *sums]
+    # Or else XLA would keep every block's part, and add them up again for each use.
+    sums = lax.optimization_barrier([functools.reduce(jnp.add, x) for x in (by_key, by_value)])
+    return [jnp.concatenate(by_query, 2), *(x.swapaxes(1, 2) for x in sums)]
 
 
 def _logits(form: Form, block: _Block, q: Array, k: Array, masks: Sequence[Mask]) -> Array:
