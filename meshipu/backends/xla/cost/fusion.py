@@ -50,6 +50,7 @@ def _fuse(
     in_place: Sequence[Value],
     on_cpu: bool,
 ) -> Function:
+    instructions = list(_widened(instructions)) if on_cpu else instructions
     homes = dict(_homes(instructions, results, on_cpu))
 
     def home(x: Value) -> Value:
@@ -57,7 +58,7 @@ def _fuse(
             x = homes[x]
         return x
 
-    stored, kernels = set(map(home, results)), []
+    stored, kernels, reduced = set(map(home, results)), [], set[Value]()
     readers: dict[Value, dict[Kernel, None]] = collections.defaultdict(dict)
     for instruction in reversed(instructions):
         op = instruction.op
@@ -76,8 +77,11 @@ def _fuse(
             operations = element_operations(instruction)
             for kernel in own:
                 kernel.operations += operations
-        else:
+        # A CPU reduces with a library, which takes in only the last element-wise instruction.
+        if not isinstance(op, _ABSORBING) or outputs[0] in reduced:
             stored.update(inputs)
+        if on_cpu and isinstance(op, ops.Reduce):
+            reduced.update(inputs)
         for x in inputs:
             readers[x].update(own)
     for x, own in readers.items():
@@ -91,6 +95,22 @@ def _fuse(
     inputs = [x for x in readers if x not in made]
     kernels = order.on_a_cpu(kernels[::-1]) if on_cpu else kernels[::-1]
     return Function(kernels, inputs, {x: home(x) for x in results}, set(map(home, in_place)))
+
+
+def _widened(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """A CPU multiplies float32 copies. A left operand that it has to transpose gets another."""
+    copies: dict[tuple[Value, bool], Value] = {}
+    for instruction in instructions:
+        if isinstance(instruction.op, ops.Contract) and instruction.inputs[0].dtype.bytes == 2:
+            (left, right), result = instruction.inputs, instruction.output
+            keys = (left, bool(left.dims) and left.dims[-1] in result.dims), (right, False)
+            for key in (x for x in keys if x not in copies):
+                copies[key] = Value(key[0].dims, result.dtype)
+                yield instruction.beside(ops.Map(Fn.CAST), key[:1], [copies[key]])
+            instruction = instruction.beside(
+                instruction.op, map(copies.__getitem__, keys), [result]
+            )
+        yield instruction
 
 
 def _homes(
