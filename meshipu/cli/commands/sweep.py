@@ -83,6 +83,9 @@ def run(values: flags.FlagValues) -> int:
     if recipes.is_named(job.function):
         explainer = explain.explainer(job, request.hardware)
         predict = functools.partial(explainer.explain, strict=True)
+        if values.hardware:
+            subject = explainer.backend.name, explainer.hardware.name
+            log.info("Predictions are for the %s back end on %s.", *subject)
     elif searches or values.hardware:
         raise UserError(
             f"Model {job.name} is an IPU model, which the planner cannot read, so it takes no "
