@@ -94,11 +94,17 @@ def main() -> None:
     print("".join(f" Over {count:,}, {name} |" for name, count in PUBLISHED.items()))
     print("| --- " * (5 + len(PUBLISHED)) + "|")
     for recompute in (True, False):
-        job = {"hardware": "h100", "shard_state": "weights", "recompute": recompute}
+        job: dict[str, Any] = {"hardware": "h100", "shard_state": "weights"}
         x = meshipu.explain(
-            model, (tokens, tokens), f"gpus:{GPUS}", "batch:gpus", params=LLAMA_8B, **job
+            model,
+            (tokens, tokens),
+            f"gpus:{GPUS}",
+            "batch:gpus",
+            params=LLAMA_8B,
+            recompute=recompute,
+            **job,
         )
-        each = x.tokens_per_second / GPUS
+        each = SEQUENCES * LENGTH / x.time.total
         cells = ["yes" if recompute else "no", text.size(x.memory), text.duration(x.time.total)]
         cells += [f"{each:,.0f}", f"{x.share_of_peak:.0%}"]
         print(f"| {' | '.join([*cells, *(f'{each / n:.2f}' for n in PUBLISHED.values())])} |")

@@ -65,7 +65,8 @@ def compare(choice: Choice, params: Mapping[str, Any]) -> tuple[int, int]:
 
     gc.collect()
     earlier, call, peaks = jax.live_arrays(), Function.__call__, collections.Counter[Any]()
-    job = dataclasses.asdict(choice) | {"params": {"dropout": 0.0, **params}, "backend": "xla"}
+    job: dict[str, Any] = dataclasses.asdict(choice)
+    job |= {"params": {"dropout": 0.0, **params}, "backend": "xla"}
     tokens = np.zeros([BATCH, params["length"]], np.int32)
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Function, "__call__", watched):
         estimator = meshipu.Estimator(gpt.model, model_dir=folder, **job)
