@@ -278,9 +278,11 @@ def _train(
 @contextlib.contextmanager
 def _starting() -> Iterator[None]:
     """Shows how far the first step is from running."""
+    from meshipu.backends.tensorflow.passes import PASSES
 
     def on_pass(name: str, program: Program) -> None:
-        status.stage = "starting: compiling"
+        is_last = name == PASSES[-1].__name__  # XLA goes on compiling until the first step.
+        status.stage = "starting: " + ("preparing TensorFlow's graph" if is_last else "compiling")
 
     with (
         rare_collection(),
