@@ -191,12 +191,34 @@ class Explanation:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """A textbook layout, with or without recomputation.
+
+    Attributes:
+        name: "data parallel", "sharded weights", "hybrid sharding" or "tensor parallel".
+        explanation: In as few micro-batches as fit, or else in the smallest form that was tried.
+            None if the layout does not apply.
+        obstacle: Why it does not apply.
+    """
+
+    name: str
+    recompute: bool
+    explanation: Explanation | None
+    fits: bool
+    obstacle: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"explanation": self.explanation and self.explanation.to_dict()}
+
+
+@dataclass(frozen=True)
 class Ranking:
     """The result of a search.
 
     Attributes:
         best: The plans that fit, fastest first.
         nearest: If none fits, the one that needs the least memory.
+        textbook: The usual layouts, for comparison. None that fits is faster than the first plan.
         memory: What each device may hold.
         candidates: How many ways to run the model there were to choose from.
         explained: How many of them were worked out in full.
@@ -205,6 +227,7 @@ class Ranking:
 
     best: tuple[Explanation, ...]
     nearest: Explanation | None
+    textbook: tuple[Baseline, ...]
     memory: float
     candidates: int
     explained: int
@@ -214,6 +237,7 @@ class Ranking:
         plans = {
             "best": [x.to_dict() for x in self.best],
             "nearest": self.nearest and self.nearest.to_dict(),
+            "textbook": [x.to_dict() for x in self.textbook],
         }
         return {"format": "meshipu-ranking", "version": VERSION, **vars(self), **plans}
 

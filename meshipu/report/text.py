@@ -178,8 +178,8 @@ def render_ranking(ranking: Ranking) -> str:
     rest = "" if ranking.explained == ranking.candidates else f"; {rest}"
     ending = f"Of {searched}, {ranking.explained:,} were worked out in full{rest}."
     if ranking.nearest:
-        last = subject(ranking.nearest), ending
-        return printable("\n".join([*_nothing_fits(ranking.nearest, limit), "", *last]))
+        lines = [*_nothing_fits(ranking.nearest, limit), "", *_textbook(ranking)]
+        return printable("\n".join([*lines, "", subject(ranking.nearest), ending]))
     first = ranking.best[0]
     devices = counted(Mesh(first.mesh).size, "device")
     lines = [f"The fastest plans for {first.model} on {devices} of {limit}, as predicted:"]
@@ -192,11 +192,28 @@ def render_ranking(ranking: Ranking) -> str:
                 _reason(x, first), _WIDTH, initial_indent="   ", subsequent_indent="   "
             ),
         ]
-    return printable("\n".join([*lines, "", subject(first), ending]))
+    return printable("\n".join([*lines, "", *_textbook(ranking), "", subject(first), ending]))
 
 
 def subject(x: Explanation) -> str:
     return f"Predictions are for the {x.backend} back end on {x.hardware}."
+
+
+def _textbook(ranking: Ranking) -> Iterator[str]:
+    yield "The textbook layouts, in as few micro-batches as fit:"
+    rows, seen = [], set()
+    for entry in ranking.textbook:
+        name, x = entry.name + ", recomputing" * entry.recompute, entry.explanation
+        if x is None:
+            if (entry.name, entry.obstacle) not in seen:
+                rows.append((name, "", "", "", f"Does not apply: {entry.obstacle}"))
+            seen.add((entry.name, entry.obstacle))
+            continue
+        ratio = (
+            f"{x.time.total / ranking.best[0].time.total:.2f}x" if entry.fits else "does not fit"
+        )
+        rows.append((name, duration(x.time.total), size(x.memory), ratio, _flags(x)))
+    yield from table(["Layout", ">Step", ">A device", ">Against plan 1", "Flags"], rows)
 
 
 def _flags(x: Explanation) -> str:

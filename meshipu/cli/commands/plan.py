@@ -49,7 +49,7 @@ def define_search(values: flags.FlagValues, when: str = "") -> None:
     flags.DEFINE_integer("devices", None, text, 1, MAX_MESH_SIZE, flag_values=values)
     text = f"{when}What one device may hold, such as 16GB. Default: what the hardware has."
     flags.DEFINE_string("memory", None, text, flag_values=values)
-    text = f"{when}The most candidates to work out in full. Default: by the model's size."
+    text = f"{when}The most candidates to work out besides the textbook's. Default: by size."
     flags.DEFINE_integer("effort", None, text, lower_bound=1, flag_values=values)
     explain.define_hardware(values)
     values["hardware"].help = when + values["hardware"].help
