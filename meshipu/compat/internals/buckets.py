@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow.compat.v1 as tf
+from tensorflow.python.lib.io import file_io
 from tensorflow.python.training import checkpoint_utils
 
 from meshipu.compat.patching import replace
@@ -16,7 +16,7 @@ _publishing = contextvars.ContextVar("publishing", default=False)
 
 
 def mend() -> None:
-    stock_filename, stock_rename = checkpoint_utils._get_checkpoint_filename, tf.gfile.Rename
+    stock_filename, stock_rename = checkpoint_utils._get_checkpoint_filename, file_io.rename_v2
 
     def filename(given: Any) -> Any:
         """In memory, a checkpoint's prefix would pass for a folder without checkpoints."""
@@ -31,7 +31,8 @@ def mend() -> None:
             stock_rename(oldname, newname, overwrite)
 
     replace(checkpoint_utils, "_get_checkpoint_filename", filename)
-    replace(tf.gfile, "Rename", rename)
+    # Not `tf.gfile.Rename`, which calls this: importing `gfile` by name makes a second module.
+    replace(file_io, "rename_v2", rename)
 
 
 @contextlib.contextmanager
