@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from meshipu.errors import LayoutError, LayoutWarning, UserError
 
 if TYPE_CHECKING:
-    from meshipu import checkpoint, data, ipu
+    from meshipu import checkpoint, data, ipu, nn
     from meshipu.activation import activate
     from meshipu.checkpoint import CheckpointError, NonFiniteError
     from meshipu.cli.recipes import TrainingLoop, recipe
@@ -63,6 +63,7 @@ __all__ = [
     "measure_hardware",
     "model_fn",
     "mtf",
+    "nn",
     "plan_layouts",
     "recipe",
     "run_config",
@@ -101,7 +102,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "data", "ipu"):
+    if name in ("checkpoint", "data", "ipu", "nn"):
         value = importlib.import_module(f"meshipu.{name}")
     elif name in _HOMES:
         value = getattr(importlib.import_module(_HOMES[name]), name)

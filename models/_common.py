@@ -32,14 +32,6 @@ def enforce(params: Mapping[str, Any], rules: Iterable[tuple[str, bool, str]]) -
         raise UserError(" ".join(f"Parameter {problem}" for problem in problems))
 
 
-def weight(
-    mesh: mtf.Mesh, name: str, shape: list[mtf.Dimension], stddev: float, dtype: tf.DType
-) -> mtf.Tensor:
-    """A float32 variable, read as `dtype`. It starts normal, or at zero if `stddev` is 0."""
-    initializer = tf.random_normal_initializer(stddev=stddev) if stddev else tf.zeros_initializer()
-    return mtf.get_variable(mesh, name, shape, activation_dtype=dtype, initializer=initializer)
-
-
 def adam(mesh: mtf.Mesh, params: Mapping[str, Any]) -> mtf.optimize.Optimizer:
     """Adam with a linear warm-up, then a cosine decay to a twentieth of the rate.
 

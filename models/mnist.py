@@ -15,8 +15,9 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import UserError, mtf
 from meshipu.data import Data, Examples, read_arrays
+from meshipu.nn import weight
 
-from ._common import adam, check_params, weight
+from ._common import adam, check_params
 
 PARAMS: dict[str, Any] = {
     "filters": 16,

@@ -10,8 +10,9 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import mtf
 from meshipu.data import Data, Examples, read_arrays
+from meshipu.nn import weight
 
-from ._common import adam, check_params, weight
+from ._common import adam, check_params
 
 PARAMS: dict[str, Any] = {
     "hidden": 64,

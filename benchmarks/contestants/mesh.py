@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from benchmarks import workloads
 from benchmarks.contestants import Contestant
-from meshipu import mtf
+from meshipu import mtf, nn
 from meshipu.models import gpt, mnist
 
 Feed = Callable[..., mtf.Tensor]
@@ -28,7 +28,7 @@ def model(workload: workloads.Workload, feed: Feed) -> mtf.Tensor:
 def _gpt(workload: workloads.Gpt, feed: Feed) -> mtf.Tensor:
     tokens, targets = feed("batch", "length"), feed("batch", "length")
     params = {**gpt.PARAMS, **dataclasses.asdict(workload), "dropout": 0.0}
-    return _cross_entropy(gpt.decoder(tokens, params, True), targets)
+    return _cross_entropy(gpt.decoder(nn.Tokens(tokens, training=True), params), targets)
 
 
 @model.register

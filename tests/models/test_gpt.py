@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from meshipu import UserError, mtf
+from meshipu import UserError, mtf, nn
 from meshipu.models import gpt
+from meshipu.nn.text import generate, load
 from tests.models.forward import run_with_random_weights
 
 PARAMS = gpt.PARAMS | {"width": 12, "heads": 3, "d_ff": 7, "vocab": 11, "length": 5}
@@ -18,7 +19,7 @@ def gpt2(w, tokens):
     def linear(pattern, x, name):
         return np.einsum(pattern, x, w[f"{name}/kernel"]) + w[f"{name}/bias"]
 
-    x = w["embedding"][tokens] + w["positions"]
+    x = w["embedding"][tokens] + w["positions"][: tokens.shape[1]]
     for at in ("layer_0", "layer_1"):
         h = norm(x, f"{at}/attention_norm")
         q, k, v = (linear("ble,ehd->blhd", h, f"{at}/{n}") for n in ("query", "key", "value"))
@@ -36,15 +37,16 @@ def test_the_decoder_is_gpt2():
 
     def build(mesh):
         ids = mtf.import_tf_tensor(mesh, tf.constant(tokens, tf.int32), "batch:2,length:5")
-        return gpt.decoder(ids, PARAMS, training=False)
+        return gpt.decoder(nn.Tokens(ids), PARAMS)
 
     logits, weights = run_with_random_weights(build, "heads:all,d_ff:all,vocab:all")
     np.testing.assert_allclose(logits, gpt2(weights, tokens), atol=1e-4)
 
 
-def sample(predict, **options):
+def sample(predict, penalty=1.0, **options):
     options = {"prompt": "", "tokens": 8, "temperature": 0.0, "top_k": None, "seed": 0} | options
-    return "".join(gpt.generate(predict, gpt.PARAMS | {"length": 20}, **options))
+    params = gpt.PARAMS | {"length": 20, "repetition_penalty": penalty}
+    return "".join(generate(predict, params, **options))
 
 
 def test_sampling_reads_each_token_once_until_the_window_is_full():
@@ -73,8 +75,15 @@ def test_samples_follow_the_softmax(temperature, top_k, shares):
     np.testing.assert_allclose(counts / 4000, np.divide(shares, sum(shares)), atol=0.02)
 
 
+def test_a_penalty_lowers_the_tokens_that_have_been_seen():
+    logits = np.full((1, 256), -9.0)
+    logits[0, list(b"abc")] = 3, 2, 1.2
+    assert sample(lambda _: {"logits": logits}, 3.0, prompt="a", tokens=3) == "bca"
+    assert sample(lambda _: {"logits": logits - 4}, 2.5, prompt="a", tokens=3) == "baa"
+
+
 def test_the_held_out_text_is_not_in_the_training_text():
-    train, held_out = gpt.load(None, gpt.PARAMS).split()
+    train, held_out = load(None, gpt.PARAMS).split()
     seen = train.tokens.tobytes()
     assert np.mean([window.tobytes() in seen for window in held_out.features]) < 0.03
 
@@ -82,4 +91,4 @@ def test_the_held_out_text_is_not_in_the_training_text():
 def test_text_beyond_the_vocabulary_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text("é" * 100, encoding="utf-8")
     with pytest.raises(UserError, match=r"byte 195 in .*a\.txt"):
-        gpt.load(tmp_path / "a.txt", gpt.PARAMS | {"vocab": 128})
+        load(tmp_path / "a.txt", gpt.PARAMS | {"vocab": 128})

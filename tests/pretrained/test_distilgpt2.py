@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from meshipu.models import gpt
+from meshipu.nn.text import load
 from tests.cli.runs import MESHIPU
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
@@ -73,7 +74,7 @@ def test_the_greedy_text_matches(model, theirs):
 
 
 def test_fine_tuning_lowers_the_held_out_loss(model, tmp_path):
-    reference = gpt.load(None, gpt.PARAMS).tokens.tobytes().decode()
+    reference = load(None, gpt.PARAMS).tokens.tobytes().decode()
     (tmp_path / "text").write_text(reference[:40_000], encoding="utf-8")
     flags = [f"--data={tmp_path / 'text'}", "--params=length=32"]
     evaluation = output(*MESHIPU, "eval", f"--model_dir={model}", "--split=held_out", *flags)

@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import checkpoint, mtf
 from meshipu.models import gpt
+from meshipu.nn.text import generate
 from tests.buckets import new_bucket
 from tests.cli.runs import SMALL_GPT, losses, weights
 from tests.pretrained import tiny
@@ -113,7 +114,7 @@ def test_the_end_of_text_starts_and_ends_a_sample(imported):
 
     params = gpt.PARAMS | {"vocab": tiny.VOCAB, "tokenizer": str(path)}
     options = {"prompt": "", "tokens": 9, "temperature": 0, "top_k": None, "seed": 0}
-    assert list(gpt.generate(predict, params, **options)) == [" the"]
+    assert list(generate(predict, params, **options)) == [" the"]
 
 
 def test_a_fine_tuned_directory_works_by_itself(cli, refusal, imported):

@@ -24,6 +24,7 @@ from meshipu.models import gpt
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
+from meshipu.nn import Tokens
 from meshipu.passes import compile_program
 from meshipu.passes.options import Context, Options
 
@@ -307,7 +308,9 @@ def training(model, loop=False):
 
 def decoder(**params):
     sizes = {"layers": 2, "width": 24, "heads": 3, "d_ff": 7, "length": 6, "vocab": 11}
-    return lambda x: gpt.decoder(x, gpt.PARAMS | sizes | {"dropout": 0.0} | params, True)
+    return lambda x: gpt.decoder(
+        Tokens(x, training=True), gpt.PARAMS | sizes | {"dropout": 0.0} | params
+    )
 
 
 def transformer(packed=False, dtype=tf.float32, recompute_grads=False, **options):
