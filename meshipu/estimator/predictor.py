@@ -1,14 +1,15 @@
 """Predictions from a model that is built and restored once."""
 
 import threading
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
 from meshipu.checkpoint.reading import hold
+from meshipu.compat.internals.sessions import reopened
 from meshipu.errors import UserError, suggest
 from meshipu.estimator.batching import features as feature_records
 from meshipu.estimator.batching.batches import refusals
@@ -19,11 +20,20 @@ from meshipu.paths import PathLike
 _BARE = "features"
 
 
+class _Copy(NamedTuple):
+    """The model, as built for one shape of each feature and for batches of `size`."""
+
+    inputs: Mapping[str, tf.Tensor]
+    predictions: Mapping[str, tf.Tensor]
+    size: int
+
+
 class Predictor:
     """Maps features to predictions, on the Estimator's mesh. Made by `Estimator.predictor`.
 
     The first call builds the model for the shapes of its features and loads the weights. Later
-    calls may have any number of examples, and only run it.
+    calls may have any number of examples, and only run it. Examples of another shape get another
+    copy of the model, which shares the variables.
     """
 
     def __init__(self, estimator: tf.estimator.Estimator, source: PathLike) -> None:
@@ -33,6 +43,7 @@ class Predictor:
         trained = (record and record.features) or {}
         self._trained = trained.get("named", {_BARE: trained} if trained else {})
         self._session: tf.train.SingularMonitoredSession | None = None
+        self._graph, self._copies = tf.Graph(), dict[Hashable, _Copy]()
         self._closed = False
         self._lock = threading.Lock()
 
@@ -50,16 +61,18 @@ class Predictor:
         with self._lock:  # Two runs at once would share each collective.
             if self._closed:
                 raise UserError("This predictor is closed. Ask the Estimator for another.")
-            if self._session is None:
-                self._load(arrays, as_dict=isinstance(features, Mapping))
-            self._check(arrays)
-            starts = range(0, max(counts.values()), self._size)
-            pieces = [self._run(arrays, start) for start in starts]
+            shapes = frozenset((name, x.shape[1:]) for name, x in arrays.items())
+            if shapes not in self._copies:
+                build = self._build_another if self._copies else self._build
+                self._copies[shapes] = build(arrays, isinstance(features, Mapping))
+            copy = self._copies[shapes]
+            starts = range(0, max(counts.values()), copy.size)
+            pieces = [self._run(copy, arrays, start) for start in starts]
         return {
             name: np.concatenate(
                 [np.empty([0, *x.shape[1:]], x.dtype.as_numpy_dtype), *(p[name] for p in pieces)]
             )
-            for name, x in self._predictions.items()
+            for name, x in copy.predictions.items()
         }
 
     def close(self) -> None:
@@ -76,10 +89,12 @@ class Predictor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, arrays: Mapping[str, np.ndarray], start: int) -> Mapping[str, np.ndarray]:
-        feeds = {self._inputs[name]: x[start : start + self._size] for name, x in arrays.items()}
+    def _run(
+        self, copy: _Copy, arrays: Mapping[str, np.ndarray], start: int
+    ) -> Mapping[str, np.ndarray]:
+        feeds = {copy.inputs[name]: x[start : start + copy.size] for name, x in arrays.items()}
         with refusals():
-            return self._raw_session.run(self._predictions, feeds)
+            return self._raw_session.run(copy.predictions, feeds)
 
     def _as_array(self, name: str, value: Any) -> np.ndarray:
         array = np.asarray(value)
@@ -95,26 +110,27 @@ class Predictor:
             raise UserError(f"Feature {name!r} has values that do not fit its type, {dtype.name}.")
         return cast
 
-    def _load(self, arrays: Mapping[str, np.ndarray], as_dict: bool) -> None:
-        config = self._estimator.config
-        caller = Caller(self._estimator, self._path, keeps_mesh=True)
-        with tf.Graph().as_default(), caller.building():
-            tf.train.create_global_step()
-            named = {
-                name: {"dtype": tf.as_dtype(x.dtype).name, "shape": x.shape[1:]}
-                for name, x in arrays.items()
-            }
-            self._inputs = feature_records.placeholders({"named": named})
-            features = dict(self._inputs) if as_dict else self._inputs[_BARE]
+    def _build(self, arrays: Mapping[str, np.ndarray], as_dict: bool) -> _Copy:
+        config, is_first = self._estimator.config, not self._copies
+        named = {
+            name: {"dtype": tf.as_dtype(x.dtype).name, "shape": x.shape[1:]}
+            for name, x in arrays.items()
+        }
+        if is_first:
+            self._graph = tf.Graph()  # A first call that failed has left half a model.
+        with (
+            reopened(self._graph),
+            Caller(self._estimator, self._path, keeps_mesh=True).building(),
+            # Entering a scope object forgets its default names on exit, so each copy gets the same.
+            tf.variable_scope(tf.get_variable_scope(), reuse=not is_first or None),
+        ):
+            tf.train.get_or_create_global_step()
+            inputs = feature_records.placeholders({"named": named})
             try:
+                features = dict(inputs) if as_dict else inputs[_BARE]
                 spec = self._estimator.model_fn(features, None, "infer", config)
-                self._session = tf.train.SingularMonitoredSession(
-                    list(spec.prediction_hooks),
-                    spec.scaffold,
-                    config.master,
-                    config.session_config,
-                    checkpoint_filename_with_path=self._path,
-                )
+                if is_first:
+                    self._load(spec)
             except Exception as error:
                 if self._trained:
                     error.add_note(
@@ -122,22 +138,45 @@ class Predictor:
                         f"each in training was {_shapes(self._trained)}."
                     )
                 raise
+        size = Note.gather(spec.prediction_hooks).details["batch_size"]
+        return _Copy(inputs, spec.predictions, size)
+
+    def _load(self, spec: tf.estimator.EstimatorSpec) -> None:
+        config = self._estimator.config
+        self._session = tf.train.SingularMonitoredSession(
+            list(spec.prediction_hooks),
+            spec.scaffold,
+            config.master,
+            config.session_config,
+            checkpoint_filename_with_path=self._path,
+        )
         self._held.close()
         self._raw_session = self._session.raw_session()
-        self._predictions = spec.predictions
-        self._size = Note.gather(spec.prediction_hooks).details["batch_size"]
 
-    def _check(self, arrays: Mapping[str, np.ndarray]) -> None:
-        for name in arrays.keys() - self._inputs.keys():
-            raise UserError(f"There is no feature {name!r}.{suggest(name, self._inputs)}")
-        for name, x in self._inputs.items():
-            if name not in arrays:
-                raise UserError(f"Feature {name!r} is missing.")
-            if not x.shape.is_compatible_with(arrays[name].shape):
-                raise UserError(
-                    f"Feature {name!r} has shape {list(arrays[name].shape)}, but this predictor "
-                    f"was built for any number of examples of shape {x.shape.as_list()[1:]}."
-                )
+    def _build_another(self, arrays: Mapping[str, np.ndarray], as_dict: bool) -> _Copy:
+        inputs = next(iter(self._copies.values())).inputs
+        for name in arrays.keys() - inputs.keys():
+            raise UserError(f"There is no feature {name!r}.{suggest(name, inputs)}")
+        for name in inputs.keys() - arrays.keys():
+            raise UserError(f"Feature {name!r} is missing.")
+        name = next(x for x in inputs if not inputs[x].shape.is_compatible_with(arrays[x].shape))
+        misfit = (
+            f"Feature {name!r} has shape {list(arrays[name].shape)}, which the model that was "
+            f"loaded for examples of shape {inputs[name].shape.as_list()[1:]} cannot take:"
+        )
+        loaded = _count_variables(self._graph)
+        try:
+            copy = self._build(arrays, as_dict)
+        except ValueError as error:
+            raise UserError(f"{misfit} {error}") from error
+        if _count_variables(self._graph) > loaded:
+            raise UserError(f"{misfit} it would need variables of its own.")
+        return copy
+
+
+def _count_variables(graph: tf.Graph) -> int:
+    kinds = tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES
+    return sum(len(graph.get_collection(kind)) for kind in kinds)
 
 
 def _shapes(named: Mapping[str, Any]) -> str:

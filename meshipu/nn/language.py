@@ -13,8 +13,8 @@ from meshipu import UserError, mtf
 from meshipu.data import Data
 from meshipu.nn import text as texts
 from meshipu.nn.optimizers import AdamW, Clipped, warmup_cosine
-from meshipu.nn.sampling import CHUNK, Predict
-from meshipu.nn.tokens import Chunk, Tokens
+from meshipu.nn.sampling import Predict
+from meshipu.nn.tokens import MEMORY, Chunk, Tokens
 
 Params = Mapping[str, Any]
 Decoder = Callable[[Tokens, Params], mtf.Tensor]
@@ -117,8 +117,9 @@ def language_model(
 def _tokens(mesh: mtf.Mesh, features: Any, training: bool) -> Tokens:
     if not isinstance(features, Mapping):
         return Tokens(_imported(mesh, features), None, training)
-    if features.keys() == {"text", "start", "stop"}:
-        return Chunk(mesh, features, CHUNK)
+    if features.keys() == {"tokens", "positions", "slots"}:
+        ids, positions = (_imported(mesh, features[name]) for name in ("tokens", "positions"))
+        return Chunk(ids, positions, _imported(mesh, features["slots"], MEMORY))
     if not {"tokens"} <= features.keys() <= {"tokens", "positions"}:
         raise UserError(
             f"The features are {', '.join(features)}. A language model takes `tokens`, and "
@@ -128,13 +129,13 @@ def _tokens(mesh: mtf.Mesh, features: Any, training: bool) -> Tokens:
     return Tokens(_imported(mesh, features["tokens"]), positions, training)
 
 
-def _imported(mesh: mtf.Mesh, x: tf.Tensor) -> mtf.Tensor:
+def _imported(mesh: mtf.Mesh, x: tf.Tensor, along: str = "length") -> mtf.Tensor:
     if x.shape.rank != 2 or not x.dtype.is_integer:
         raise UserError(
             f"A language model takes integers of [batch, length], not {x.dtype.name} of "
             f"{x.shape.as_list()}."
         )
-    shape = mtf.Shape(list(map(mtf.Dimension, ("batch", "length"), x.shape.as_list())))
+    shape = mtf.Shape(list(map(mtf.Dimension, ("batch", along), x.shape.as_list())))
     return mtf.import_tf_tensor(mesh, tf.cast(x, tf.int32), shape)
 
 

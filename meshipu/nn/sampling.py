@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-# Tokens in one call. Reading the weights is most of a call's cost, so a few cost little more than
-# one, and a prompt needs no second copy of the model.
-CHUNK = 8
+# A prompt is read so many tokens at a time, by a second copy of the model. A short one does not
+# repay building that, and is read as a sample is: one token at a time.
+_CHUNK, _SHORT = 32, 16
 
 Predict = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
@@ -24,17 +24,25 @@ def sample(
     cannot slide: when it is full, its newer half is read again from position 0.
     """
     seen, cached = list(prompt[-context:]), 0
-    text = np.zeros((1, min(context, len(seen) + count)), np.int32)
+    room = min(context, len(seen) + count)
     for _ in range(count):
         if len(seen) > context:
             seen, cached = seen[-((context + 1) // 2) :], 0
-        text[0, : len(seen)] = seen
-        for start in range(cached, len(seen), CHUNK):
-            cached = min(start + CHUNK, len(seen))
-            span = {"start": np.array([start], np.int32), "stop": np.array([cached], np.int32)}
-            logits = predict({"text": text, **span})["logits"][0]
+        size = 1 if len(seen) - cached < _SHORT else _CHUNK
+        for start in range(cached, len(seen), size):
+            cached = min(start + size, len(seen))
+            logits = predict(chunk(seen[:cached], start, size, room))["logits"][0]
         seen.append(choose(logits, seen))
         yield seen[-1]
+
+
+def chunk(text: Sequence[int], start: int, size: int, room: int) -> dict[str, np.ndarray]:
+    """The features of a `Chunk` that holds `text` from `start` on, for a cache of `room` tokens."""
+    positions = np.minimum(np.arange(start, start + size), len(text) - 1)
+    slots = np.full(room, -1)
+    slots[start : len(text)] = range(len(text) - start)
+    features = {"tokens": np.take(text, positions), "positions": positions, "slots": slots}
+    return {name: x.astype(np.int32)[None] for name, x in features.items()}
 
 
 def penalize(logits: np.ndarray, seen: Sequence[int], penalty: float) -> np.ndarray:

@@ -1,7 +1,5 @@
 """What a decoder is given: tokens, their positions, and which of them may see which."""
 
-from collections.abc import Mapping
-
 import tensorflow.compat.v1 as tf
 
 from meshipu import UserError, mtf
@@ -76,26 +74,16 @@ class Chunk(Tokens):
     """The next few tokens of a text. Each layer keeps what it needs of those that came before.
 
     Args:
-        mesh: The model's mesh.
-        features: `text`, `[batch, memory]`, and the `start` and `stop` of the chunk in it, each
-            `[batch]`. Earlier calls must have covered all that comes before `start`.
-        size: The length of a chunk. What lies beyond `stop` has no effect.
+        ids: The chunk, `[batch, length]`. A short one is filled up with its last token.
+        positions: Where each of those is in the text. Earlier calls have covered all before them.
+        slots: For each place in the text, the token of the chunk that is there, or -1.
     """
 
-    def __init__(self, mesh: mtf.Mesh, features: Mapping[str, tf.Tensor], size: int) -> None:
-        batch, memory = map(mtf.Dimension, ("batch", MEMORY), features["text"].shape.as_list())
-        length = mtf.Dimension("length", size)
-        text = mtf.import_tf_tensor(mesh, features["text"], [batch, memory])
-        start, stop = (mtf.import_tf_tensor(mesh, features[x], [batch]) for x in ("start", "stop"))
-        shape = mtf.Shape([batch, length])
-        # A chunk may overhang the text, and then a learned position would be out of range.
-        self._at = mtf.minimum(mtf.add(start, mtf.range(mesh, length, tf.int32), shape), stop - 1)
-        super().__init__(mtf.gather(text, self._at, memory, shape))
-        self.memory = memory
-        self._offsets = mtf.sub(mtf.range(mesh, memory, tf.int32), start, text.shape)
-        self._last = stop - start - 1
+    def __init__(self, ids: mtf.Tensor, positions: mtf.Tensor, slots: mtf.Tensor) -> None:
+        super().__init__(ids)
+        self.memory, self._at, self._slots = slots.shape[1], positions, slots
         self._writes: list[mtf.Operation] = []
-        self._own = set(mesh.graph.operations)
+        self._own = set(self.mesh.graph.operations)
 
     @property
     def is_plain(self) -> bool:
@@ -113,8 +101,8 @@ class Chunk(Tokens):
             trainable=False,
             collections=[tf.GraphKeys.LOCAL_VARIABLES],  # No checkpoint holds it.
         )
-        added = mtf.gather(x, self._offsets, self.length, shape)
-        extended = mtf.where(mtf.less(self._offsets, 0), earlier, added, shape)
+        added = mtf.gather(x, self._slots, self.length, shape)
+        extended = mtf.where(mtf.less(self._slots, 0), earlier, added, shape)
         self._writes.append(mtf.assign(earlier, extended))
         self._own.update(self.mesh.graph.operations[count:])
         return extended
@@ -132,7 +120,8 @@ class Chunk(Tokens):
                     "in generation, which passes a few tokens at a time. Take places from "
                     "text.positions, and reach earlier tokens by text.remember or nn.attend."
                 )
-        return mtf.depend(mtf.gather(x, self._last, self.length), self._writes)
+        last = mtf.constant(self.mesh, self.length.size - 1, [self.batch], tf.int32)
+        return mtf.depend(mtf.gather(x, last, self.length), self._writes)
 
     def _crosses(self, op: mtf.Operation) -> bool:
         had, has = (any(self.length in x.shape for x in side) for side in (op.inputs, op.outputs))

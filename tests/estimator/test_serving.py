@@ -176,9 +176,10 @@ def test_a_predictor_builds_and_loads_once(trained):
             file.unlink()
         for size in SIZES:
             np.testing.assert_allclose(predict(toy.X[:size])["logits"], expected[:size], atol=1e-4)
+        assert built == [[8, 5]]
         with pytest.raises(meshipu.UserError, match=r"shape \[43, 4\].*shape \[5\]"):
             predict(toy.X[:, :4])
-    assert built == [[8, 5]]
+        np.testing.assert_allclose(predict(toy.X)["logits"], expected, atol=1e-4)
     with pytest.raises(meshipu.UserError, match="closed"):
         predict(toy.X)
 

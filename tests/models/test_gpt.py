@@ -53,13 +53,14 @@ def test_sampling_reads_each_token_once_until_the_window_is_full():
     read = []
 
     def successor(features):
-        (text,), (start,), (stop,) = (features[name] for name in ("text", "start", "stop"))
-        read.append((start, bytes(text[start:stop].tolist()).decode()))
-        return {"logits": np.eye(256)[[text[stop - 1] + 1]]}
+        (tokens,), (positions,), (slots,) = map(features.get, ("tokens", "positions", "slots"))
+        new = tokens[slots[slots >= 0]]
+        read.append((positions[0], len(tokens), bytes(new.tolist()).decode()))
+        return {"logits": np.eye(256)[[tokens[-1] + 1]]}
 
     assert sample(successor, prompt="ABCDEFGHIJKLMNOPQR", tokens=5) == "STUVW"
-    prompt = [(0, "ABCDEFGH"), (8, "IJKLMNOP"), (16, "QR")]
-    assert read == [*prompt, (18, "S"), (19, "T"), (0, "LMNOPQRS"), (8, "TU"), (10, "V")]
+    again = [(place, 1, letter) for place, letter in enumerate("LMNOPQRSTUV")]
+    assert read == [(0, 32, "ABCDEFGHIJKLMNOPQR"), (18, 1, "S"), (19, 1, "T"), *again]
     assert sample(successor, prompt="a good deal longer than a window: A") == "BCDEFGHI"
 
 

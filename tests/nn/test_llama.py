@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import UserError, mtf, nn
 from meshipu.models import gpt, llama
+from meshipu.nn.sampling import chunk
 from tests.models.test_gpt import gpt2
 from tests.nn import oracle
 
@@ -82,11 +83,11 @@ def test_gpt_keeps_packed_documents_apart_too():
 )
 def test_the_cache_gives_the_logits_of_the_whole_text(changes, mesh_shape, rules):
     params = llama.PARAMS | SMALL | changes
-    example = {"text": TOKENS[:1], "start": [0], "stop": [1]}
+    example = chunk(TOKENS[0, :1], 0, 8, 13)
     with predicting(llama.model, params, example, mesh_shape, rules) as (predict, weights):
         expected = oracle.llama(weights, TOKENS[0], params)
         for start, stop in [(0, 8), (8, 11), (11, 12), (12, 13), (0, 1), (1, 5)]:
-            (actual,) = predict({"text": TOKENS[:1], "start": [start], "stop": [stop]})
+            (actual,) = predict(chunk(TOKENS[0, :stop], start, 8, 13))
             np.testing.assert_allclose(actual, expected[stop - 1], atol=2e-5)
 
 
@@ -112,7 +113,7 @@ def test_a_decoder_that_goes_around_the_cache_cannot_generate(mix):
 
     assert build(model, TOKENS).predictions["logits"].shape.to_integer_list == [2, 13, 256]
     with pytest.raises(UserError, match=r"works along 'length'.*text\.remember"):
-        build(model, {"text": TOKENS[:1], "start": np.int32([0]), "stop": np.int32([1])})
+        build(model, chunk([5], 0, 1, 13))
 
 
 def test_layers_without_scopes_of_their_own_are_refused():

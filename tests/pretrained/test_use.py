@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 import meshipu
 from meshipu import checkpoint, mtf
 from meshipu.models import gpt
+from meshipu.nn.sampling import chunk
 from meshipu.nn.text import generate
 from tests.buckets import new_bucket
 from tests.cli.runs import SMALL_GPT, losses, weights
@@ -47,22 +48,21 @@ def test_an_import_can_be_exported(cli, imported):
     np.testing.assert_allclose(actual, tiny.logits(tokens), atol=1e-4)
 
 
+@pytest.mark.conformance
 def test_the_cache_stands_for_the_tokens_before_a_chunk(imported):
     tokens = np.random.default_rng(0).integers(0, tiny.VOCAB, tiny.POSITIONS, np.int32)
     expected = tiny.logits(tokens)
     with predictor(imported) as predict:
         for start, stop in [(0, 8), (8, 11), (11, 12), (12, 20), (20, 22), (0, 1), (1, 5)]:
-            text = np.zeros_like(tokens)
-            text[start:stop] = tokens[start:stop]
-            span = {"start": np.int32([start]), "stop": np.int32([stop])}
-            (actual,) = predict({"text": text[None], **span})["logits"]
+            size = 1 if stop - start == 1 else 8  # Two copies of the model share the cache.
+            (actual,) = predict(chunk(tokens[:stop], start, size, tiny.POSITIONS))["logits"]
             np.testing.assert_allclose(actual, expected[stop - 1], atol=1e-4)
 
 
 def test_a_device_caches_only_its_own_heads():
     with tf.Graph().as_default():
         mesh, config = mtf.Mesh(mtf.Graph(), "mesh"), meshipu.session_config("all:2")
-        features = {"text": tf.zeros([1, 9], tf.int32), "start": [0], "stop": [1]}
+        features = tf.nest.map_structure(tf.constant, chunk([0], 0, 1, 9))
         gpt.model(mesh, features, None, "infer", {})
         meshipu.Lowering(
             mesh.graph, {mesh: meshipu.MeshImpl("all:2", RULES, session_config=config)}, seed=0
@@ -109,7 +109,7 @@ def test_the_end_of_text_starts_and_ends_a_sample(imported):
     end, word = (tiny.tokenizer().token_to_id(token) for token in (tiny.END, "Ġthe"))
 
     def predict(features):
-        last = features["text"][0, features["stop"][0] - 1]
+        last = features["tokens"][0, -1]
         return {"logits": np.eye(tiny.VOCAB)[[{end: word, word: end}[last]]]}
 
     params = gpt.PARAMS | {"vocab": tiny.VOCAB, "tokenizer": str(path)}

@@ -113,7 +113,7 @@ def before_runs(graph: Any, prepare: Callable[[list[Any]], None]) -> None:
             if version == graph.version:
                 prepare([])
             else:
-                with _open(graph):
+                with reopened(graph):
                     prepare(graph.get_operations()[seen:])
                 seen, version = len(graph.get_operations()), graph.version
         return stock()
@@ -122,7 +122,7 @@ def before_runs(graph: Any, prepare: Callable[[list[Any]], None]) -> None:
 
 
 @contextlib.contextmanager
-def _open(graph: Any) -> Iterator[None]:
+def reopened(graph: Any) -> Iterator[None]:
     """Enters the top level of a graph, free of whatever scopes surround the run."""
     finalized = graph.finalized
     graph._unsafe_unfinalize()

@@ -23,7 +23,9 @@ def placeholders(
 ) -> Any:
     """Returns features that fit a description, for a batch of `size`, or of any."""
     if "named" in description:
-        return {key: placeholders(each, key, size) for key, each in description["named"].items()}
+        # Under its bare name, a feature would take that of a variable such as "positions".
+        named = description["named"].items()
+        return {key: placeholders(each, f"{name}_{key}", size) for key, each in named}
     label = "".join(c if c.isascii() and c.isalnum() else "_" for c in name).strip("_")
     return tf.placeholder(description["dtype"], [size, *description["shape"]], label or None)
 
