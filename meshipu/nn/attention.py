@@ -1,5 +1,9 @@
 """Causal attention with grouped queries."""
 
+import math
+
+import tensorflow.compat.v1 as tf
+
 from meshipu import UserError, mtf
 from meshipu.nn.layers import STDDEV, linear, widen
 from meshipu.nn.positions import Rotary
@@ -37,9 +41,15 @@ def attend(
     key, value = text.remember(key, "key"), text.remember(value, "value")
     scores = mtf.einsum([query * d_head.size**-0.5, key], [batch, *heads, length, text.memory])
     scores = widen(scores)
-    weights = mtf.softmax(scores + mtf.cast(text.hidden(window), scores.dtype) * -1e9, text.memory)
+    mask = mtf.cwise(_minus_infinity_where, [text.hidden(window)], tf.float32, name="mask")
+    weights = mtf.softmax(scores + mtf.cast(mask, scores.dtype), text.memory)
     weights = mtf.dropout(mtf.cast(weights, value.dtype), text.training, rate=dropout)
     return mtf.einsum([weights, value], [batch, length, *heads, value.shape[-1]])
+
+
+def _minus_infinity_where(hidden: tf.Tensor) -> tf.Tensor:
+    """Unlike a large number, it lets the compiler skip the later keys under any other mask too."""
+    return tf.where_v2(hidden, -math.inf, 0.0)
 
 
 def self_attention(

@@ -16,7 +16,6 @@ import meshipu
 from meshipu import UserError, ipu, mtf
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
 from meshipu.backends.tensorflow.plan import StepPlan
-from meshipu.backends.xla.attention.recognition import fuse_attention
 from meshipu.ipu._core import system
 from meshipu.ir import ops, stored
 from meshipu.ir.instruction import Instruction
@@ -28,6 +27,7 @@ from meshipu.models import gpt, mnist
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.passes import compile_program
+from meshipu.passes.attention.recognition import fuse_attention
 from meshipu.passes.options import Context, Options
 from meshipu.passes.running import observing
 from meshipu.report.explaining import Explainer

@@ -10,9 +10,9 @@ from jax._src.cudnn import fused_attention_stablehlo as library
 from numpy.testing import assert_allclose
 
 from meshipu import mtf
+from meshipu.backends.tensorflow.passes import bands
 from meshipu.backends.xla import arrays, running, tracing
-from meshipu.backends.xla.attention import kernels, masks
-from meshipu.backends.xla.attention.recognition import fuse_attention
+from meshipu.backends.xla.attention import kernels, sizes
 from meshipu.backends.xla.step import Step
 from meshipu.ir import ops
 from meshipu.ir.interpreter import interpret
@@ -26,6 +26,8 @@ from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
 from meshipu.nn import Tokens
 from meshipu.passes import compile_program
+from meshipu.passes.attention import masks
+from meshipu.passes.attention.recognition import fuse_attention
 from meshipu.passes.options import Context, Options
 
 SIZES = {"batch": 5, "heads": 3, "group": 2, "length": 7, "memory": 7, "key": 4, "value": 6}
@@ -112,6 +114,7 @@ class Case:
 
 class Mtf:
     where, greater = staticmethod(mtf.where), staticmethod(mtf.greater)
+    either = staticmethod(mtf.logical_or)
 
     @staticmethod
     def hidden(condition, like, number):
@@ -120,6 +123,7 @@ class Mtf:
 
 class NumPy:
     where, greater = np.where, np.greater
+    either = np.logical_or
 
     @staticmethod
     def hidden(condition, like, number):
@@ -162,6 +166,18 @@ def filled(x, scores, later, bias):
     return x.where(x.greater(bias, -1), scores * 0.5, -2.0) + bias
 
 
+def packed(x, scores, later, bias):
+    return scores * 0.5 + x.where(x.either(x.greater(-1, bias), x.greater(later, 0)), -np.inf, bias)
+
+
+def packed_finitely(x, scores, later, bias):
+    return scores + x.where(x.either(x.greater(-1, bias), x.greater(later, 0)), -1e30, bias)
+
+
+def packed_one_ahead(x, scores, later, bias):
+    return scores + x.where(x.either(x.greater(-1, bias), x.greater(later, 1)), -np.inf, bias)
+
+
 def compiled(program, mesh_shape=None, layout=None, results=None, **options):
     """The local program of the writes, and the attentions in it."""
     context = Context(Layout.parse(mesh_shape, layout), Options(**options))
@@ -179,20 +195,58 @@ def holds_scores(program, *names):
 
 
 @pytest.mark.parametrize(
-    "kind", [unmasked, added, selected, one_ahead, leaky, biased, padded, ruled_out, filled]
+    "kind",
+    [
+        *(unmasked, added, selected, one_ahead, leaky, biased, padded, ruled_out, filled),
+        *(packed, packed_finitely, packed_one_ahead),
+    ],
 )
 def test_every_kind_of_mask_gives_numpys_results(kind, monkeypatch):
     monkeypatch.setattr(masks, "_STRIP", 21)
     case = Case(kind)
     local, fused = compiled(case.program)
     assert [(x.op.name, x.op.causal) for x in fused] == [
-        (name, kind in (added, selected)) for name in ("attention", "attention_gradient")
+        (name, kind in (added, selected, packed)) for name in ("attention", "attention_gradient")
     ]
     assert not holds_scores(local, "heads", "length", "memory")
     plain = needed(case.program.instructions, case.program.written)
     assert sum(x.flops for x in fused) == sum(x.flops for x in plain)
     case.check(interpret(local, case.symbols))
     case.check(running.run(local, case.symbols))
+
+
+@pytest.mark.parametrize("kind", [added, selected, packed])
+@pytest.mark.parametrize(
+    ("mesh_shape", "layout", "micro_batches"),
+    [(None, None, 1), ("a:2,b:2", "batch:a,heads:b", 1), ("a:2", "group:a", 3)],
+)
+def test_bands_skip_later_keys_on_the_tensorflow_back_end(
+    kind, mesh_shape, layout, micro_batches, monkeypatch
+):
+    monkeypatch.setattr(bands, "_ROWS", 3)
+    monkeypatch.setattr(bands, "_SHORTEST", 7)
+    case, context = Case(kind), Context(Layout.parse(mesh_shape, layout), Options(micro_batches))
+    program = bands.band_attention(case.program, context)
+    verify(program)
+    before, after = (
+        sum(x.flops for x in needed(y.instructions, y.written)) for y in (case.program, program)
+    )
+    assert after / before == pytest.approx((3 * 3 + 3 * 6 + 1 * 7) / 7**2)
+    writes = [x for x in program.results if x.dtype == DType.TOKEN]
+    case.check(interpret(compile_program(program.with_results(writes), context), case.symbols))
+
+
+@pytest.mark.parametrize(("kind", "layout"), [(one_ahead, ""), (added, "length:a")])
+def test_other_attention_gets_no_bands(kind, layout, monkeypatch):
+    monkeypatch.setattr(bands, "_SHORTEST", 7)
+    program = Case(kind).program
+    assert bands.band_attention(program, Context(Layout.parse("a:2", layout))) is program
+
+
+def test_blocks_cut_the_mask_of_packed_documents():
+    case = Case(packed, batch=2, heads=1, group=1, length=150, memory=150)
+    assert sizes.block_rows(150, causal=True, on_cpu=True) < 150
+    case.check(running.run(compiled(case.program)[0], case.symbols))
 
 
 @pytest.mark.parametrize("kind", [added, filled])

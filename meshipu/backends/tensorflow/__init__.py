@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshipu.backends import Devices, Executable, Plan
+from meshipu.backends.tensorflow.passes.bands import band_attention
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
 from meshipu.backends.tensorflow.plan import StepPlan
 from meshipu.cost.hardware import Hosting
@@ -27,7 +28,7 @@ class TensorFlowBackend:
     name = "tensorflow"
 
     def prepare(self, whole: Program, context: Context) -> Program:
-        return whole
+        return run([band_attention], whole, context)
 
     def optimize(self, program: Program, context: Context) -> Program:
         return run([write_rows], program, context)

@@ -18,7 +18,8 @@ class Products:
 
     XLA is the fastest on plain matrices, unless the left one is transposed, as in every weight
     gradient. There, and on attention's stacks of small matrices, oneDNN's batched kernel is up to
-    twice as fast as any other, its own plain one included.
+    twice as fast as any other, its own plain one included. But it slows down on a wide right
+    matrix, and then transposing the narrow one for XLA is faster.
     """
 
     def __init__(self, compiled: bool, onednn: bool) -> None:
@@ -32,6 +33,8 @@ class Products:
         if a.dtype == tf.float32:
             if self._onednn and is_stack:
                 return onednn_batched_product(a, b, flip_a, flip_b)
+            if self._compiled and flip_a and is_large and 2 * a.shape[-1] <= b.shape[-1]:
+                a, flip_a = tf.linalg.matrix_transpose(a), False
             if self._onednn and flip_a and is_large:
                 a, b = tf.expand_dims(a, 0), tf.expand_dims(b, 0)
                 return onednn_batched_product(a, b, flip_a, flip_b)

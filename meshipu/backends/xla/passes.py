@@ -1,6 +1,6 @@
 """The XLA back end's own passes. They need no JAX."""
 
-from meshipu.backends.xla.attention.recognition import fuse_attention
+from meshipu.passes.attention.recognition import fuse_attention
 from meshipu.passes.row_writes import write_rows
 
 # These see the whole program, so that micro-batches, stages and recomputation follow from them.

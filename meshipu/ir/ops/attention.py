@@ -43,7 +43,7 @@ class Attending(Op):
 
     Attributes:
         length: The name of the dimension that counts queries.
-        causal: Query `i` sees only the keys up to `i`. There are then no masks.
+        causal: Query `i` sees only the keys up to `i`. A bias may hide more; `visible` is absent.
     """
 
     operands: ClassVar[int]  # How many come before the masks.
@@ -95,9 +95,8 @@ class Attending(Op):
         )
         expect(d.memory.parts == d.key.parts == d.value.parts == 1, "A device has whole sums.")
         expect(
-            not self.causal
-            or (not masks and (d.length.size, d.length.parts) == (d.memory.size, 1)),
-            "A causal attention has no masks, and a device has a query for each key.",
+            not self.causal or (d.length.size, d.length.parts) == (d.memory.size, 1),
+            "In a causal attention, a device has a query for each key.",
         )
 
     def flops(self, instruction: Instruction) -> float:

@@ -90,7 +90,8 @@ def _groups(
 
     A value's depth counts the unfusible instructions and the changes of lane on the longest path
     to it. A path between two instructions of one depth cannot leave that depth, so grouping by
-    depth makes no cycles.
+    depth makes no cycles. A scalar ends its group. Or else the norm of all gradients would join
+    every weight's update into one kernel, on one core.
     """
     depths: dict[Value, int] = {}
     homes = {x: (y.place, y.lane) for y in program if is_fusible(y) for x in y.outputs}
@@ -104,11 +105,13 @@ def _groups(
             depths.update(dict.fromkeys(instruction.outputs, depth + 1))
             continue
         depths[instruction.output] = depth = depth + reads_from_memory(instruction)
-        neighbours = [makers[x] for x in instruction.inputs if x in makers and depths[x] == depth]
+        near = (x for x in instruction.inputs if x in makers and x.dims and depths[x] == depth)
+        neighbours = [makers[x] for x in near]
         if neighbours or any(x.size >= fusible.LARGE for x in instruction.values):
             makers[instruction.output] = instruction
             own = needs[instruction.output]
             groups.join(instruction, *(y for y in neighbours if needs[y.output] == own))
+            depths[instruction.output] += not instruction.output.dims
     return {instruction: groups.leader(instruction) for instruction in makers.values()}
 
 

@@ -107,7 +107,9 @@ class _Lanes:
         if not options:
             return None
         work: float = max(x.size for x in (instruction.output, *(() if may_start else inputs)))
-        work = max(work, instruction.cost / _OPERATIONS_PER_COPY if is_product else 0)
+        if is_product:  # With few rows, as in sampling, it is reading the weights that takes time.
+            reading = _REREAD * max(x.size for x in inputs)
+            work = max(work, instruction.cost / _OPERATIONS_PER_COPY, reading)
 
         def price(division: Division) -> float:
             total = work * -(-division.size // self._count) / division.size

@@ -37,7 +37,7 @@ class _Block(NamedTuple):
 
     def of(self, mask: Mask) -> Array:
         rows = self.rows if mask.table.shape[2] > 1 else slice(None)
-        return mask.table[:, :, rows].at[mask.owners].get(mode="promise_in_bounds")
+        return mask.table[:, :, rows, self.keys].at[mask.owners].get(mode="promise_in_bounds")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -100,7 +100,7 @@ def _backward(form: Form, arrays: Sequence[Array], masks: Sequence[Mask]) -> lis
 def _logits(form: Form, block: _Block, q: Array, k: Array, masks: Sequence[Mask]) -> Array:
     rows, keys = block
     scores = _product("hgqd,hmd->hgqm", q[:, :, rows], k[:, keys]) * form.scale
-    if form.causal:
+    if form.causal and not masks:
         queries, memory = (lax.broadcasted_iota(jnp.int32, scores.shape, i) for i in (2, 3))
         return jnp.where(memory <= queries + rows.start, scores, -jnp.inf)
     logits = _where_visible(scores, block, masks)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshipu.backends.xla.attention.masks import Chain, Masks, chain_to
 from meshipu.ir import ops
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Block, Instruction
 from meshipu.ir.program import Needs, Program, every_instruction, makers_of, needed, needs_of
 from meshipu.ir.types import BATCH, Dim, DType, Value, among, without
+from meshipu.passes.attention.masks import Chain, Masks, chain_to
 from meshipu.passes.options import Context
 from meshipu.passes.partition.sharding import place
 from meshipu.passes.partition.sharing import ranked
@@ -24,11 +24,18 @@ def fuse_attention(program: Program, context: Context) -> Program:
 
     An attention whose weights a write would need all the same stays as it is.
     """
+    return with_attention_ops(program, context)
+
+
+def with_attention_ops(
+    program: Program, context: Context, suits: Callable[[Instruction], bool] | None = None
+) -> Program:
+    """If `suits` is given, it picks among the attentions outside of loops."""
     everything = list(every_instruction(program.instructions))
     if not any(x.op == _MAX for x in everything):
         return program
     layout = ranked(context.layout, program.instructions)
-    fusion = _Fusion(everything, replace(context, layout=layout))
+    fusion = _Fusion(everything, replace(context, layout=layout), suits)
     fused = fusion.rewrite(program.instructions, program.written)
     return program if fused == program.instructions else program.with_instructions(fused)
 
@@ -55,8 +62,13 @@ class _Forward(NamedTuple):
 
 
 class _Fusion:
-    def __init__(self, everything: Sequence[Instruction], context: Context) -> None:
-        self._everything, self._context = everything, context
+    def __init__(
+        self,
+        everything: Sequence[Instruction],
+        context: Context,
+        suits: Callable[[Instruction], bool] | None,
+    ) -> None:
+        self._everything, self._context, self._suits = everything, context, suits
         self._makers = makers_of(everything)
         self._users: dict[Value, list[Instruction]] = collections.defaultdict(list)
         for instruction in everything:
@@ -71,7 +83,7 @@ class _Fusion:
         live, masks = set(needed(instructions, wanted)), Masks(self._makers)
         changes: dict[Instruction, Sequence[Instruction]] = {}
         for instruction in instructions:
-            if isinstance(instruction.op, ops.Loop):
+            if isinstance(instruction.op, ops.Loop) and not self._suits:
                 changes[instruction] = [self._loop(instruction, instruction.op)]
             elif (found := self._forward(instruction)) and found.last in positions:
                 slope, products = self._backward(found)
@@ -82,10 +94,12 @@ class _Fusion:
                     continue
                 if self._serves(found.inside, live, [found.last, *products.values()], wanted):
                     continue
-                *made, forward = self._attention(found, masks)
+                forward = self._attention(found, masks)
+                if self._suits and not self._suits(forward):
+                    continue
                 changes |= dict.fromkeys([found.last, *products.values()], ())
                 changes[instruction] = [
-                    *made,
+                    *masks.take(forward.inputs[3:]),
                     forward,
                     *[instruction] * (instruction != found.last),
                 ]
@@ -247,8 +261,7 @@ class _Fusion:
             pending += new
         return False
 
-    def _attention(self, found: _Forward, masks: Masks) -> list[Instruction]:
-        """The instructions that make its masks, then its own."""
+    def _attention(self, found: _Forward, masks: Masks) -> Instruction:
         mixing, (q, k, v) = found.mixing, found.operands
         narrow = [x for y in (q, k) for x in self._operands(y, Fn.CAST) if x.dtype == v.dtype]
         if len(narrow) == 2 and q.dtype == v.dtype.accumulator:  # Any other cast loses bits.
@@ -258,9 +271,10 @@ class _Fusion:
         is_whole = not place(self._context.layout, found.weights.dims)[found.length].axes
         causal = is_whole and masks.is_causal(own, found.length, found.memory)
         own = () if causal else own
+        causal = causal or (is_whole and masks.includes_causal(own, found.length, found.memory))
         op = ops.Attention(found.length.name, found.chain.scale, causal)
         totals = Value(without(found.weights.dims, [found.memory]), found.weights.dtype)
-        return [*masks.take(own), mixing.beside(op, [q, k, v, *own], [found.last.output, totals])]
+        return mixing.beside(op, [q, k, v, *own], [found.last.output, totals])
 
     @functools.cached_property
     def _needs(self) -> Mapping[Value, Needs]:

@@ -13,7 +13,7 @@ from meshipu.ir.instruction import Instruction, Origin, free_values
 from meshipu.ir.interpreter import Interpreter, interpret
 from meshipu.ir.interpreter.arrays import aligned, run_of
 from meshipu.ir.program import Program, makers_of, needed
-from meshipu.ir.types import Dim, DType, Value
+from meshipu.ir.types import Dim, Value
 
 # The mildest bias that models use to hide a key. It is -10000 in bfloat16.
 _HIDES = -9984
@@ -22,6 +22,8 @@ _STRIP = 2**22
 _LONGEST_CHAIN = 12
 
 Makers = Mapping[Value, Instruction]
+# Takes some rows of a mask, and whether each key is at or before its query.
+Test = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Link(NamedTuple):
@@ -100,7 +102,7 @@ class Masks:
     def __init__(self, makers: Makers) -> None:
         self._makers, self._builder = makers, Builder()
         self._taken: set[Value] = set()
-        self._causal: dict[tuple[tuple[Value, ...], Dim], bool] = {}
+        self._known: dict[tuple[Test, tuple[Value, ...], Dim], bool] = {}
 
     def of(self, chain: Chain, origin: Origin) -> tuple[Value, ...]:
         """As `ops.Attention` takes them. The bias is what the chain makes of scores of zero."""
@@ -130,14 +132,43 @@ class Masks:
 
     def is_causal(self, masks: tuple[Value, ...], length: Dim, memory: Dim) -> bool:
         """Whether they are constants that hide the later keys, and change nothing else."""
-        if not masks or length.size != memory.size:
+        return bool(masks) and self._hold(_is_causal, masks, length, memory)
+
+    def includes_causal(self, masks: tuple[Value, ...], length: Dim, memory: Dim) -> bool:
+        """Whether the bias is minus infinity for the later keys, whatever else it hides.
+
+        A finite one would not do: in a row that is all hidden, the later keys would count.
+        """
+        maker = self._maker(masks[0]) if len(masks) == 1 else None
+        if not maker or maker.op != ops.Map(Fn.SELECT) or maker.inputs[1].literal != -math.inf:
             return False
-        if (masks, length) not in self._causal:
+        reasons = [maker.inputs[0]]
+        for x in reasons:
+            if (maker := self._maker(x)) and maker.op == ops.Map(Fn.LOGICAL_OR):
+                reasons += maker.inputs
+        return any(self._hold(_covers_later, (x,), length, memory) for x in reasons)
+
+    def _maker(self, x: Value) -> Instruction | None:
+        return self._builder.producer(x) or self._makers.get(x)
+
+    def _hold(self, test: Test, masks: tuple[Value, ...], length: Dim, memory: Dim) -> bool:
+        """Whether they are square constants, all of whose entries pass the test."""
+        if length.size != memory.size or any(set(x.dims) != {length, memory} for x in masks):
+            return False
+        if (test, masks, length) not in self._known:
             makers = {**self._makers, **makers_of(self._builder.instructions)}
             formula = _constant_formula(masks, makers)
-            is_square = bool(formula) and all(set(x.dims) == {length, memory} for x in masks)
-            self._causal[masks, length] = is_square and _hides_later(formula, masks, length, memory)
-        return self._causal[masks, length]
+            holds = bool(formula) and _passes(test, formula, masks, length, memory)
+            self._known[test, masks, length] = holds
+        return self._known[test, masks, length]
+
+
+def _is_causal(mask: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    return mask | ~earlier if mask.dtype == bool else np.where(earlier, mask == 0, mask <= _HIDES)
+
+
+def _covers_later(hidden: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    return hidden | earlier
 
 
 def _constant_formula(values: Sequence[Value], makers: Makers) -> list[Instruction]:
@@ -152,8 +183,8 @@ def _constant_formula(values: Sequence[Value], makers: Makers) -> list[Instructi
     return [maker for x, maker in makers.items() if x in reached]
 
 
-def _hides_later(
-    formula: Sequence[Instruction], masks: Sequence[Value], length: Dim, memory: Dim
+def _passes(
+    test: Test, formula: Sequence[Instruction], masks: Sequence[Value], length: Dim, memory: Dim
 ) -> bool:
     # What is square, and element-wise from there on, can be evaluated for a few queries at a time.
     square = [x for x in formula if isinstance(x.op, ops.Map) and len(x.output.dims) == 2]
@@ -179,11 +210,6 @@ def _hides_later(
         )
         earlier = np.arange(memory.size) <= rows[:, None]
         for x, (array,) in zip(strip.results, Interpreter(strip, {}).slices(*given)):
-            array = aligned(array, x.dims, (part, memory))
-            if x.dtype == DType.BOOL:
-                holds = array | ~earlier
-            else:
-                holds = np.where(earlier, array == 0, array <= _HIDES)
-            if not holds.all():
+            if not test(aligned(array, x.dims, (part, memory)), earlier).all():
                 return False
     return True
