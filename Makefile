@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 MODEL_DIR ?= runs/mnist
-BENCHMARKS ?= run start growth unchanged ipu pipeline sparse hosts memory planning
+BENCHMARKS ?= run start growth unchanged ipu pipeline sparse hosts memory planning finetune
 
 .PHONY: install train test test-full lint benchmark benchmark-gpu benchmark-programs
 
@@ -20,7 +20,7 @@ train: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not full'
 
-# Hugging Face's own GPT-2, which the import is tested against. It stays apart from our packages.
+# Hugging Face's own models, which ours are tested and timed against. They stay apart from our packages.
 $(VENV)/oracle/.installed: | $(READY)
 	$(BIN)/pip install --quiet --upgrade --no-compile --target=$(@D) torch==2.13.0 'transformers>=5,<6'
 	touch $@
@@ -39,7 +39,7 @@ $(VENV)/peers/.installed: | $(READY)
 	$(BIN)/pip install --quiet --upgrade --target=$(@D) torch==2.13.0 'jax>=0.10,<0.11'
 	touch $@
 
-benchmark: $(READY) $(VENV)/peers/.installed
+benchmark: $(READY) $(VENV)/peers/.installed $(VENV)/oracle/.installed
 	for part in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$part || exit; done
 
 # It installs nothing, and takes JAX and PyTorch from the machine's own Python.

@@ -7,11 +7,12 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import meshipu
-from benchmarks import llama, xla_memory
+from benchmarks import xla_memory
 from meshipu import Link, ModelOutput, UserError, mtf
 from meshipu.cost.clock import Clock
 from meshipu.ir import ops
 from meshipu.ir.layout import Mesh
+from meshipu.models import llama
 from meshipu.report import page, text
 from meshipu.report.explanation import Choice
 from tests.planning.support import CLUSTER, chain, rows
@@ -25,7 +26,8 @@ IDEAL = dataclasses.replace(
 )
 ARITHMETIC_ONLY = dataclasses.replace(IDEAL, product_flops=4e9, half_product_flops=24e9)
 B, WIDTH = 96, 50
-SMALL = {"layers": 2, "embed": 24, "heads": 2, "group": 3, "d_head": 8, "d_ff": 40, "vocab": 70}
+SMALL = {"width": 24, "heads": 6, "kv_heads": 2, "d_head": 8, "d_ff": 40, "vocab": 70}
+SMALL |= {"layers": 2, "length": 512, "precision": "bfloat16"}
 TOKENS = (tf.TensorSpec([4, 512], tf.int32),) * 2
 
 
@@ -49,7 +51,7 @@ def test_a_chain_and_its_sum_are_one_pass_over_memory(links):
 
 
 def test_16_bit_products_and_causal_attention_are_priced_by_their_operations():
-    batch, length, embed, heads, group, d_head, d_ff, vocab = 4, 512, *list(SMALL.values())[1:]
+    batch, length, embed, heads, group, d_head, d_ff, vocab = 4, 512, 24, 2, 3, 8, 40, 70
     weights = 2 * embed * (2 * heads * (group + 1) * d_head + 3 * d_ff) + embed * vocab
     dense = 6 * batch * length * weights
     product = 2 * 2 * batch * heads * group * length**2 * d_head  # One in each layer.
