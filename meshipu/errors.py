@@ -4,11 +4,30 @@ import difflib
 import importlib
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 
 class UserError(ValueError):
-    """A mistake in the user's input. The message says what is wrong and what would work."""
+    """A mistake in the user's input. The message says what is wrong and what would work.
+
+    Attributes:
+        line: Where in the user's model it was made, as in "net.py, line 3", if that is known.
+        details: Lines to show below the message.
+    """
+
+    line = ""
+    details: Sequence[str] = ()
+
+    def at(self, line: str) -> Self:
+        """Notes the model's line, unless one is known."""
+        self.line = self.line or line
+        return self
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.line}: " * bool(self.line) + self._message(), *self.details])
+
+    def _message(self) -> str:
+        return super().__str__()
 
 
 class LayoutError(UserError):
@@ -18,7 +37,7 @@ class LayoutError(UserError):
         super().__init__(*problems)
         self.problems: Sequence[str] = problems
 
-    def __str__(self) -> str:
+    def _message(self) -> str:
         if len(self.problems) == 1:
             return self.problems[0]
         lines = [f"The mesh and layout have {len(self.problems)} problems:"]

@@ -192,6 +192,7 @@ def _launch(words: list[str]) -> int | run.Program:
 def _as_mistake(error: Exception) -> UserError | None:
     """The message for an error that the user can mend. A fault of ours keeps its traceback."""
     if isinstance(error, UserError):
+        error.details = [*error.details, *getattr(error, "__notes__", ())]
         return error
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
         from meshipu.cost.room import of_process  # It loads NumPy.

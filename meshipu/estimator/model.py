@@ -12,7 +12,10 @@ import tensorflow.compat.v1 as tf
 from meshipu.errors import UserError, suggest
 from meshipu.estimator.batching.examples import Examples
 from meshipu.estimator.batching.padding import Padded, labels_of
+from meshipu.history import line_at
+from meshipu.lines import line_of
 from meshipu.named import mtf
+from meshipu.named.graph import all_operations
 
 logger = logging.getLogger("meshipu")
 
@@ -94,6 +97,8 @@ def call_model(model: Model, features: Any, labels: Any, mode: str, params: Any)
     try:
         output = model(**{name: offered[name] for name in model_arguments(model)})
     except (AttributeError, TypeError, ValueError) as error:
+        if isinstance(error, UserError):
+            error.at(line_of(error))
         if labels is None and "None" in str(error):
             error.add_note(
                 "`labels` is None here, as it always is when predicting or exporting. "
@@ -104,7 +109,9 @@ def call_model(model: Model, features: Any, labels: Any, mode: str, params: Any)
                 "NumPy makes float64 by default, and weights are float32. If the features or "
                 "labels are float64, cast them with .astype('float32')."
             )
-        elif "shape" in str(error).lower():
+        elif "shape" in str(error).lower() and (
+            not isinstance(error, UserError) or "import_tf_tensor failed" in str(error)
+        ):
             shapes = tf.nest.map_structure(
                 lambda x: str(getattr(x, "shape", None)), (features, labels)
             )
@@ -114,10 +121,21 @@ def call_model(model: Model, features: Any, labels: Any, mode: str, params: Any)
             )
         raise
     output, padded = _checked(output, mode), None
+    _warn_of_idle_prints(mesh.graph, output)
     if mode != PREDICT and (loss_labels := labels_of(output.loss)):
         padded = Padded(widen(output.loss), loss_labels)
         output = replace(output, loss=padded.mean())
     return BuiltModel(mesh, output, tuple(mesh.graph.all_variables), padded=padded)
+
+
+def _warn_of_idle_prints(graph: Any, output: ModelOutput) -> None:
+    if prints := [op for op in graph.operations if isinstance(op, mtf.PrintOperation)]:
+        used = {x for op in all_operations(graph.operations) for x in op.inputs}
+        used.update(
+            [output.loss], *((x or {}).values() for x in (output.predictions, output.metrics))
+        )
+        for op in (op for op in prints if op.outputs[0] not in used):
+            logger.warning("%s: mtf.Print prints only if its result is used.", line_at(op))
 
 
 def add_training(built: BuiltModel) -> BuiltModel:

@@ -32,11 +32,13 @@ class Origin(NamedTuple):
     Attributes:
         name: For messages and traces.
         rank: The operation's position in the forward pass, which its gradient shares.
+        line: Where the model made it, as in "net.py, line 3". It is never stored.
     """
 
     name: str = ""
     phase: Phase = Phase.FORWARD
     rank: int | None = None
+    line: str = ""
 
 
 class Form(enum.Flag):

@@ -178,12 +178,14 @@ class Layout:
         self,
         tensors: Iterable[tuple[str, Sequence[str]]],
         objection: Callable[[str, str], str | None],
+        lines: Mapping[str, str] | None = None,
     ) -> list[str]:
         """Describes each pair of dimensions that meet in a tensor, and must not share an axis.
 
         Args:
             tensors: For each tensor, the operation that makes it and its dimension names.
             objection: Why two dimensions cannot take turns on an axis, or None if they can.
+            lines: Where the model made each operation.
         """
         culprits: dict[tuple[str, str], list[tuple[str, Sequence[str]]]] = {}
         for operation, names in tensors:
@@ -202,8 +204,9 @@ class Layout:
             else:
                 continue
             more = f" (and {len(others)} more)" if others else ""
+            line = f"{lines[operation]}: " if lines and lines[operation] else ""
             problems.append(
-                f"Operation {operation!r}{more} makes a tensor [{', '.join(names)}] that the "
+                f"{line}Operation {operation!r}{more} makes a tensor [{', '.join(names)}] that the "
                 f"{cause} over mesh axis {shared[0]!r}. {advice}"
             )
         return problems

@@ -25,7 +25,7 @@ import numpy as np
 from meshipu import durable
 from meshipu.errors import UserError, suggest
 from meshipu.ir import ops
-from meshipu.ir.instruction import Instruction, InvalidProgram, Op
+from meshipu.ir.instruction import Instruction, InvalidProgram, Op, Origin, Phase
 from meshipu.ir.program import Program
 from meshipu.ir.types import DType, Value
 from meshipu.ir.verifier import verify
@@ -111,6 +111,8 @@ class _Writer:
             case Instruction():
                 parts = x.op, x.inputs, x.outputs, x.origin, x.place, x.turn, x.lane
                 return dict(zip(_annotations(Instruction), map(self.write, parts), strict=True))
+            case Origin():  # Its line holds a path of the machine that built the program.
+                return self.write((x.name, x.phase, x.rank))
             case Op():
                 return {"kind": x.name, **self.fields(x, type(x))}
             case enum.Enum():
@@ -200,6 +202,8 @@ class _Reader:
             if name not in _OPS:
                 raise InvalidProgram(f"{where}: There is no op {name!r}.{suggest(name, _OPS)}")
             return self._record(fields, _OPS[name], where)
+        elif hint is Origin:
+            return Origin(*self.read(data, tuple[str, Phase, int | None], where))
         elif dataclasses.is_dataclass(hint):
             return self._record(self.read(data, dict, where), hint, where)
         elif issubclass(hint, tuple):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow.compat.v1 as tf
 
@@ -10,14 +10,39 @@ from meshipu.compat.internals.averages import start_averages_at_the_value
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.compat.patching import divert_construction, replace
 from meshipu.errors import UserError
+from meshipu.history import described
+from meshipu.lines import current_line
 from meshipu.runtime.variables import SlicedVariable
 
 
 @functools.cache
 def apply() -> None:
     _make_masters_sliceable()
+    _note_lines()
+    # NumPy would make an array of tensors, one for each of its own entries.
+    replace(mtf.Tensor, "__array_ufunc__", None)
+    tf.register_tensor_conversion_function(mtf.Tensor, _refuse_conversion)
     divert_construction(mtf.Lowering, _our_lowering)
     start_averages_at_the_value(SlicedVariable)
+
+
+def _note_lines() -> None:
+    """Each operation remembers the model's line that made it, for messages."""
+    stock_init = mtf.Operation.__init__
+
+    @functools.wraps(stock_init)
+    def init(op: Any, *args: Any, **kwargs: Any) -> None:
+        op.source_line = current_line()
+        stock_init(op, *args, **kwargs)
+
+    replace(mtf.Operation, "__init__", init)
+
+
+def _refuse_conversion(x: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise UserError(
+        f"A TensorFlow function got the mtf tensor {described(x)}. Use mtf's function of that "
+        "name, or wrap an element-wise one: mtf.cwise(function, [x])."
+    ).at(current_line())
 
 
 def _make_masters_sliceable() -> None:

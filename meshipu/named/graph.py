@@ -6,6 +6,7 @@ from typing import Any
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutWarning
+from meshipu.history import line_at
 from meshipu.ir.layout import Layout
 
 
@@ -39,7 +40,9 @@ def layout_problems(
     ]
     dimensions = {name for _, names in tensors for name in names}
     absent = layout.absent_dimensions(dimensions)
-    problems = [*(absent if strict else ()), *layout.clashes(tensors, _objection(operations))]
+    lines = {op.name: line_at(op) for op in all_operations(operations)}
+    clashes = layout.clashes(tensors, _objection(operations), lines)
+    problems = [*(absent if strict else ()), *clashes]
     if warn and not problems:
         for message in (*absent, *layout.idle_axes(dimensions)):
             warnings.warn(message, LayoutWarning, stacklevel=3)

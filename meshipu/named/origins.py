@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from meshipu.history import line_at
 from meshipu.ir.instruction import Origin, Phase
 from meshipu.marks import is_marked
 
@@ -20,15 +21,16 @@ def origins_of(graph: Any, operations: Sequence[Any]) -> tuple[dict[str, Origin]
     for rank, op in enumerate(operations):
         name = op.name.removeprefix(f"{scope}/")
         prefixes = (name[: match.start()] for match in re.finditer("/gradients/", name))
-        ranks = (origins[prefix].rank for prefix in prefixes if prefix in origins)
-        forward = next((own for own in ranks if own is not None), None)
+        owners = (origins[prefix] for prefix in prefixes if prefix in origins)
+        forward, line = next((x for x in owners if x.rank is not None), None), line_at(op)
         if forward is not None:
-            origins[op.name] = Origin(op.name, Phase.BACKWARD, forward)
+            origins[op.name] = Origin(op.name, Phase.BACKWARD, forward.rank, line or forward.line)
         is_late = forward is not None or not after_gradients.isdisjoint(op.inputs)
         if is_late:
             after_gradients.update(op.outputs)
         # The copies that `recompute_grad` makes have the names of their originals.
-        own = Origin(op.name, Phase.UPDATE) if is_late else Origin(op.name, Phase.FORWARD, rank)
+        own = Origin(op.name, Phase.FORWARD, rank, line)
+        own = own._replace(phase=Phase.UPDATE, rank=None) if is_late else own
         if origins.setdefault(op.name, own).rank == rank and is_marked(op):
             boundaries.append(rank)
     return origins, boundaries

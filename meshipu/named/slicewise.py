@@ -14,6 +14,7 @@ from meshipu.ir.algebra import Algebra
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.types import DType, Value
+from meshipu.lines import line_of
 from meshipu.runtime.elementwise import FUNCTIONS
 from meshipu.runtime.functions import Tensor
 from meshipu.runtime.host_ops import ancestors
@@ -164,6 +165,18 @@ class SliceFunction:
         return id(self.function)
 
     def __call__(self, instruction: Instruction, *operands: Tensor) -> list[Tensor]:
+        try:
+            return self._results(instruction, operands)
+        except UserError as error:
+            error.at(instruction.origin.line)
+            raise
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"The function of operation {instruction.origin.name!r} failed on slices of "
+                f"{_describe(operands)}: {error}"
+            ).at(line_of(error) or instruction.origin.line) from error
+
+    def _results(self, instruction: Instruction, operands: Sequence[Tensor]) -> list[Tensor]:
         xs, dys = operands[: self.arity], operands[self.arity :]
         with _no_variables(instruction.origin.name):
             found = _gradients(self.function, xs, dys) if dys else self.function(*xs)

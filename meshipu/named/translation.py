@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
+from meshipu.history import line_at
 from meshipu.ir import ops
 from meshipu.ir.algebra import Algebra
 from meshipu.ir.elementwise import Fn
@@ -109,14 +110,18 @@ class Translation(Algebra):
         )
 
     def origin_of(self, op: Any) -> Origin:
-        return self._origins.get(op.name) or Origin(op.name)
+        return self._origins.get(op.name) or Origin(op.name, line=line_at(op))
 
     def add(self, operations: Iterable[Any]) -> None:
         for op in operations:
             self.origin = self.origin_of(op)
             # A subclass that lowers itself means something else than its base class.
             owner = next(c for c in type(op).__mro__ if c in self._table or "lower" in vars(c))
-            results = self._table.get(owner, self._table[mtf.Operation])(self, op)
+            try:
+                results = self._table.get(owner, self._table[mtf.Operation])(self, op)
+            except UserError as error:
+                error.at(self.origin_of(op).line)
+                raise
             results = [results] if isinstance(results, Value) else results
             self.values.update(zip(op.outputs, results, strict=True))
 

@@ -161,7 +161,7 @@ def assert_same(loaded, program):
     assert render(loaded) == render(program)
     twins = {}
     for a, b in zip(flattened(loaded.instructions), flattened(program.instructions), strict=True):
-        assert (a.origin, a.place, a.turn, a.lane) == (b.origin, b.place, b.turn, b.lane)
+        assert (a.origin[:3], a.place, a.turn, a.lane) == (b.origin[:3], b.place, b.turn, b.lane)
         if isinstance(a.op, ops.Pipeline):
             assert a.op.timetable == b.op.timetable
         elif not (a.op.blocks or isinstance(a.op, ops.Group | ops.Tiled)):

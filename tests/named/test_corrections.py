@@ -12,7 +12,9 @@ from tests.named import (  # noqa: F401  (They register their tests.)
     test_corrected_interface,
     test_corrected_values,
     test_indices,
+    test_mistakes,
     test_precision,
+    test_printing,
 )
 from tests.named.running import TESTS_OF_CORRECTIONS
 

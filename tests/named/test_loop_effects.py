@@ -1,5 +1,7 @@
 """Nothing in a loop's body is dropped without a word."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -71,5 +73,4 @@ def test_a_summary_in_the_condition_is_refused():
 def test_a_print_runs_though_its_result_is_unused(capfd):
     with Model() as m:
         assert m.run(repeat(m, 3, lambda i: mtf.Print(i, [i], "round")), "x:2") == 3
-    lines = [line for line in capfd.readouterr().err.splitlines() if "round" in line]
-    assert [line[-3:] for line in lines] == ["[0]", "[1]", "[2]"]
+    assert re.findall(r"round: int32\[\]\n(.*)", capfd.readouterr().err) == ["0", "1", "2"]

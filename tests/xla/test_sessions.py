@@ -151,7 +151,7 @@ def test_a_print_takes_zero_at_its_word(capfd):
     with Model() as m:
         x = m.tensor([1, 2], "n")
         m.run(mtf.Print(x, [x], "never", first_n=0) + mtf.Print(x, [x], "bare", summarize=0))
-    assert re.findall(r"(never|bare).*(\[.*\])", capfd.readouterr().err) == [("bare", "[...]")]
+    assert re.findall(r"(never|bare).*\n(.*)", capfd.readouterr().err) == [("bare", "[...]")]
 
 
 def test_each_session_has_variables_of_its_own():

@@ -33,7 +33,8 @@ class Calls:
     def add(self, instructions: Iterable[Instruction]) -> None:
         """Raises UserError for the first instruction that XLA cannot compile."""
         for instruction in every_instruction(instructions):
-            subject = f"operation {instruction.origin.name!r}"
+            name, line = instruction.origin.name, instruction.origin.line
+            subject = f"operation {name!r}" + f" ({line})" * bool(line)
             if any(x.dtype == DType.STRING for x in instruction.outputs):
                 _refuse(subject, "it works on text")
             match op := instruction.op:

@@ -12,6 +12,7 @@ from meshipu.backends.tensorflow.control import emit_cond, emit_loop, flatten
 from meshipu.backends.tensorflow.functions import Functions, data, scope_name
 from meshipu.backends.tensorflow.kernels import constant
 from meshipu.backends.tensorflow.pipeline import emit_pipeline
+from meshipu.backends.tensorflow.printing import emit_print
 from meshipu.backends.tensorflow.schedule import Port, Schedule, Step, steps_for
 from meshipu.backends.tensorflow.writes import Update
 from meshipu.compat.internals.variables import read_all
@@ -160,7 +161,7 @@ class Emitter:
                 return [[enforce(x.ref()) for x in inputs[0]]]
             case ops.Print():
                 shown = [slices[0] for slices in inputs[1:]]
-                printed = tf.Print(0, shown, op.message, **self._options(op.options))
+                printed = emit_print(op, instruction, shown, **self._options(op.options))
                 return self._after(instruction, [inputs[0], [printed]])
             case ops.Foreign():
                 return self._foreign(instruction, self._symbols[op.function], inputs)

@@ -1,7 +1,7 @@
 """Turns instructions into JAX operations on one device's slices."""
 
 import collections
-import functools
+import itertools
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, assert_never
@@ -107,7 +107,7 @@ class Tracer:
                 self._check(op, *inputs)
                 return inputs
             case ops.Print():
-                self._print(op, inputs[1:])
+                self._print(op, instruction, inputs[1:])
                 return inputs[:1]
             case ops.Call():
                 function = jax.export.deserialize(
@@ -157,9 +157,9 @@ class Tracer:
             fails, jnp.append(jnp.int32(self._checks.index(op) + 1), halves), self.fault
         )
 
-    def _print(self, op: ops.Print, shown: Sequence[Array]) -> None:
+    def _print(self, op: ops.Print, instruction: Instruction, shown: Sequence[Array]) -> None:
         options = self._symbols[op.options] if op.options else {}
-        printer = _Printer(op.message, options.get("summarize"), options.get("first_n"))
+        printer = _Printer(op.headings(instruction), *map(options.get, ("summarize", "first_n")))
         jax.debug.callback(printer, self._collectives.coordinate(*self._site.mesh.sizes), *shown)
 
     def _loop(self, op: ops.Loop, inputs: list[Any], scope: Scope) -> list[Any]:
@@ -226,21 +226,27 @@ def _constant(x: Value) -> Any:
 
 
 class _Printer:
-    """Prints as `tf.Print` does, for the first device alone."""
+    """Prints as the TensorFlow back end does, for the first device alone."""
 
-    def __init__(self, message: str, entries: int | None, times: int | None) -> None:
-        self._message, self._entries = message or "", 3 if entries is None else entries
+    def __init__(self, headings: Sequence[str], summarize: int | None, times: int | None) -> None:
+        self._headings, self._summarize = headings, summarize
         self._left = -1 if times is None else times
 
     def __call__(self, device: Any, *arrays: Any) -> None:
         if device or not self._left:
             return
         self._left -= 1
-        shown = map(functools.partial(_listed, self._entries), arrays)
-        print(self._message + "".join(shown), file=sys.stderr, flush=True)
+        pairs = itertools.zip_longest(self._headings, map(self._text, arrays))
+        print(*filter(None, itertools.chain(*pairs)), sep="\n", file=sys.stderr, flush=True)
 
-
-def _listed(most: int, array: Any) -> str:
-    entries = np.ravel(array)
-    shown = entries if most < 0 else entries[:most]
-    return f"[{' '.join(map(str, shown))}{'...' * (len(shown) < len(entries))}]"
+    def _text(self, array: Any) -> str:
+        edge, is_float = ops.Print.edge(array.size, self._summarize), "float" in array.dtype.name
+        if array.ndim and not edge:
+            return "[...]"
+        return np.array2string(
+            np.asarray(array, float if is_float else None),
+            max_line_width=sys.maxsize,
+            formatter={"float": "{:g}".format, "int": str, "bool": "{:b}".format},
+            threshold=sys.maxsize if edge < 0 else 0,
+            edgeitems=edge,
+        )

@@ -85,6 +85,20 @@ class Print(Op):
         expect((x.dims, x.dtype) == (result.dims, result.dtype), "The output is like its input.")
         expect(not any(dim.axes for y in shown for dim in y.dims), "What is printed is whole.")
 
+    def headings(self, instruction: Instruction) -> list[str]:
+        """The line above each array."""
+        label = self.message or instruction.origin.line or instruction.origin.name
+        types = (
+            f"{x.dtype}[{', '.join(f'{dim.name}={dim.size}' for dim in x.dims)}]"
+            for x in instruction.inputs[1:]
+        )
+        return [f"{label.rstrip(': ')}: {text}" for text in types] or [label]
+
+    @staticmethod
+    def edge(size: int, summarize: int | None) -> int:
+        """How many entries to show at each end of each dimension of an array, or -1 for all."""
+        return summarize if summarize is not None else -1 if size <= 1000 else 3
+
 
 @dataclass(frozen=True)
 class Call(Op):

@@ -4,6 +4,7 @@ The corrections change how a graph is built, not how it runs, so a corrected gra
 on a stock mesh, and its variables keep their stock names.
 """
 
+from meshipu.named.corrections import calls
 from meshipu.named.corrections.table import CORRECTIONS
 
 
@@ -11,3 +12,4 @@ def apply() -> None:
     """Installs every correction. Calling it again changes nothing."""
     for correction in CORRECTIONS:
         correction.apply()
+    calls.apply()

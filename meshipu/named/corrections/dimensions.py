@@ -10,6 +10,7 @@ from typing import Any
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError, suggest
+from meshipu.history import why_absent
 from meshipu.named.corrections.common import by_name, called_by_library
 
 
@@ -21,9 +22,8 @@ def require_dimensions(function: str, inputs: Any, **arguments: Any) -> None:
         inputs: A tensor or a shape, or a list of them.
         **arguments: Each is None, a dimension, a dimension's name, or several of those.
     """
-    shapes: list[Any] = [
-        getattr(x, "shape", x) for x in (inputs if isinstance(inputs, list | tuple) else [inputs])
-    ]
+    inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
+    shapes: list[Any] = [getattr(x, "shape", x) for x in inputs]
     sizes = {dim.name: dim.size for shape in shapes for dim in shape}
     present = {*sizes, *(dim for shape in shapes for dim in shape)}
     for argument, given in arguments.items():
@@ -33,6 +33,8 @@ def require_dimensions(function: str, inputs: Any, **arguments: Any) -> None:
             name = dim if isinstance(dim, str) else dim.name
             size = "" if isinstance(dim, str) else f" of size {dim.size}"
             hint = f" Its size there is {sizes[name]}." if name in sizes else suggest(name, sizes)
+            tensors = (x for x in inputs if isinstance(x, mtf.Tensor) and name not in sizes)
+            hint = next(filter(None, (why_absent(x, name) for x in tensors)), hint)
             raise UserError(
                 f"{function} got dimension {name!r}{size} as {argument}, but it is not in "
                 f"{' or '.join(map(str, shapes))}.{hint}"
@@ -49,11 +51,12 @@ def _listed(given: Any) -> Iterable[Any]:
     return [dim for entry in given for dim in _listed(entry)]
 
 
-def require_output(function: str, shapes: Sequence[Any], output_shape: Any) -> None:
+def require_output(function: str, inputs: Sequence[Any], output_shape: Any) -> None:
     """An output may add dimensions or sum some. Doing both is what a mistaken name looks like."""
     output = mtf.convert_to_shape(output_shape)
-    if output is not None and any(dim not in output.dims for shape in shapes for dim in shape):
-        require_dimensions(function, list(shapes), output_shape=output)
+    dims = (dim for x in inputs for dim in getattr(x, "shape", x))
+    if output is not None and any(dim not in output.dims for dim in dims):
+        require_dimensions(function, list(inputs), output_shape=output)
 
 
 def having(stock: Callable[..., Any], *arguments: str) -> Callable[..., Any]:

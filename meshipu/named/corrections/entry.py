@@ -20,14 +20,7 @@ class Correction:
         self.install(self.replacement)
 
     def install(self, function: Any) -> None:
-        """Binds `function` at the target, and wherever Mesh TensorFlow re-exports the target."""
-        owner, attribute = _locate(self.target)
-        current = getattr(owner, attribute)
-        replace(owner, attribute, function)
-        for module_name in ("mesh_tensorflow", "mesh_tensorflow.ops_with_redefined_builtins"):
-            module = sys.modules[module_name]
-            for name in [name for name, x in vars(module).items() if x is current]:
-                replace(module, name, function)
+        install(self.target, function)
 
 
 class LazyCorrection:
@@ -46,6 +39,17 @@ class LazyCorrection:
 
     def apply(self) -> None:
         when_imported(self.module, lambda: self.loaded.apply())
+
+
+def install(target: str, function: Any) -> None:
+    """Binds `function` at `target`, and wherever Mesh TensorFlow re-exports that."""
+    owner, attribute = _locate(target)
+    current = getattr(owner, attribute)
+    replace(owner, attribute, function)
+    for module_name in ("mesh_tensorflow", "mesh_tensorflow.ops_with_redefined_builtins"):
+        module = sys.modules[module_name]
+        for name in [name for name, x in vars(module).items() if x is current]:
+            replace(module, name, function)
 
 
 def _locate(target: str) -> tuple[Any, str]:

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from meshipu.compat.mesh_tensorflow import mtf
+from meshipu.errors import UserError
+from meshipu.history import line_at
+from meshipu.lines import line_of
 from meshipu.named.corrections.common import stock, widen
 
 _stock_reduce_gradient = mtf.ReduceOperation.gradient
@@ -54,20 +57,39 @@ def pool_gradient(op: Any, grad_ys: Sequence[Any]) -> list[Any]:
     return [dx]
 
 
+class NoGradient(UserError, NotImplementedError):
+    """An operation between the loss and a variable has no gradient."""
+
+
 def refuse_gradient(op: Any, grad_ys: Sequence[Any]) -> NoReturn:
-    raise NotImplementedError(
+    raise NoGradient(
         f"Operation {op.name!r} ({type(op).__name__}) has no gradient. Put mtf.stop_gradient on "
         "its result, or give it one with mtf.custom_gradient."
     )
 
 
-class _LoopWithItsReads:
-    """Shows `mtf.gradients` a loop whose inputs include the outer tensors that its body reads."""
+class _Differentiated:
+    """An operation as `mtf.gradients` sees it. A loop's inputs include all that its body reads."""
 
-    def __init__(self, loop: Any) -> None:
-        self.name, self.outputs, self.gradient = loop.name, loop.outputs, loop.gradient
-        self.inputs = list(_reads(loop))
-        self.has_gradient = any(y.dtype.is_floating for y in self.outputs)
+    def __init__(self, op: Any) -> None:
+        self._op, self.name, self.outputs = op, op.name, op.outputs
+        if isinstance(op, mtf.WhileLoopOperation):
+            self.inputs = list(_reads(op))
+            self.has_gradient = any(y.dtype.is_floating for y in self.outputs)
+        else:
+            self.inputs, self.has_gradient = op.inputs, op.has_gradient
+
+    def gradient(self, grad_ys: Sequence[Any]) -> Any:
+        """A failure gets the line of the model's own gradient function, or of the operation."""
+        try:
+            return self._op.gradient(grad_ys)
+        except UserError as error:
+            error.at(line_of(error) or line_at(self._op))
+            raise
+        except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
+            kind = NoGradient if isinstance(error, NotImplementedError) else UserError
+            message = f"The gradient of operation {self.name!r} failed: {error}"
+            raise kind(message).at(line_of(error) or line_at(self._op)) from error
 
 
 def _reads(op: Any) -> Iterator[Any]:
@@ -84,10 +106,7 @@ def gradients(
 ) -> list[Any]:
     """Returns the gradient of the sum of `ys` for each of `xs`, or None where there is none."""
     operations = ys[0].graph.operations if operations is None else operations
-    seen = [
-        _LoopWithItsReads(op) if isinstance(op, mtf.WhileLoopOperation) else op for op in operations
-    ]
-    return list(stock.gradients(ys, xs, grad_ys, seen))
+    return list(stock.gradients(ys, xs, grad_ys, list(map(_Differentiated, operations))))
 
 
 def recomputed_gradients(

@@ -11,18 +11,28 @@ import tensorflow.compat.v1 as tf
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
 from meshipu.ir.layout import read_axes
+from meshipu.lines import current_line
 from meshipu.named.corrections.common import stock
 from meshipu.named.corrections.dimensions import require_dimensions, require_output
 from meshipu.named.corrections.indices import check_lookups
 
-_stock_shape_init = mtf.Shape.__init__
-
 
 def convert_to_dimension(d: Any) -> Any:
     """Returns a Dimension for a (name, size) pair, whose size may be NumPy's or TensorFlow's."""
+    if type(d) is mtf.Dimension and type(d.size) is int and type(d.name) is str:
+        return d  # Nearly always, and many times for each operation.
+    if isinstance(d, str | int):
+        example = f"{d!r}, size" if isinstance(d, str) else f"name, {d}"
+        message = f"A dimension has a name and a size, not just {d!r}: mtf.Dimension({example})."
+        raise UserError(message).at(current_line())
     if d is not None:
         name, size = d
-        if not isinstance(size, int) and _is_whole_number(size):
+        if not isinstance(size, int):
+            if not _is_whole_number(size):
+                raise UserError(
+                    f"Dimension {name!r} has the size {size!r}. It needs a whole number that is "
+                    "known when the model is built, such as a // b or features.shape[0]."
+                ).at(current_line())
             d = mtf.Dimension(name, int(size))
     return stock.convert_to_dimension(d)
 
@@ -32,7 +42,26 @@ def _is_whole_number(size: Any) -> bool:
 
 
 def shape_init(shape: Any, dims: Any) -> None:
-    _stock_shape_init(shape, [mtf.convert_to_dimension(d) for d in dims])
+    dims = [mtf.convert_to_dimension(d) for d in dims]
+    if len(set(dims)) < len(dims):
+        name = next(dim.name for dim in dims if dims.count(dim) > 1)
+        raise UserError(
+            f"Dimension {name!r} is repeated in [{', '.join(dim.name for dim in dims)}]. A tensor "
+            f"has each only once, so give the second another name, as attention does for its keys "
+            f"and values: mtf.rename_dimension(x, {name!r}, 'other_{name}')."
+        ).at(current_line())
+    shape._dims = dims
+
+
+def shape_without(shape: Any, other: Any) -> Any:
+    """Returns `shape` less some dimensions, or names. One that is not in a list must be there."""
+    if isinstance(other, str | mtf.Dimension):
+        if other not in shape.dims and other not in shape.dimension_names:
+            message = f"Cannot take {other!r} from {shape}, which lacks it."
+            raise UserError(message).at(current_line())
+        other = [other]
+    gone = list(other or ())
+    return mtf.Shape([dim for dim in shape if dim not in gone and dim.name not in gone])
 
 
 def _refuse_two_sizes(shapes: Sequence[Any]) -> None:
@@ -65,7 +94,7 @@ def einsum(
     _refuse_two_sizes([x.shape for x in xs] + given)
     require_dimensions("einsum", list(xs), reduced_dims=reduced_dims)
     if reduced_dims is None:
-        require_output("einsum", [x.shape for x in xs], output_shape)
+        require_output("einsum", xs, output_shape)
     product = stock.einsum(list(xs), output_shape, reduced_dims, name)
     check_lookups(product.operation, product.operation.name)
     return product

@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import UserError
+from meshipu.history import why_absent, why_unlike
 from meshipu.named.corrections.common import as_tensor, called_by_library, widen
 from meshipu.named.corrections.dimensions import require_dimensions
 from meshipu.named.corrections.indices import (
@@ -113,14 +114,17 @@ def softmax_cross_entropy_with_logits(
         z_loss: Keeps the logits near log-probabilities.
     """
     if vocab_dim not in logits.shape.dims:
-        raise UserError(f"The logits, {logits.shape}, lack the class dimension {vocab_dim}.")
+        raise UserError(
+            f"The logits, {logits.shape}, lack the class dimension {vocab_dim}."
+            + why_absent(logits, vocab_dim.name)
+        )
     hard = targets.dtype.is_integer
     examples = logits.shape - vocab_dim
     expected = examples if hard else logits.shape
     if set(targets.shape.dims) != set(expected.dims):
         raise UserError(
             f"With logits of {logits.shape}, {targets.dtype.name} targets must have {expected}, "
-            f"not {targets.shape}."
+            f"not {targets.shape}.{why_unlike(logits, targets.shape - [vocab_dim] + vocab_dim)}"
         )
     # Not "cross_entropy": programs give that name to their loss, and then look it up.
     with tf.variable_scope(None, default_name="softmax_cross_entropy_with_logits") as scope:
@@ -157,7 +161,10 @@ def softmax_cross_entropy_with_logits(
 def sigmoid_cross_entropy_with_logits(logits: Any, targets: Any) -> Any:
     """Returns the element-wise cross-entropy of `targets` under sigmoid(`logits`)."""
     if logits.shape != targets.shape:
-        raise UserError(f"The logits have {logits.shape} but the targets have {targets.shape}.")
+        raise UserError(
+            f"The logits have {logits.shape} but the targets have {targets.shape}."
+            + why_unlike(logits, targets.shape)
+        )
 
     def gradient(op: Any, dy: Any) -> list[Any]:
         x, z = op.inputs

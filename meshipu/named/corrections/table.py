@@ -16,6 +16,7 @@ from meshipu.named.corrections import (
     layers,
     loops,
     optimizers,
+    printing,
     selection,
     shapes,
     softmax,
@@ -92,6 +93,9 @@ CORRECTIONS = (
         selection.top_k,
         "For k from 2 to 4, hides each winner by adding -1e9, so it can win again.",
     ),
+    Correction(
+        "ops.Print", printing.print_values, "Needs a list and a message; prints no gradient."
+    ),
     Correction("ops.mtf_pow", arithmetic.power, "Takes the logarithm of a negative base."),
     Correction("ops.add", arithmetic.add, _SCALARS),
     Correction("ops.sub", arithmetic.sub, _SCALARS),
@@ -122,6 +126,7 @@ CORRECTIONS = (
         shapes.shape_init,
         "Hashes its dimensions before converting them, which a tf.Dimension does not allow.",
     ),
+    Correction("ops.Shape.__sub__", shapes.shape_without, "Ignores names, or fails on them."),
     Correction(
         "ops.tensor_dim_to_mesh_dim_size",
         shapes.count_parts,

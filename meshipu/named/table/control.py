@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutError, UserError
+from meshipu.history import why_unlike
 from meshipu.ir import ops
 from meshipu.ir.builder import close
 from meshipu.ir.elementwise import Fn
@@ -44,7 +45,7 @@ def _assigned(t: Translation, op: Any) -> list[Value]:
             if x.shape.to_integer_list != variable.shape.to_integer_list:
                 raise UserError(
                     f"Operation {op.name!r} assigns {x.shape} to {variable.name!r}, "
-                    f"which is {variable.shape}."
+                    f"which is {variable.shape}.{why_unlike(x, variable.shape)}"
                 )
             value = t.regroup(value, dims_of(x), dims)
         values.append(t.arrange(t.cast(value, dtype_of(variable.slice_dtype)), dims))
@@ -209,7 +210,7 @@ def self_lowering(t: Translation, op: Any) -> Sequence[Value]:
                 raise LayoutError(
                     f"Operation {op.name!r} lowers itself, so it needs even splits, but axis "
                     f"{dim.axes[0]!r} ({dim.parts}) does not divide {dim.name!r} ({dim.size})."
-                )
+                ).at(instruction.origin.line)
         impl = t.impl.part(instruction.place, whole={x.name for x in dims if not x.axes})
         lowering = mtf.Lowering(mtf.Graph(), {}, autostack=False)
         lowering.mesh_to_impl = {op.mesh: impl}

@@ -19,6 +19,7 @@ from meshipu.ir.instruction import Instruction, Origin, Phase
 from meshipu.ir.program import Program, makers_of
 from meshipu.ir.types import BATCH, Dim, Dims, DType, Value, volume
 from meshipu.passes.options import Context
+from meshipu.passes.pipeline.prints import await_prints, set_aside
 
 
 class Split(NamedTuple):
@@ -57,8 +58,10 @@ def split_batch(program: Program, context: Context) -> Program:
         )
     if size == 1:
         return program
+    program, passed = set_aside(program)
     split = _MicroBatches(program, min(count, size))
-    return replace(program, instructions=tuple(split.instructions), micro_batches=split.count)
+    program = replace(program, instructions=tuple(split.instructions), micro_batches=split.count)
+    return await_prints(program, passed)
 
 
 class _MicroBatches(Algebra):
@@ -90,7 +93,7 @@ class _MicroBatches(Algebra):
         if x not in self._in_parts or x in self._joined:
             return
         self._joined.add(x)
-        self.origin, split = self._makers[x].origin, self._examples[x]
+        self.origin, split = self._makers[x].origin._replace(line=user.line), self._examples[x]
         if user.phase == Phase.OUTPUT:
             self.origin = self.origin._replace(phase=Phase.OUTPUT)
         part, time = self._parts[x, split], Dim("_micro_batch", self.count)
@@ -254,7 +257,7 @@ def _align(instruction: Instruction, x: Value, split: Split, count: int) -> Spli
             # There is no telling how a user's gradient could be kept from summing the padding.
             sums = op.is_gradient and not _is_padded(split, count)
             fits = dim.name in op.splittable and (kept or sums)
-        case ops.After() | ops.Print():
+        case ops.After():
             fits = kept
         case ops.TopK():
             fits = all(dim in y.dims for y in values)

@@ -82,7 +82,7 @@ def _check_sweeps(groups: Sequence[Sequence[Instruction]]) -> None:
         raise LayoutError(
             f"Cannot train this model in micro-batches: operation {op.reason!r} {cause}. In "
             f"all, a step would take {len(groups)} passes over the batch. {advice}"
-        )
+        ).at(groups[0][0].origin.line)
     _LOG.warning(
         "Each step goes through its micro-batches twice: operation %r %s.", op.reason, cause
     )
