@@ -141,8 +141,13 @@ def _imported(mesh: mtf.Mesh, x: tf.Tensor, along: str = "length") -> mtf.Tensor
 
 def _logits(x: Any, text: Tokens, params: Params) -> mtf.Tensor:
     wanted = text.ids.shape + mtf.Dimension("vocab", params["vocab"])
-    if not isinstance(x, mtf.Tensor) or set(x.shape.dims) != set(wanted.dims):
+    if not isinstance(x, mtf.Tensor):
         raise UserError(f"A decoder returns logits of {wanted}, not {x!r}.")
+    if set(x.shape.dims) != set(wanted.dims):
+        from meshipu.history import line_at, why_unlike  # Stock cannot import it.
+
+        message = f"A decoder returns logits of {wanted}, not {x.shape}.{why_unlike(x, wanted)}"
+        raise UserError(message).at(line_at(x.operation))
     return mtf.cast(x if x.shape == wanted else mtf.transpose(x, wanted), tf.float32)
 
 
