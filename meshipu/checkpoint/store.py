@@ -274,8 +274,7 @@ def diverged(what: str, step: int | None, store: Store | None = None) -> NonFini
     """Returns the error that ends a run whose loss or weights are no longer finite."""
     kept = f" The newest checkpoint is still '{store.newest}'." if store and store.newest else ""
     return NonFiniteError(
-        f"Training stopped at step {step}: {what}. That step was not saved.{kept} "
-        "Lower the learning rate, or look for NaN in the input."
+        f"Training stopped at step {step}: {what}. That step was not saved.{kept}"
     )
 
 

@@ -106,7 +106,8 @@ class SaverListener(Noted, tf.train.CheckpointSaverListener):
 
 def _note_on(lowering: Any) -> Note:
     named = lowering.dimensions.items()
-    return Note(dimensions={variable: [name for name, _ in dims] for variable, dims in named})
+    dimensions = {variable: [name for name, _ in dims] for variable, dims in named}
+    return Note(dimensions=dimensions, lowerings=(lowering,))
 
 
 def _flag_initialization() -> tf.Tensor | None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
@@ -11,16 +11,29 @@ from meshipu.compat.internals import graphs
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.cost.traffic import Collective
 from meshipu.errors import LayoutError, UserError
+from meshipu.history import line_at
+from meshipu.ir.program import Program
 from meshipu.named.graph import layout_problems
 from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.placed import PlacedProgram
+from meshipu.named.translation import Translated
 from meshipu.passes.options import Options
 from meshipu.runtime.devices import require_devices
 from meshipu.runtime.functions import Tensor
+from meshipu.runtime.host_ops import ancestors
 from meshipu.runtime.random import pick_seed
 from meshipu.runtime.steps import GroupedSteps, repeat_steps
 
 _LOG = logging.getLogger("meshipu")
+
+
+class StepPart(NamedTuple):
+    """What one mesh does in a training step, as whole programs."""
+
+    whole: Translated
+    losses: Program
+    writes: Program
+    seed: int
 
 
 class Lowering(mtf.Lowering):
@@ -87,6 +100,8 @@ class Lowering(mtf.Lowering):
         }
         self._exports: dict[Any, Tensor] = {}
         self._lowered: dict[Any, Any] = {}
+        self._fetched: dict[Any, Tensor] = {}
+        self._stepped: list[Any] = []
         self._grouped_steps = GroupedSteps()
         self.tensors = _LaidOutTensors(self)
         # A program groups its updates after this returns, and may use no hook. But it has to ask
@@ -159,6 +174,8 @@ class Lowering(mtf.Lowering):
 
         def step(execution: Any) -> tuple[Any, list[Tensor]]:
             _, written, values = program.step(execution, update_ops, fetches, alone=True)
+            self._fetched.update(zip(fetches, values))
+            self._stepped += update_ops
             with tf.control_dependencies([written, *reads]):
                 return tf.group(tf.assign_add(global_step, 1), name="train_step"), values
 
@@ -168,6 +185,22 @@ class Lowering(mtf.Lowering):
         specs = [tf.TensorSpec(x.shape.to_integer_list, x.dtype) for x in fetches]
         start = program.executable.start
         return repeat_steps(lambda outer, last: step(start(outer, is_last=last)), steps, specs)
+
+    def step_behind(self, loss: Tensor) -> Iterator[StepPart]:
+        """For each mesh, the whole programs of a TensorFlow loss and of the assignments so far."""
+        behind = set(ancestors([loss]))
+        shown = [x for x, y in (*self._exports.items(), *self._fetched.items()) if y.op in behind]
+        for placed in self._programs.values():
+            whole = placed.whole
+            losses, writes = (
+                whole.program.with_results(
+                    whole.program.results[whole.positions[x]]
+                    for x in wanted
+                    if x in whole.positions
+                )
+                for wanted in (shown, [*self._lowered, *self._stepped])
+            )
+            yield StepPart(whole, losses, writes, self.seed)
 
     def copy_masters_to_slices(self) -> Any:
         """There is nothing to copy. Calling this makes each `tf.group` of updates atomic."""
@@ -217,7 +250,8 @@ class Lowering(mtf.Lowering):
         operations: dict[MeshImpl, list[Any]] = {impl: [] for impl in self.mesh_to_impl.values()}
         for op in self.graph.operations:
             if op.mesh not in self.mesh_to_impl:
-                raise LayoutError(f"Operation {op.name!r} lies on a mesh that has no MeshImpl.")
+                message = f"Operation {op.name!r} lies on a mesh that has no MeshImpl."
+                raise LayoutError(message).at(line_at(op))
             operations[self.mesh_to_impl[op.mesh]].append(op)
         return operations
 

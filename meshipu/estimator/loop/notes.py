@@ -45,6 +45,7 @@ class Note:
         stride: Given if the training op is an on-device loop.
         periods: A host call ends on each multiple of these steps.
         followers: Each is told the course before the first step.
+        lowerings: Those of the model's Mesh TensorFlow graphs.
     """
 
     details: Mapping[str, Any] = field(default_factory=dict)
@@ -52,6 +53,7 @@ class Note:
     stride: Stride | None = None
     periods: tuple[int, ...] = ()
     followers: tuple[Callable[[Course], None], ...] = ()
+    lowerings: tuple[Any, ...] = ()
 
     @classmethod
     def gather(cls, hooks: Iterable[Any]) -> "Note":
@@ -66,6 +68,7 @@ class Note:
             next((note.stride for note in reversed(notes) if note.stride), None),
             tuple(x for note in notes for x in note.periods),
             tuple(x for note in notes for x in note.followers),
+            tuple(dict.fromkeys(x for note in notes for x in note.lowerings)),
         )
 
 

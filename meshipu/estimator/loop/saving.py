@@ -19,6 +19,7 @@ from meshipu.checkpoint.store import diverged
 from meshipu.compat.internals import savers
 from meshipu.compat.internals.estimator import SaverHook
 from meshipu.errors import UserError
+from meshipu.estimator.loop.divergence import Stop
 from meshipu.estimator.loop.events import EventFile
 from meshipu.estimator.loop.guard import Guard
 from meshipu.estimator.loop.noise import Noise
@@ -114,6 +115,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         self._store.retain(saving.retention)
         self.calls = self._saved_calls = 0
         self.input_ended = self._is_running = False
+        self._saved_at = time.monotonic()
 
     def begin(self) -> None:
         self._global_step = tf.train.get_global_step()
@@ -126,7 +128,7 @@ class CheckpointHook(tf.train.SessionRunHook):
     def start(self, session: tf.Session) -> None:
         """Call this once the input is in its place."""
         self._step = self._first_step = int(session.run(self._global_step))
-        self._taken = self._position.start
+        self._taken, self._finite = self._position.start, self._step
         self._saver = self._how.saver or self._scaffold.saver
         if savers.is_plain(self._saver):  # It may leave some variables out.
             saved, dimensions = savers.saved_by(self._saver), self._record.dimensions
@@ -152,6 +154,11 @@ class CheckpointHook(tf.train.SessionRunHook):
         """How many have been taken since `start`."""
         return self._step - self._first_step
 
+    @property
+    def stop(self) -> Stop:
+        saved = self._saved[0] if self._saved else self._first_step
+        return Stop(self._step, self._finite, saved, time.monotonic() - self._saved_at)
+
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         self._store.lock.confirm(ask=False)
         self._is_running = True
@@ -163,6 +170,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         self._taken += max(1, self._step - before)
         if not np.isfinite(run_values.results):
             raise diverged(f"the loss is {run_values.results}", self._step, self._store)
+        self._finite = self._step
         if self._guard.signal or (self._is_due(before) and self._checkpoint(run_context.session)):
             run_context.request_stop()
 

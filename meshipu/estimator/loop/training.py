@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +20,7 @@ from meshipu.compat.internals import estimator as stock
 from meshipu.compat.internals.seeds import Seeds
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.batching.batches import is_bad_batch, refusals
+from meshipu.estimator.loop import divergence
 from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.care import Care, care_of
 from meshipu.estimator.loop.events import EventFile
@@ -40,16 +43,17 @@ def train(estimator: Any, request: Request) -> None:
     if steps and max_steps:
         raise UserError("Give steps (how many more) or max_steps (where to stop), not both.")
     afresh = bool(steps) and care_of(estimator).steps_restart_input
-    with contextlib.closing(Guard(estimator.model_dir)) as guard, refusals():
+    later = contextlib.ExitStack()  # What is to happen once the folder and the signals are free.
+    with later, contextlib.closing(Guard(estimator.model_dir)) as guard, refusals():
         if max_steps and _resumed_step(guard) >= max_steps:
             return
         try:
-            owed = _train(estimator, request, guard, afresh)
+            owed = _train(estimator, request, guard, later, afresh)
         except StartOver:
             logger.info("The input starts again at its start.")
             owed = None
         if owed is None:
-            owed = _train(estimator, request, guard, afresh=True)
+            owed = _train(estimator, request, guard, later, afresh=True)
     if owed:
         train(estimator, request._replace(steps=owed))
 
@@ -71,7 +75,9 @@ def warm_start(estimator: Any) -> Hold | None:
     return held
 
 
-def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
+def _train(
+    estimator: Any, request: Request, guard: Guard, later: contextlib.ExitStack, afresh: bool
+) -> int:
     """Returns how many of the request's steps are left for the input's next pass."""
     config, care, store = estimator.config, care_of(estimator), guard.store
     start, seed = _resumed_step(guard), care.seed_in(estimator)
@@ -108,6 +114,19 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
         pacer = Pacer(config, spec, stride, periods, request, events, log)
         draws = start if not record or record.draws is None else record.draws
         counters = _Counters(spec.scaffold, position, noise, draws)
+
+        def explain(kind: Any, error: BaseException | None, traceback: Any) -> None:
+            if (
+                isinstance(error, checkpoint.NonFiniteError)
+                and note.lowerings
+                and not error.details
+            ):
+                anew = afresh and checkpoint.read_record(store.newest) == record
+                where = store.newest, saver.stop.saved, anew
+                again = functools.partial(_resumed, estimator, request, *where)
+                divergence.explain(error, saver.stop, again)
+
+        later.push(explain)
         with tf.train.SingularMonitoredSession(
             [*input_hooks, pacer, *saving.other_hooks, saver],
             counters,
@@ -132,6 +151,39 @@ def _train(estimator: Any, request: Request, guard: Guard, afresh: bool) -> int:
     return owed if is_cut_short and not care.is_ours else 0
 
 
+@contextlib.contextmanager
+def _resumed(
+    estimator: Any, request: Request, path: str, start: int, afresh: bool
+) -> Iterator[divergence.Resumed]:
+    """Starts from a checkpoint as `_train` does, but with no hooks, and one step to a call."""
+    config, care = estimator.config, care_of(estimator)
+    record, seed = checkpoint.read_record(path), care.seed_in(estimator, path)
+    position = Position(record, start, seed, afresh)
+    caller = Caller(estimator, position=position)
+    with tf.Graph().as_default() as graph, graph.device(config.device_fn), caller.building():
+        seeds = Seeds(seed, explicit=seed if care.is_ours else care.seed)
+        stock.create_global_step(estimator)
+        batch, input_hooks = _open_input(estimator, request, position, seeds, start)
+        spec = _build_spec(estimator, request, position, seeds, start, batch, loops=False)
+        note, noise = (
+            Note.gather([*spec.training_chief_hooks, *spec.training_hooks]),
+            Noise(seeds.given, start),
+        )
+        draws = start if not record or record.draws is None else record.draws
+        counters = _Counters(spec.scaffold, position, noise, draws)
+        watched = divergence.Watched.of(spec, note.lowerings)
+        with tf.train.SingularMonitoredSession(
+            input_hooks,
+            counters,
+            config.master,
+            config.session_config,
+            checkpoint_filename_with_path=path,
+        ) as session:
+            raw = session.raw_session()
+            counters.resume(raw)
+            yield divergence.Resumed(raw, watched, position.held)
+
+
 def _open_input(
     estimator: Any, request: Request, position: Position, seeds: Seeds, start: int
 ) -> tuple[Any, list[Any]]:
@@ -145,11 +197,18 @@ def _open_input(
 
 
 def _build_spec(
-    estimator: Any, request: Request, position: Position, seeds: Seeds, start: int, batch: Any
+    estimator: Any,
+    request: Request,
+    position: Position,
+    seeds: Seeds,
+    start: int,
+    batch: Any,
+    loops: bool = True,
 ) -> tf.estimator.EstimatorSpec:
     # A hook expects to see every step, and one that fetched the input would eat it.
     most = care_of(estimator).steps_per_run or (1 if request.hooks else None)
-    caller = Caller(estimator, position=position, steps_per_run=1 if position.may_hold else most)
+    most = most if loops and not position.may_hold else 1
+    caller = Caller(estimator, position=position, steps_per_run=most)
     # The step keeps what cannot be resumed from repeating what an earlier call drew.
     offset = 0 if position.in_loop else start
     with caller.building(), seeds.moved_by(offset, explicit_in_functions=True):

@@ -53,7 +53,7 @@ def cumsum(op: ops.Cumsum, instruction: Instruction, x: Array) -> Array:
 def contract(op: ops.Contract, instruction: Instruction, a: Array, b: Array) -> Array:
     dims, dtype = union(*(x.dims for x in instruction.inputs)), instruction.output.dtype
     left, right, result = ([*map(dims.index, x.dims)] for x in instruction.values)
-    return np.einsum(cast(a, dtype), left, cast(b, dtype), right, result)
+    return np.einsum(cast(a, dtype), left, cast(b, dtype), right, result, optimize=True)
 
 
 def convolve(op: ops.Convolve, instruction: Instruction, a: Array, b: Array) -> Array:
