@@ -39,6 +39,10 @@ _NEW = "new_dims", "new_dim_or_dims", "new_name", "output_dim"
 _MISTAKES = AssertionError, AttributeError, LookupError, NotImplementedError, TypeError, ValueError
 
 
+class CallError(UserError, TypeError):
+    """Arguments that do not fit a signature. Programs catch TypeError to try an older one."""
+
+
 def apply() -> None:
     for name in ("get_dim_by_name", "rename_dimension", "resize_dimension"):
         if not _is_explained(method := getattr(mtf.Shape, name)):
@@ -203,7 +207,7 @@ def _mistake(name: str, function: Any, given: Mapping[str, Any], error: Any) -> 
         )
     if isinstance(error, TypeError) and re.match(r"[\w.<>]+\(\) |got an unexpected", text):
         takes = ", ".join(inspect.signature(function).parameters)
-        return UserError(f"{text}. {name} takes {takes.replace('disable_positional_args, ', '')}.")
+        return CallError(f"{text}. {name} takes {takes.replace('disable_positional_args, ', '')}.")
     if name == "mtf.transpose":
         shape = mtf.convert_to_shape(given["new_shape"])
         return UserError(
