@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu import checkpoint
 from meshipu.checkpoint import restoring
+from meshipu.checkpoint.errors import NonFiniteError
 from meshipu.checkpoint.files import is_ours_to_read
 from meshipu.checkpoint.lock import Hold
 from meshipu.checkpoint.reading import hold
@@ -116,11 +117,7 @@ def _train(
         counters = _Counters(spec.scaffold, position, noise, draws)
 
         def explain(kind: Any, error: BaseException | None, traceback: Any) -> None:
-            if (
-                isinstance(error, checkpoint.NonFiniteError)
-                and note.lowerings
-                and not error.details
-            ):
+            if isinstance(error, NonFiniteError) and note.lowerings and not error.details:
                 anew = afresh and checkpoint.read_record(store.newest) == record
                 where = store.newest, saver.stop.saved, anew
                 again = functools.partial(_resumed, estimator, request, *where)
@@ -165,10 +162,8 @@ def _resumed(
         stock.create_global_step(estimator)
         batch, input_hooks = _open_input(estimator, request, position, seeds, start)
         spec = _build_spec(estimator, request, position, seeds, start, batch, loops=False)
-        note, noise = (
-            Note.gather([*spec.training_chief_hooks, *spec.training_hooks]),
-            Noise(seeds.given, start),
-        )
+        note = Note.gather([*spec.training_chief_hooks, *spec.training_hooks])
+        noise = Noise(seeds.given, start)
         draws = start if not record or record.draws is None else record.draws
         counters = _Counters(spec.scaffold, position, noise, draws)
         watched = divergence.Watched.of(spec, note.lowerings)

@@ -207,7 +207,8 @@ def _mistake(name: str, function: Any, given: Mapping[str, Any], error: Any) -> 
         )
     if isinstance(error, TypeError) and re.match(r"[\w.<>]+\(\) |got an unexpected", text):
         takes = ", ".join(inspect.signature(function).parameters)
-        return CallError(f"{text}. {name} takes {takes.replace('disable_positional_args, ', '')}.")
+        advice = f" {name} takes {takes.replace('disable_positional_args, ', '')}."
+        return CallError(f"{text}." + advice * (" missing " not in text))
     if name == "mtf.transpose":
         shape = mtf.convert_to_shape(given["new_shape"])
         return UserError(
