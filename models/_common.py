@@ -1,12 +1,12 @@
 """What the example models share."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from meshipu import UserError, mtf
+from meshipu.nn.optimizers import warmup_cosine
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 
@@ -38,13 +38,11 @@ def adam(mesh: mtf.Mesh, params: Mapping[str, Any]) -> mtf.optimize.Optimizer:
     The schedule ends at `decay_steps`, not at the step that a run is asked to reach, so stopping
     early and resuming changes nothing.
     """
-    beta_1, beta_2, floor = 0.9, 0.99, 0.05
-    step = tf.cast(tf.train.get_or_create_global_step(), tf.float32) + 1
-    warmup = tf.minimum(step / max(params["warmup_steps"], 1), 1.0)
-    cosine = (1 + tf.cos(math.pi * tf.minimum(step / params["decay_steps"], 1.0))) / 2
+    beta_1, beta_2, done = 0.9, 0.99, tf.train.get_or_create_global_step()
+    schedule = warmup_cosine(params["learning_rate"], params["warmup_steps"], params["decay_steps"])
     # Mesh TensorFlow's Adam leaves out the correction for moments that start at zero.
-    correction = tf.sqrt(1 - beta_2**step) / (1 - beta_1**step)
-    rate = params["learning_rate"] * warmup * (floor + (1 - floor) * cosine) * correction
+    step = tf.cast(done, tf.float32) + 1
+    rate = schedule(done) * (tf.sqrt(1 - beta_2**step) / (1 - beta_1**step))
     return mtf.optimize.AdamWeightDecayOptimizer(
         mtf.import_tf_tensor(mesh, rate, name="learning_rate"),
         weight_decay_rate=params["weight_decay"],
