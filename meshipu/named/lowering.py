@@ -142,7 +142,12 @@ class Lowering(mtf.Lowering):
         return self._lowered[op]
 
     def train_step(
-        self, update_ops: Sequence[Any], fetches: Sequence[Any] = (), steps: Any = None
+        self,
+        update_ops: Sequence[Any],
+        fetches: Sequence[Any] = (),
+        steps: Any = None,
+        *,
+        sometimes: tuple[Tensor, Sequence[Any]] | None = None,
     ) -> tuple[Any, list[Tensor]]:
         """Builds an atomic step: all reads, then all writes, then the global step's increment.
 
@@ -152,6 +157,8 @@ class Lowering(mtf.Lowering):
             steps: If given, a number or scalar tensor of at least 1. One run then takes that many
                 steps in a loop, and repeats the TensorFlow ops behind the imports in each, so
                 nothing else in that run should fetch the input.
+            sometimes: A boolean TensorFlow scalar, and more fetches to follow the others. Unless
+                it is true they are zeros, and the TensorFlow back end spends no time on them.
 
         Returns:
             The op to run, and the fetches of the last step.
@@ -159,7 +166,8 @@ class Lowering(mtf.Lowering):
         if tf.executing_eagerly():
             raise UserError("An eager lowering has made its updates already. Build in a tf.Graph.")
         update_ops, fetches = tf.nest.flatten(update_ops), tf.nest.flatten(fetches)
-        programs = {self._program(x) for x in (*update_ops, *fetches)}
+        wanted, extras = sometimes or (None, ())
+        programs = {self._program(x) for x in (*update_ops, *fetches, *extras)}
         if len(programs) != 1:
             raise UserError("A training step needs updates or fetches, all on one MeshImpl.")
         (program,) = programs
@@ -172,19 +180,23 @@ class Lowering(mtf.Lowering):
 
         reads = graphs.global_step_reads() if steps is None and self._home.is_current else []
 
-        def step(execution: Any) -> tuple[Any, list[Tensor]]:
-            _, written, values = program.step(execution, update_ops, fetches, alone=True)
+        def step(execution: Any, last: Any = True) -> tuple[Any, list[Tensor]]:
+            due = tf.logical_and(wanted, last) if extras else None
+            _, written, values = program.step(execution, update_ops, fetches, True, extras, due)
             self._fetched.update(zip(fetches, values))
             self._stepped += update_ops
             with tf.control_dependencies([written, *reads]):
                 return tf.group(tf.assign_add(global_step, 1), name="train_step"), values
 
         if steps is None:
-            # Inside a branch or under control dependencies of its own, a step shares no ops.
-            return step(program.execution if self._home.is_current else program.executable.start())
-        specs = [tf.TensorSpec(x.shape.to_integer_list, x.dtype) for x in fetches]
+            # With a branch around or inside it, or control dependencies, a step shares no ops.
+            shares = self._home.is_current and not extras
+            return step(program.execution if shares else program.executable.start())
+        specs = [tf.TensorSpec(x.shape.to_integer_list, x.dtype) for x in (*fetches, *extras)]
         start = program.executable.start
-        return repeat_steps(lambda outer, last: step(start(outer, is_last=last)), steps, specs)
+        return repeat_steps(
+            lambda outer, last: step(start(outer, is_last=last), last), steps, specs
+        )
 
     def step_behind(self, loss: Tensor) -> Iterator[StepPart]:
         """For each mesh, the whole programs of a TensorFlow loss and of the assignments so far."""

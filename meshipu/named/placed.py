@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow.compat.v1 as tf
+
 from meshipu.backends import Devices, Execution
 from meshipu.cost.traffic import Collective
 from meshipu.errors import LayoutWarning, UserError
@@ -15,6 +17,7 @@ from meshipu.named.mesh_impl import MeshImpl
 from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.passes.options import Context, Options
+from meshipu.runtime import control_flow
 from meshipu.runtime.functions import Slices, Tensor
 from meshipu.runtime.storage import Distribution, Storage
 from meshipu.runtime.variables import SlicedVariable
@@ -78,13 +81,31 @@ class PlacedProgram:
         return list(map(self.execution.whole, request.fetched, slices))
 
     def step(
-        self, execution: Execution, assignments: Sequence[Any], fetches: Sequence[Any], alone: bool
+        self,
+        execution: Execution,
+        assignments: Sequence[Any],
+        fetches: Sequence[Any],
+        alone: bool,
+        extras: Sequence[Any] = (),
+        due: Tensor = None,
     ) -> tuple[Any, Any, list[Tensor]]:
-        """Emits one atomic step. Returns its two barriers and the fetched tensors."""
-        program, writes, fetched = self.compiled.request(assignments, fetches, alone)
-        slices = execution.slices(program)
+        """Emits one atomic step. Returns its two barriers and the fetched tensors.
+
+        Those end with the `extras`, whose own work lies in a branch, taken if they are `due`.
+        """
+        program, writes, fetched = self.compiled.request(assignments, [*fetches, *extras], alone)
+        later = fetched[len(fetches) :]
+        slices = execution.slices(program.with_results(program.results[: -len(later) or None]))
         barriers = execution.commit(writes, slices)
-        return *barriers, list(map(execution.whole, fetched, slices[len(slices) - len(fetched) :]))
+        values = list(map(execution.whole, fetched, slices[len(slices) - len(fetches) :]))
+
+        def compute() -> list[Tensor]:
+            return list(map(execution.whole, later, execution.slices(program.with_results(later))))
+
+        def skip() -> list[Tensor]:
+            return [tf.zeros(x.shape.to_integer_list, x.dtype) for x in extras]
+
+        return *barriers, values + (control_flow.cond(due, compute, skip) if extras else [])
 
     def _place(self, variable: Any, read: Instruction, seed: int) -> Storage:
         # Two graphs may share a variable under other names, as long as they split it alike.
