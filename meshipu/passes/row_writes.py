@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from meshipu.cores import rewrites_enabled
 from meshipu.ir import ops
+from meshipu.ir.builder import Builder
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.program import Program, makers_of
@@ -19,6 +20,7 @@ def write_rows(program: Program, context: Context) -> Program:
     """Writes by rows each target to which a multiple of a scatter is added.
 
     That is what gradient descent does to an embedding, unless replicas have to sum its gradient.
+    The gradient's norm does without the whole table too.
     """
     if not (context.is_plain and rewrites_enabled()):
         return program
@@ -36,8 +38,38 @@ def write_rows(program: Program, context: Context) -> Program:
                 has_work |= bool(found)
             op = replace(op, targets=tuple(targets))
             instruction = instruction.beside(op, inputs, instruction.outputs)
+        elif op == ops.Reduce(ops.Reduction.SUM) and not instruction.output.dims:
+            if squares := _squares_of_rows(instruction.inputs[0], makers, instructions):
+                instruction, has_work = instruction.beside(op, [squares], instruction.outputs), True
         instructions.append(instruction)
     return program.with_instructions(instructions) if has_work else program
+
+
+def _squares_of_rows(
+    x: Value, makers: Mapping[Value, Instruction], added: list[Instruction]
+) -> Value | None:
+    """If `x` is the square of a scatter, a table with the same sum that lacks its empty rows."""
+    maker, is_real = makers.get(x), None
+    if maker and maker.op == ops.Map(Fn.SELECT):
+        is_real, squares, padding = maker.inputs
+        masks_rows = is_real.dims == x.dims[:1] and padding.literal == 0
+        maker = makers.get(squares) if masks_rows else None
+    if not (maker and maker.op == ops.Map(Fn.SQUARE) and maker.output.dims == x.dims):
+        return None
+    if not (found := _scattered(maker.inputs[0], makers, added)):
+        return None
+    (rows, indices), (dim, *rest), b = found, x.dims, Builder()
+    b.origin = maker.origin
+    hits = b.map(Fn.GREATER_EQUAL, indices, 0)
+    counts = b.emit(ops.Scatter(batch=0), [b.cast(hits, indices.dtype), indices], (dim,))
+    # A row's place among those that are not empty.
+    places = b.emit(ops.Cumsum(0, True, False), [b.map(Fn.MINIMUM, counts, 1)], (dim,))
+    places = b.select(is_real, places, -1) if is_real else places
+    moved = b.emit(ops.Gather(0, 0), [places, b.select(hits, indices, 0)], indices.dims)
+    dims = (dim._replace(size=indices.size * dim.parts), *rest)
+    squares = b.map(Fn.SQUARE, b.emit(ops.Scatter(0), [rows, b.select(hits, moved, -1)], dims))
+    added += b.instructions
+    return squares
 
 
 def _scattered(
