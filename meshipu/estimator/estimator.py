@@ -1,7 +1,7 @@
 """The Estimator for named models, and the config that gives any Estimator real devices."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -11,6 +11,7 @@ from meshipu.checkpoint.files import checked_path
 from meshipu.checkpoint.reading import hold
 from meshipu.checkpoint.retention import Asked
 from meshipu.estimator import stablehlo
+from meshipu.estimator.evaluator import Evaluator
 from meshipu.estimator.model import Model
 from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.safe import SafeEstimator
@@ -120,6 +121,13 @@ class Estimator(SafeEstimator):
             files = stablehlo.files(self._model, self.params, held.path)
         with writing("the export", folder):
             return str(stablehlo.write(files, folder))
+
+    def evaluator(self, input_fn: Callable[..., Any], steps: int | None = None) -> Evaluator:
+        """Returns a function from a checkpoint to its evaluation that keeps the model built.
+
+        It reads at most `steps` batches. `train` takes it as `evaluate`.
+        """
+        return Evaluator(self, input_fn, steps)
 
     def predictor(self, checkpoint_path: PathLike | None = None) -> Predictor:
         """Returns a function from features to predictions that keeps the model loaded."""

@@ -169,6 +169,12 @@ def add_training(built: BuiltModel) -> BuiltModel:
     )
 
 
+def gradient_norm(built: BuiltModel) -> Any:
+    """The norm of all gradients as one vector. `nn.Clipped` has the same sums, and shares them."""
+    squares = [mtf.reduce_sum(mtf.square(widen(x))) for x in built.gradients.values()]
+    return mtf.sqrt(mtf.add_n([mtf.to_float(x) for x in squares]))
+
+
 def examples_first(output: ModelOutput, examples: Examples, size: int) -> dict[str, Any]:
     """The predictions, each with a row for each of the `size` examples."""
     predictions = dict(output.predictions or {})

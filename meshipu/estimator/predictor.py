@@ -75,6 +75,16 @@ class Predictor:
             for name, x in copy.predictions.items()
         }
 
+    def restore(self, source: PathLike) -> None:
+        """Takes the weights of another checkpoint of the same model."""
+        with self._lock:
+            self._held.close()
+            self._held = hold(source)
+            self._path = self._held.path
+            if self._session is not None:
+                with self._held, self._graph.as_default():
+                    self._saver.restore(self._raw_session, self._path)
+
     def close(self) -> None:
         """Frees the devices' memory."""
         with self._lock:
@@ -151,7 +161,7 @@ class Predictor:
             checkpoint_filename_with_path=self._path,
         )
         self._held.close()
-        self._raw_session = self._session.raw_session()
+        self._raw_session, self._saver = self._session.raw_session(), spec.scaffold.saver
 
     def _build_another(self, arrays: Mapping[str, np.ndarray], as_dict: bool) -> _Copy:
         inputs = next(iter(self._copies.values())).inputs

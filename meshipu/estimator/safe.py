@@ -20,6 +20,7 @@ from meshipu.estimator.batching.features import receiver_like_training
 from meshipu.estimator.loop import training
 from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.care import Care
+from meshipu.estimator.loop.evaluation import Evaluate
 from meshipu.estimator.loop.pacing import Progress, Request
 from meshipu.paths import AnyPath, PathLike, Url, as_path
 
@@ -89,6 +90,8 @@ class SafeEstimator(OwnInput, EstimatorV2):
         saving_listeners: Iterable[tf.train.CheckpointSaverListener] | None = None,
         *,
         on_progress: Callable[[Progress], object] | None = None,
+        evaluate: Evaluate | None = None,
+        eval_every: int | None = None,
     ) -> Self:
         """Trains for `steps` more steps, up to step `max_steps`, or until the input runs out.
 
@@ -96,13 +99,24 @@ class SafeEstimator(OwnInput, EstimatorV2):
             input_fn: If it takes `step`, it is given the step at which training starts and must
                 seek there. Otherwise any batches that training has taken from it are skipped.
             on_progress: Called after each host call, before that step is saved.
+            evaluate: Maps a checkpoint's path to a dict of results, as an evaluator does. Those
+                that are numbers go to the log, to TensorBoard and to `on_progress`.
+            eval_every: It is called on each multiple of this step, and on the last step.
 
         Raises:
             CheckpointError: The folder is in use or unwritable, or its checkpoint does not fit.
             NonFiniteError: The loss or a weight is no longer finite.
         """
         hooks, listeners = list(hooks or ()), list(saving_listeners or ())
-        training.train(self, Request(input_fn, hooks, steps, max_steps, listeners, on_progress))
+        if (check_count("eval_every", eval_every) or evaluate is not None) and not (
+            eval_every and callable(evaluate)
+        ):
+            raise UserError(
+                "To evaluate during training, give both eval_every=STEPS and "
+                "evaluate=estimator.evaluator(input_fn), or any function of a checkpoint's path."
+            )
+        watching = on_progress, evaluate, eval_every
+        training.train(self, Request(input_fn, hooks, steps, max_steps, listeners, *watching))
         return self
 
     def export_saved_model(

@@ -20,7 +20,7 @@ from meshipu.estimator.hooks import LoweringHook
 from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.care import recorded
 from meshipu.estimator.loop.noise import drawing_ops
-from meshipu.estimator.loop.notes import Note, NoteHook, Stride
+from meshipu.estimator.loop.notes import Gauge, Note, NoteHook, Stride
 from meshipu.estimator.model import (
     EVAL,
     PREDICT,
@@ -30,6 +30,7 @@ from meshipu.estimator.model import (
     add_training,
     call_model,
     examples_first,
+    gradient_norm,
     model_arguments,
     widen,
 )
@@ -150,11 +151,14 @@ class _SpecBuilder:
         losses = widen(built.output.loss)
         loss = self._masked_mean(built, batch, losses) if varying else mtf.reduce_mean(losses)
         built = add_training(dataclasses.replace(built, loss=loss))
+        norm, wanted = gradient_norm(built), tf.placeholder_with_default(False, [], "measures")
         lowering = self._lower(built)
         fetches = [loss, *lowering.summaries.values()]
         require_room(lowering, built.updates, fetches)
         length = self._loop_length()
-        train_op, values = lowering.train_step(built.updates, fetches, length)
+        train_op, values = lowering.train_step(
+            built.updates, fetches, length, sometimes=(wanted, [norm])
+        )
         for name, value in zip(lowering.summaries, values[1:]):
             tf.summary.scalar(name, value)
         details = {
@@ -166,7 +170,15 @@ class _SpecBuilder:
             "features": feature_records.describe(self._batch[0]),
         }
         stride = Stride(self._caller.steps_per_run, lambda steps: {length: steps})
-        hooks = [*self._hooks, NoteHook(Note(details, stride=None if length is None else stride))]
+        added = set(built.graph.all_variables).difference(built.variables)
+        note = Note(
+            details,
+            stride=None if length is None else stride,
+            gradient_norm=Gauge(values[-1], wanted),
+            tokens=_tokens_in(batch),
+            optimizer_state=tuple(variable.get_master().op.name for variable in added),
+        )
+        hooks = [*self._hooks, NoteHook(note)]
         return tf.estimator.EstimatorSpec(
             TRAIN, loss=values[0], train_op=train_op, training_hooks=hooks
         )
@@ -315,6 +327,15 @@ class _SpecBuilder:
             for name, x in predictions.items()
         }
         return batches.Rows(rows, independent)
+
+
+def _tokens_in(batch: Any) -> int | None:
+    """A language model's batch has integer tokens `[batch, length]`, and a label for each."""
+    features, labels = batch
+    pair = features.get("tokens") if isinstance(features, Mapping) else features, labels
+    if not all(isinstance(x, tf.Tensor) and x.dtype.is_integer and x.shape.rank == 2 for x in pair):
+        return None
+    return labels.shape.num_elements() if pair[0].shape == labels.shape else None
 
 
 def _as_tensor(x: Any) -> Any:

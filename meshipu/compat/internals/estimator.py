@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
-from tensorflow.python.training import training_util
+from tensorflow.python.training import evaluation, monitored_session, training_util
 
 from meshipu.compat.imports import mend_imports
 
@@ -21,6 +21,8 @@ EXPORT, CALL_MODEL_FN = "_export_all_saved_models", "_call_model_fn"
 WARM_START = "_maybe_warm_start"
 # The base of ours.
 EstimatorV2 = tf.estimator.Estimator
+# Calls `before_run` and `after_run` of some hooks around each run of a session that exists.
+HookedSession = monitored_session._HookedSession
 
 
 class Overridable:
@@ -64,6 +66,14 @@ def open_input(estimator: Any, input_fn: Any, mode: str) -> tuple[tuple[Any, Any
     """Returns an input function's features and labels, and the hooks that start its pipeline."""
     features, labels, hooks = estimator._get_features_and_labels_from_input_fn(input_fn, mode)
     return (features, labels), hooks
+
+
+def build_evaluation(estimator: Any, input_fn: Any, checkpoint_path: str) -> tuple[Any, ...]:
+    """Adds the ops of `evaluate`. Returns its scaffold, a batch's op, the results and the hooks."""
+    scaffold, update, results, hooks = estimator._evaluate_build_graph(
+        input_fn, [], checkpoint_path
+    )
+    return scaffold, [update, evaluation._get_or_create_eval_step().assign_add(1)], results, hooks
 
 
 def warm_start_of(estimator: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -35,6 +36,10 @@ class EventFile:
             self._file.write(tf.Event(wall_time=time.time(), **fields).SerializeToString())
         if time.monotonic() >= self._due:
             self.flush()
+
+    def add_scalars(self, step: int, values: Mapping[str, Any]) -> None:
+        entries = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self.add(summary={"value": entries}, step=step)
 
     def flush(self) -> None:
         with writing("summaries", self._folder):

@@ -3,13 +3,15 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.estimator.loop.evaluation import Evaluate, Evaluation
 from meshipu.estimator.loop.events import EventFile
-from meshipu.estimator.loop.notes import Stride
+from meshipu.estimator.loop.notes import Note, Stride
 
 # Long enough to hide the cost of a call, and short enough to answer Ctrl-C.
 _CALL_SECONDS = 0.5
@@ -23,13 +25,18 @@ class Progress(NamedTuple):
         step: The global step that it reached.
         loss: That step's loss, from before its update.
         steps: How many steps the call took.
-        seconds: How long it took.
+        seconds: How long it took, without any evaluation.
+        metrics: `gradient_norm`, if the step is logged, summarized or evaluated and the model is
+            a named one. `eval_loss` and the like, if it is evaluated.
+        tokens: How many the call took, if the model is a language model.
     """
 
     step: int
     loss: float
     steps: int
     seconds: float
+    metrics: Mapping[str, float] = MappingProxyType({})
+    tokens: int | None = None
 
 
 class Request(NamedTuple):
@@ -41,13 +48,15 @@ class Request(NamedTuple):
     max_steps: int | None
     listeners: Sequence[tf.train.CheckpointSaverListener]
     on_progress: Callable[[Progress], object] | None
+    evaluate: Evaluate | None = None
+    eval_every: int | None = None
 
 
 class Pacer(tf.train.SessionRunHook):
-    """Stops training at its last step, writes summaries, logs, and calls `on_progress`.
+    """Stops training at its last step, evaluates, writes summaries, logs, and calls `on_progress`.
 
     Args:
-        periods: A host call ends on each multiple of these steps, besides the config's.
+        save_every: A host call ends on each multiple of this step, as of the config's periods.
 
     Attributes:
         last_step: Where training is to stop. It is known after `start`.
@@ -57,16 +66,19 @@ class Pacer(tf.train.SessionRunHook):
         self,
         config: Any,
         spec: tf.estimator.EstimatorSpec,
-        stride: Stride,
-        periods: Sequence[int | None],
+        note: Note,
+        save_every: int | None,
         request: Request,
+        evaluation: Evaluation | None,
         events: EventFile,
         logger: logging.Logger,
     ) -> None:
-        self._config, self._spec, self._stride, self._request = config, spec, stride, request
-        self._periods = config.log_step_count_steps, config.save_summary_steps, *periods
-        self._events, self._logger = events, logger
-        self._limit = stride.steps or 1
+        self._config, self._spec, self._note, self._request = config, spec, note, request
+        self._reports = config.log_step_count_steps, config.save_summary_steps, request.eval_every
+        self._periods = *self._reports, save_every, *note.periods
+        self._evaluation, self._events, self._logger = evaluation, events, logger
+        self._stride = note.stride or Stride()
+        self._limit = self._stride.steps or 1
 
     def begin(self) -> None:
         self._loss_summary = None
@@ -96,32 +108,55 @@ class Pacer(tf.train.SessionRunHook):
         # A session prepares the whole step again for each new set of fetches, which takes seconds.
         if self._summarizes or (period and self._is_only_the_loss(summary)):
             fetches["summary"] = summary
+        feeds = dict(choose(steps) if choose else {})
+        self._measures = any(self._is_due(x, self._step, self._step + steps) for x in self._reports)
+        if gauge := self._note.gradient_norm:
+            fetches["gradient_norm"], feeds[gauge.wanted] = gauge.value, self._measures
         self._started = time.perf_counter()
-        return tf.train.SessionRunArgs(fetches, choose(steps) if choose else None)
+        return tf.train.SessionRunArgs(fetches, feeds)
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         seconds = time.perf_counter() - self._started
         before, self._step = self._step, int(run_context.session.run(self._global_step))
-        progress = Progress(
-            self._step, float(run_values.results["loss"]), self._step - before, seconds
-        )
-        rate = progress.steps / seconds
+        loss, steps = float(run_values.results["loss"]), self._step - before
+        rate = steps / seconds
         if self._stride.steps is None:
             self._limit = min(max(1, int(rate * _CALL_SECONDS)), _MOST_STEPS)
         if self.is_done:
             run_context.request_stop()
-        if not math.isfinite(progress.loss):  # The checkpoint hook is about to stop the run.
+        if not math.isfinite(loss):  # The checkpoint hook is about to stop the run.
             return
         if self._summarizes:
             summary = tf.Summary.FromString(run_values.results["summary"])
             summary.value.add(tag="global_step/sec", simple_value=rate)
             self._events.add(summary=summary, step=self._step)
             self._summarized = self._step
-        if self._is_due(self._config.log_step_count_steps, before, self._step):
-            text = "Step %d: loss %.6g, %.3g steps a second."
-            self._logger.info(text, self._step, progress.loss, rate)
+        metrics = {}
+        if self._measures and self._note.gradient_norm:
+            metrics["gradient_norm"] = float(run_values.results["gradient_norm"])
+        evaluates = self._is_due(self._request.eval_every, before, self._step)
+        if self._evaluation and evaluates:
+            metrics |= self._evaluation(run_context.session, self._step)
+        if metrics and self._config.save_summary_steps and (self._summarizes or evaluates):
+            self._events.add_scalars(self._step, metrics)
+        tokens = self._note.tokens and self._note.tokens * steps
+        progress = Progress(self._step, loss, steps, seconds, metrics, tokens)
+        if (period := self._config.log_step_count_steps) and (
+            evaluates or self._is_due(period, before, self._step)
+        ):
+            self._log(progress)
         if self._request.on_progress:
             self._request.on_progress(progress)
+
+    def _log(self, progress: Progress) -> None:
+        values = {"loss": progress.loss, **progress.metrics}
+        parts = [f"{name.replace('_', ' ')} {value:.6g}" for name, value in values.items()]
+        rates = f"{progress.steps / progress.seconds:.3g} steps"
+        if progress.tokens:
+            rates += f" and {progress.tokens / progress.seconds:,.0f} tokens"
+        elif size := self._note.details.get("batch_size"):
+            rates += f" and {size * progress.steps / progress.seconds:,.0f} examples"
+        self._logger.info("Step %d: %s, %s a second.", progress.step, ", ".join(parts), rates)
 
     def _steps_to_take(self) -> int:
         gaps = [period - self._step % period for period in self._periods if period]

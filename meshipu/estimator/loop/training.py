@@ -24,10 +24,11 @@ from meshipu.estimator.batching.batches import is_bad_batch, refusals
 from meshipu.estimator.loop import divergence
 from meshipu.estimator.loop.caller import Caller
 from meshipu.estimator.loop.care import Care, care_of
+from meshipu.estimator.loop.evaluation import Evaluation
 from meshipu.estimator.loop.events import EventFile
 from meshipu.estimator.loop.guard import Guard
 from meshipu.estimator.loop.noise import Noise
-from meshipu.estimator.loop.notes import Course, Note, Stride
+from meshipu.estimator.loop.notes import Course, Note
 from meshipu.estimator.loop.pacing import Pacer, Request
 from meshipu.estimator.loop.position import Position, StartOver
 from meshipu.estimator.loop.saving import CheckpointHook, Saving
@@ -98,21 +99,27 @@ def _train(
         saving = Saving.gather(config, spec.scaffold, hooks, request.listeners)
         note = Note.gather([*hooks, *request.listeners])
         described = checkpoint.Record(seed=seed, settings=care.settings)
+        described = dataclasses.replace(described, dimensions=dict(note.dimensions), **note.details)
         events = _events(care, guard, saving)
         saver = CheckpointHook(
             guard,
             saving,
             spec.loss,
             events,
-            dataclasses.replace(described, dimensions=dict(note.dimensions), **note.details),
+            described,
             position,
             noise,
             # Stock programs import these graphs. A mesh's is large, and cannot be run by itself.
             writes_meta=not care.is_ours and "mesh_shape" not in note.details,
         )
-        stride, periods = note.stride or Stride(), (saving.how.steps, *note.periods)
+        evaluation = None
+        if request.evaluate:
+            writer = saving.how.saver or saving.scaffold.saver
+            evaluation = Evaluation(
+                request.evaluate, store.folder, writer, described, note.optimizer_state
+            )
         log = logger if care.is_ours else tf.get_logger()
-        pacer = Pacer(config, spec, stride, periods, request, events, log)
+        pacer = Pacer(config, spec, note, saving.how.steps, request, evaluation, events, log)
         draws = start if not record or record.draws is None else record.draws
         counters = _Counters(spec.scaffold, position, noise, draws)
 

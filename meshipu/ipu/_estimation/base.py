@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError, check_count
 from meshipu.estimator.batching.metrics import Means
+from meshipu.estimator.loop.evaluation import Evaluate
 from meshipu.estimator.loop.notes import Note, NoteHook
 from meshipu.estimator.loop.pacing import Progress
 from meshipu.estimator.safe import Hooks, InputFn, SafeEstimator
@@ -55,6 +56,8 @@ class LoopEstimator(SafeEstimator):
         saving_listeners: Iterable[tf.train.CheckpointSaverListener] | None = None,
         *,
         on_progress: Callable[[Progress], object] | None = None,
+        evaluate: Evaluate | None = None,
+        eval_every: int | None = None,
     ) -> Self:
         """Trains for `steps` steps from the start of the input, or resumes it up to `max_steps`.
 
@@ -64,7 +67,10 @@ class LoopEstimator(SafeEstimator):
         hooks = list(hooks or ())
         hooks.append(Limit(None, open_ended=not (steps or max_steps or hooks)))
         return super().train(
-            input_fn, hooks, steps, max_steps, saving_listeners, on_progress=on_progress
+            *(input_fn, hooks, steps, max_steps, saving_listeners),
+            on_progress=on_progress,
+            evaluate=evaluate,
+            eval_every=eval_every,
         )
 
     def evaluate(
