@@ -17,6 +17,7 @@ from meshipu.paths import AnyPath
 
 _VERSION_KEY = "command_line"
 _VERSION = 1
+_OPTIONAL = ("files", "eval_every", "eval_batches")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -36,6 +37,8 @@ class Settings:
     # These are stored only if they are set.
     options: GivenOptions = field(default_factory=GivenOptions)
     files: Sequence[str] | None = None  # The params that name a file in the model directory.
+    eval_every: int | None = None
+    eval_batches: int | None = None
 
     @property
     def is_import(self) -> bool:
@@ -44,7 +47,7 @@ class Settings:
 
     def to_json(self) -> dict[str, Any]:
         required = {name: getattr(self, name) for name in _required()}
-        optional = self.options.arguments | {"files": self.files}
+        optional = self.options.arguments | {name: getattr(self, name) for name in _OPTIONAL}
         own = required | {"params": self._stored_params()}
         return {_VERSION_KEY: _VERSION, **own, **{k: v for k, v in optional.items() if v}}
 
@@ -63,7 +66,7 @@ class Settings:
         for name in stored.get("files", ()):
             params[name] = str(folder / Path(params[name]).name)
         options = GivenOptions(*map(stored.get, OPTION_NAMES))
-        return cls(**known, options=options, files=stored.get("files"))
+        return cls(**known, options=options, **{name: stored.get(name) for name in _OPTIONAL})
 
     def keep_files(self, folder: AnyPath) -> None:
         """Copies the files that `params` name into the model directory, which then stands alone."""
@@ -115,7 +118,7 @@ class Settings:
 
 
 def _required() -> list[str]:
-    return [x.name for x in dataclasses.fields(Settings) if x.name not in ("options", "files")]
+    return [x.name for x in dataclasses.fields(Settings) if x.name not in ("options", *_OPTIONAL)]
 
 
 def model_name(model: str) -> str:
