@@ -127,29 +127,47 @@ class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
         self._last_step = last_step
         self._batch_size = batch_size
         self._bar: tqdm | None = None
-        self._next_line = -math.inf
+        self._next_line = {False: -math.inf, True: -math.inf}  # By whether it has a norm.
         self._calls = 0
         self._steps = self._seconds = 0.0
+        self._norm = ""
 
-    def update(self, step: int, loss: float, steps: int, seconds: float) -> None:
-        """Reports that a call of `steps` steps took `seconds`, and reached `step`."""
+    def update(
+        self,
+        step: int,
+        loss: float,
+        steps: int,
+        seconds: float,
+        norm: float | None = None,
+        tokens: int | None = None,
+    ) -> None:
+        """Reports that a call of `steps` steps took `seconds` and `tokens`, and reached `step`.
+
+        A bar shows the latest gradient `norm`, and a line only that of its own step.
+        """
         # A moving average that forgets the first call, which includes compilation.
         memory = 0.9 if self._calls > 1 else 0.0
         self._steps = memory * self._steps + steps
         self._seconds = memory * self._seconds + seconds
         self._calls += 1
-        text = f"loss {loss:.4g}"
+        if norm is not None:
+            self._norm = f", gradient norm {norm:.3g}"
+        text = f"loss {loss:.4g}" + (self._norm if norm is not None or sys.stderr.isatty() else "")
         if self._calls > 1 or step == self._last_step:
             rate = self._steps / max(self._seconds, 1e-9)
             left = tqdm.format_interval((self._last_step - step) / rate)
-            text += f", {rate * self._batch_size:,.0f} examples/s, {left} left"
+            size, unit = (tokens / steps, "tokens") if tokens else (self._batch_size, "examples")
+            text += f", {rate * size:,.0f} {unit}/s, {left} left"
         if sys.stderr.isatty():
             if self._bar is None:
                 self._bar = tqdm(total=self._last_step, bar_format=_BAR, dynamic_ncols=True)
             self._bar.n = step
             self._bar.set_description_str(text)
-        elif time.monotonic() >= self._next_line or step == self._last_step:
-            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            return
+        # Lines without a norm do not put off the next that has one.
+        now, kinds = time.monotonic(), {False, norm is not None}
+        if now >= self._next_line[norm is not None] or step == self._last_step:
+            self._next_line |= dict.fromkeys(kinds, now + _SECONDS_BETWEEN_LINES)
             print(f"step {step}/{self._last_step}: {text}", file=sys.stderr)
 
     def __exit__(self, *exception: object) -> None:

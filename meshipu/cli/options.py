@@ -20,6 +20,7 @@ from meshipu.paths import AnyPath, as_path
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 LARGEST_SEED = 2**31 - 1
+EVAL_BATCHES = 50
 _LARGEST_BATCH = 2**31 - 1
 _UNUSED = "Accepted so that a flag file for training works; not used."
 
@@ -80,6 +81,13 @@ def define_training(values: flags.FlagValues) -> None:
         ("keep_checkpoints", None, "How many of the newest to keep. Default: the run's, or 5."),
     ):
         flags.DEFINE_integer(name, default, text, lower_bound=1, flag_values=values)
+    text = "Steps between evaluations during the run. Default: the run's, or 0 for none."
+    flags.DEFINE_integer("eval_every", None, text, lower_bound=0, flag_values=values)
+    text = (
+        "The most held-out batches in an evaluation. Default: the run's, or "
+        f"{EVAL_BATCHES} during the run and all at its end."
+    )
+    flags.DEFINE_integer("eval_batches", None, text, lower_bound=1, flag_values=values)
     text = "Write a trace of two early steps to the model directory, for Perfetto."
     flags.DEFINE_bool("profile", False, text, flag_values=values)
     text = "Resume even though the settings or the data differ from the run's."

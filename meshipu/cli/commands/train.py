@@ -10,7 +10,7 @@ import dataclasses
 import gc
 import numbers
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,9 @@ from absl import flags
 import meshipu
 from meshipu.cli import console, options, recipes
 from meshipu.cli.commands import plan
-from meshipu.cli.commands.eval import evaluate
 from meshipu.cli.console import log
 from meshipu.cli.work import jobs, profile, sizes
+from meshipu.cli.work.evaluation import Evaluation
 from meshipu.cli.work.job import Job
 from meshipu.cli.work.metrics_log import MetricsLog
 from meshipu.cli.work.settings import Settings, model_name
@@ -33,6 +33,8 @@ from meshipu.passes.options import GivenOptions
 from meshipu.passes.running import observing
 from meshipu.paths import AnyPath, as_path
 from meshipu.report.garbage import rare_collection
+
+_DECAY = "decay_steps"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -60,7 +62,7 @@ def run(values: flags.FlagValues) -> int:
     job.check_training()
     if request:
         job = plan.with_best_layout(job, request)
-        settings = job.settings(settings.train_steps)
+        settings = dataclasses.replace(settings, options=job.options)
     train, held_out = job.splits
     job.announce()
     if step is not None and warm_start:
@@ -78,6 +80,7 @@ def run(values: flags.FlagValues) -> int:
             "save_summary_steps": values.log_every,
         },
     )
+    evaluation = Evaluation(job, estimator, [held_out])
     if step is not None and step >= settings.train_steps:
         log.info(
             "%s is already at step %d. To go on, raise --train_steps. To start afresh, give "
@@ -102,10 +105,11 @@ def run(values: flags.FlagValues) -> int:
             _keep_files(settings, folder)
             if is_new:
                 MetricsLog(folder).make_way()
-            _train(estimator, job, folder, step or 0, settings.train_steps, values)
-    with rare_collection(), console.Status("evaluating"):
-        results = evaluate(job, estimator, [held_out])
-    what = "Evaluated" if job.recipe.evaluate else f"On {len(held_out):,} held-out examples"
+            _train(estimator, evaluation, job, folder, step or 0, settings, values)
+    with evaluation, _evaluating():
+        results = evaluation(str(folder), settings.eval_batches)
+    evaluation.summarize(results)
+    what = "Evaluated" if job.recipe.evaluate else f"On {results['examples']:,} held-out examples"
     log.info("%s: %s.", what, _summarize(results))
     console.print_json(results)
     return 0
@@ -149,8 +153,17 @@ def _plan(
         stored if prefix else _inherited(options.path_or_url(values, "warm_start_from"), wanted)
     )
     job = jobs.create(wanted, defaults)
-    default_steps = defaults.train_steps if defaults else job.recipe.train_steps
-    settings = job.settings(values.train_steps or default_steps)
+    last_step = values.train_steps or (defaults.train_steps if defaults else job.recipe.train_steps)
+    if not prefix and _DECAY not in wanted.params and (end := _early_end(job, last_step)):
+        log.info("Stretching the schedule to the run: %s is %d, not %d.", _DECAY, last_step, end)
+        job = dataclasses.replace(job, params={**job.params, _DECAY: last_step})
+    if job.recipe.evaluate and values.eval_batches:
+        raise UserError(f"Model {job.name} has an evaluation of its own, so drop --eval_batches.")
+    kept = {
+        name: getattr(stored, name, None) if values[name].value is None else values[name].value
+        for name in ("eval_every", "eval_batches")
+    }
+    settings = dataclasses.replace(job.settings(last_step), **kept)
     if stored and (changes := settings.changes_from(stored)):
         listed = "".join(f"\n  - {change}" for change in changes)
         if not allow_changes:
@@ -161,7 +174,19 @@ def _plan(
             )
         log.warning("The run goes on with other settings:%s", listed)
     step = (record.step if record else checkpoint.inspect(prefix).step) if prefix else None
+    if step is not None and step < last_step and (end := _early_end(job, last_step)):
+        log.warning(
+            "The run keeps its schedule, so from step %d on it trains at the lowest learning "
+            "rate. To stretch the schedule, add --params=%s=%d --allow_changes.",
+            *(end, _DECAY, last_step),
+        )
     return job, settings, step, stored is None
+
+
+def _early_end(job: Job, last_step: int) -> int | None:
+    """The step at which the model's schedule ends, if it has one that ends before `last_step`."""
+    end = job.params.get(_DECAY)
+    return end if isinstance(end, int) and 0 < end < last_step else None
 
 
 def _inherited(source: AnyPath | None, wanted: options.JobOptions) -> Settings | None:
@@ -233,20 +258,28 @@ def _keep_files(settings: Settings, folder: AnyPath) -> None:
 
 def _train(
     estimator: "meshipu.SafeEstimator",
+    evaluation: Evaluation,
     job: Job,
     folder: AnyPath,
     step: int,
-    last_step: int,
+    settings: Settings,
     values: flags.FlagValues,
 ) -> None:
     import tensorflow.compat.v1 as tf
 
-    metrics = MetricsLog(folder)
+    from meshipu.estimator.loop.evaluation import PREFIX
+
+    metrics, last_step, every = MetricsLog(folder), settings.train_steps, settings.eval_every
     started = False
 
     class RowsFirst(tf.train.CheckpointSaverListener):
         def before_save(self, session: tf.Session, global_step_value: int) -> None:
             metrics.flush()
+
+    def evaluate(path: str) -> dict[str, Any]:
+        start_up.close()
+        with _evaluating():
+            return evaluation(path, settings.eval_batches or options.EVAL_BATCHES)
 
     def on_progress(progress: "meshipu.Progress") -> None:
         nonlocal started
@@ -255,9 +288,17 @@ def _train(
             # Not sooner: only now is this process known to be the folder's one trainer.
             metrics.rewind(progress.step - progress.steps)
             started = True
-        if progress.step % values.log_every == 0 or progress.step == last_step:
-            metrics.append(progress.step, float(progress.loss))
-        bar.update(progress.step, progress.loss, progress.steps, progress.seconds)
+        periods = filter(None, (values.log_every, every, last_step))
+        if any(progress.step % period == 0 for period in periods):
+            metrics.append(progress.step, progress.loss, progress.metrics)
+        bar.update(*progress[:4], progress.metrics.get("gradient_norm"), progress.tokens)
+        evaluated = {
+            name.removeprefix(PREFIX): value
+            for name, value in progress.metrics.items()
+            if name.startswith(PREFIX)
+        }
+        if evaluated:
+            log.info("Evaluated at step %d: %s.", progress.step, _summarize(evaluated))
 
     def train(until: int, hooks: Any = ()) -> None:
         estimator.train(
@@ -266,6 +307,8 @@ def _train(
             max_steps=until,
             saving_listeners=[RowsFirst()],
             on_progress=on_progress,
+            evaluate=evaluate if every else None,
+            eval_every=every or None,
         )
 
     with console.ProgressBar(last_step, job.batch_size) as bar, contextlib.ExitStack() as start_up:
@@ -292,7 +335,13 @@ def _starting() -> Iterator[None]:
         yield
 
 
-def _summarize(results: dict[str, Any]) -> str:
+@contextlib.contextmanager
+def _evaluating() -> Iterator[None]:
+    with rare_collection(), console.Status("evaluating"):
+        yield
+
+
+def _summarize(results: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{name} {value:.2%}" if name == "accuracy" else f"{name.replace('_', ' ')} {value:.4g}"
         for name, value in results.items()

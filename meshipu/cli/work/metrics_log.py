@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import json
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from meshipu import durable
 from meshipu.cli.console import log
@@ -44,8 +45,10 @@ class MetricsLog:
             if kept != lines:
                 durable.replace(self._path, b"".join(kept))
 
-    def append(self, step: int, loss: float) -> None:
-        self._waiting += json.dumps({"step": step, "loss": loss}).encode() + b"\n"
+    def append(self, step: int, loss: float, metrics: Mapping[str, float] | None = None) -> None:
+        """A metric that is not finite is null, such as the norm of gradients that overflowed."""
+        finite = {name: x if math.isfinite(x) else None for name, x in (metrics or {}).items()}
+        self._waiting += json.dumps({"step": step, "loss": loss, **finite}).encode() + b"\n"
         if time.monotonic() >= self._due:
             self.flush()
 
@@ -65,6 +68,10 @@ class MetricsLog:
             raise UserError(f"Cannot write {self._path}: {error.strerror}.") from error
 
 
+def _is_metric(key: str) -> bool:
+    return key == "gradient_norm" or key.startswith("eval_")
+
+
 def _is_undone(line: bytes, step: int) -> bool:
     """A line that is not one of our rows stays, whatever step it names."""
     try:
@@ -72,5 +79,5 @@ def _is_undone(line: bytes, step: int) -> bool:
     except ValueError:
         is_like_a_row = line[: len(_ROW_START)] == _ROW_START[: len(line)]
         return is_like_a_row and not line.endswith(b"\n")
-    is_ours = isinstance(row, dict) and list(row) == ["step", "loss"]
+    is_ours = isinstance(row, dict) and [x for x in row if not _is_metric(x)] == ["step", "loss"]
     return is_ours and isinstance(row["step"], int) and row["step"] > step
