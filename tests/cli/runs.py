@@ -18,10 +18,13 @@ SMALL_GPT = [
 ]
 
 
+def rows(folder):
+    return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+
+
 def losses(folder):
     """The (step, loss) pairs of metrics.jsonl."""
-    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    return [(row["step"], row["loss"]) for row in map(json.loads, lines)]
+    return [(row["step"], row["loss"]) for row in rows(folder)]
 
 
 def weights(folder):

@@ -1,13 +1,12 @@
 """`train --eval_every`, the gradient norm, and schedules that fit the run."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from meshipu.cli.work.metrics_log import MetricsLog
 from meshipu.estimator.evaluator import Evaluator
-from tests.cli.runs import SMALL_GPT, losses
+from tests.cli.runs import SMALL_GPT, losses, rows
 
 pytestmark = pytest.mark.timeout(300)
 TOY = ["--model=toy", "--seed=1", "--log_every=3"]
@@ -29,10 +28,6 @@ def model(mesh, features, labels):
     optimizer = mtf.optimize.SgdOptimizer(0.25)
     return meshipu.ModelOutput(mtf.square(y), {"y": y}, optimizer=optimizer)
 """
-
-
-def rows(folder):
-    return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
 
 
 def test_a_recipes_own_evaluation_and_a_schedule_that_fits(cli, refusal, tmp_path):

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.runs import losses, weights
+from meshipu.cli.main import main
+from tests.cli.runs import losses, rows, weights
 from tests.cluster.running import (
     DEADLINE,
     ENDLESS,
@@ -46,6 +47,17 @@ def test_two_processes_follow_one_in_a_network_of_their_own(one_process, tmp_pat
         assert json.loads(command.out)["step"] == STEPS
     assert not any(map(is_running, children))
     assert_same_curve(tmp_path, one_process)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["tensorflow", "xla"])
+def test_workers_evaluate_while_they_train(tmp_path, backend):
+    train = *TRAIN, "--train_steps=4", "--eval_every=2", "--eval_batches=2"
+    assert main([*train, f"--model_dir={tmp_path / 'one'}"]) == 0
+    flags = "--shard_state=weights", f"--backend={backend}", f"--model_dir={tmp_path / 'two'}"
+    finished(*launch(2), *train, *REPLICAS, *flags)
+    assert "eval_loss" in rows(tmp_path / "two")[1]
+    assert rows(tmp_path / "two") == [pytest.approx(x, abs=1e-4) for x in rows(tmp_path / "one")]
 
 
 @pytest.mark.full
