@@ -9,7 +9,7 @@ from meshipu.ir.builder import Builder
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Instruction
 from meshipu.ir.program import Program, makers_of
-from meshipu.ir.types import DType, Value
+from meshipu.ir.types import Dim, DType, Value
 from meshipu.passes.options import Context
 
 # Going through a smaller table takes less time than compiling the write would.
@@ -56,20 +56,32 @@ def _squares_of_rows(
         maker = makers.get(squares) if masks_rows else None
     if not (maker and maker.op == ops.Map(Fn.SQUARE) and maker.output.dims == x.dims):
         return None
-    if not (found := _scattered(maker.inputs[0], makers, added)):
+    found = _scattered(maker.inputs[0], makers, added)
+    if not found or found[1].size == 1:
         return None
     (rows, indices), (dim, *rest), b = found, x.dims, Builder()
     b.origin = maker.origin
-    hits = b.map(Fn.GREATER_EQUAL, indices, 0)
-    counts = b.emit(ops.Scatter(batch=0), [b.cast(hits, indices.dtype), indices], (dim,))
-    # A row's place among those that are not empty.
-    places = b.emit(ops.Cumsum(0, True, False), [b.map(Fn.MINIMUM, counts, 1)], (dim,))
-    places = b.select(is_real, places, -1) if is_real else places
-    moved = b.emit(ops.Gather(0, 0), [places, b.select(hits, indices, 0)], indices.dims)
+    kept = b.map(Fn.GREATER_EQUAL, indices, 0)
+    if is_real:
+        real = b.emit(ops.Gather(0, 0), [is_real, b.select(kept, indices, 0)], indices.dims)
+        kept = b.map(Fn.LOGICAL_AND, kept, real)
     dims = (dim._replace(size=indices.size * dim.parts), *rest)
-    squares = b.map(Fn.SQUARE, b.emit(ops.Scatter(0), [rows, b.select(hits, moved, -1)], dims))
+    table = b.emit(ops.Scatter(0), [rows, b.select(kept, _ranks(b, indices), -1)], dims)
+    squares = b.map(Fn.SQUARE, table)
     added += b.instructions
     return squares
+
+
+def _ranks(b: Builder, indices: Value) -> Value:
+    """For each index, how many distinct ones are larger."""
+    count = indices.size
+    flat = b.reshape(indices, dims := (Dim("_index", count),))
+    order = b.emit(ops.TopK(0), [flat], dims, DType.INT32)
+    falling = b.emit(ops.Gather(0, 0), [flat, order], dims)
+    following = b.emit(ops.Window(0, (ops.Copy(0, 1, count - 1, 0),)), [falling], dims)
+    drops = b.cast(b.map(Fn.GREATER, falling, following), DType.INT32)
+    ranks = b.emit(ops.Cumsum(0, exclusive=True, reverse=False), [drops], dims)
+    return b.reshape(b.emit(ops.Scatter(0), [ranks, order], dims), indices.dims)
 
 
 def _scattered(
