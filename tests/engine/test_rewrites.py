@@ -12,6 +12,7 @@ import meshipu
 from meshipu import mtf
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
 from meshipu.cores import has_lanes
+from meshipu.passes.running import observing
 from tests.engine.network import traced
 from tests.engine.rewriting import rewriting
 from tests.named.running import Model, dim, lower, normal, started
@@ -137,6 +138,23 @@ def test_each_core_takes_a_part_of_the_batch(cores, rows, monkeypatch):
         np.testing.assert_allclose(ours, old - 0.5 * gradient, atol=1e-6)
     assert product_rows(made) == rows
     assert not any(kind.endswith("ConcatV2") and len(shape) > 1 for kind, shape in made)
+
+
+def test_a_later_fetch_of_a_gradient_repeats_no_product():
+    with Model() as model, rewriting(count=3, fuse=True):
+        x, w = normal(9, 4), normal(4, 5)
+        weight = model.variable("w", w, "in out")
+        loss = mtf.reduce_sum(mtf.square(mtf.matmul(model.tensor(x, "batch in"), weight)))
+        (gradient,) = mtf.gradients([loss], [weight])
+        update, total = mtf.assign_sub(weight, gradient * 0.5), mtf.reduce_sum(gradient)
+        lowering, config = lower(model.mesh)
+        planned = []
+        with observing(lambda _, program: planned.extend(x.op.name for x in program.instructions)):
+            step = lowering.train_step([update], sometimes=(tf.constant(True), [total]))
+        with started(config) as session:
+            np.testing.assert_allclose(session.run(step)[1], [(2 * x.T @ x @ w).sum()], rtol=1e-5)
+    assert "reduce" in planned
+    assert "contract" not in planned
 
 
 def test_the_switch_leaves_plain_kernels_with_their_own_threads(monkeypatch):

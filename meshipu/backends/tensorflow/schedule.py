@@ -1,6 +1,6 @@
 """Remembers the steps that earlier requests were compiled to, so that later ones can use them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from meshipu.backends.tensorflow.passes import PASSES
 from meshipu.backends.tensorflow.passes.request import Parts, Request
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
 from meshipu.ir import ops
+from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Block, Instruction, Origin, free_values
 from meshipu.ir.program import Needs, Program, makers_of, needed
 from meshipu.ir.types import Value
@@ -55,6 +56,7 @@ class Schedule:
         self._ports: dict[Value, Port] = {}
         self._parts: Mapping[Value, Parts] = {}
         self._needs: Mapping[Value, Needs] = {}
+        self._sums: dict[Value, list[Instruction]] = {}
         self._writes: dict[ops.Write, Port] = {}
         self._inner: dict[Block, Schedule] = {}
         self._count = 0
@@ -100,10 +102,11 @@ class Schedule:
                 ports[y.output] = self._writes[y.op]
         parts = {x: y for x, y in self._parts.items() if ports.keys() >= set(y.values)}
         known = ports.keys() | parts.keys()
-        work = needed(program.instructions, wanted, known)
+        source = [x for y in program.instructions for x in self._sums.get(y.outputs[0], [y])]
+        work = needed(source, wanted, known)
         if self.rewrites.tiles and (lookups := _lookups(step, work)):
             wanted = (*wanted, *lookups)
-            work = needed(program.instructions, wanted, known)
+            work = needed(source, wanted, known)
         # An instruction runs again for an output that its step did not hand out.
         planned, made = set(work), makers_of(work)
         at_hand = (x for x in ports if x not in made)
@@ -121,6 +124,17 @@ class Schedule:
         self._parts, self._needs = compiled.parts, compiled.needs
         for instruction in compiled.instructions:
             self._add(instruction)
+        self._note_sums(compiled.ungrouped, planned)
+
+    def _note_sums(
+        self, instructions: Sequence[Instruction], given: Container[Instruction]
+    ) -> None:
+        """Fusion may dissolve a sum over lanes, such as a gradient. Its terms are still there."""
+        for y in instructions:
+            if y.op == ops.Map(Fn.ADD) and y not in given and y.output not in self._ports:
+                if all(x in self._ports or x in self._sums for x in y.inputs):
+                    earlier = (z for x in y.inputs for z in self._sums.get(x, ()))
+                    self._sums[y.output] = [*dict.fromkeys(earlier), y]
 
     def _add(self, instruction: Instruction) -> Step:
         self._count += 1
