@@ -91,6 +91,7 @@ def test_the_session_prepares_the_step_once_and_summaries_keep_their_steps(
     assert len(set(fetched)) == 1
     (path,) = tmp_path.glob("run/events.*")
     events = [x for x in tf.train.summary_iterator(str(path)) if x.summary.value]
+    events = [x for x in events if x.summary.value[0].tag != "gradient_norm"]
     rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert [x.step for x in events] == [3, 6, 7]
     losses = [x.summary.value[0].simple_value for x in events]
