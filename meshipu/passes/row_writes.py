@@ -39,7 +39,8 @@ def write_rows(program: Program, context: Context) -> Program:
             op = replace(op, targets=tuple(targets))
             instruction = instruction.beside(op, inputs, instruction.outputs)
         elif op == ops.Reduce(ops.Reduction.SUM) and not instruction.output.dims:
-            if squares := _squares_of_rows(instruction.inputs[0], makers, instructions):
+            squares = _squares_of_rows(instruction.inputs[0], makers, instructions)
+            if squares:
                 instruction, has_work = instruction.beside(op, [squares], instruction.outputs), True
         instructions.append(instruction)
     return program.with_instructions(instructions) if has_work else program

@@ -164,5 +164,5 @@ def test_an_evaluation_needs_its_period(tmp_path, given):
 def test_an_input_that_cannot_start_again_is_refused(tmp_path):
     estimator = toy.estimator(tmp_path, None, None)
     once = estimator.evaluator(lambda: tf.data.make_one_shot_iterator(toy.one_pass()).get_next())
-    with pytest.raises(meshipu.UserError, match="must return a tf.data.Dataset, not tuple"):
+    with pytest.raises(meshipu.UserError, match=r"must return a tf\.data\.Dataset, not tuple"):
         watch(estimator, 1, evaluate=once, eval_every=1)

@@ -131,10 +131,11 @@ class Schedule:
     ) -> None:
         """Fusion may dissolve a sum over lanes, such as a gradient. Its terms are still there."""
         for y in instructions:
-            if y.op == ops.Map(Fn.ADD) and y not in given and y.output not in self._ports:
-                if all(x in self._ports or x in self._sums for x in y.inputs):
-                    earlier = (z for x in y.inputs for z in self._sums.get(x, ()))
-                    self._sums[y.output] = [*dict.fromkeys(earlier), y]
+            if y.op != ops.Map(Fn.ADD) or y in given or y.output in self._ports:
+                continue
+            if all(x in self._ports or x in self._sums for x in y.inputs):
+                earlier = (z for x in y.inputs for z in self._sums.get(x, ()))
+                self._sums[y.output] = [*dict.fromkeys(earlier), y]
 
     def _add(self, instruction: Instruction) -> Step:
         self._count += 1
