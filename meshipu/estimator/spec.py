@@ -332,10 +332,11 @@ class _SpecBuilder:
 def _tokens_in(batch: Any) -> int | None:
     """A language model's batch has integer tokens `[batch, length]`, and a label for each."""
     features, labels = batch
-    pair = features.get("tokens") if isinstance(features, Mapping) else features, labels
+    tokens: Any = features.get("tokens") if isinstance(features, Mapping) else features
+    pair = tokens, labels
     if not all(isinstance(x, tf.Tensor) and x.dtype.is_integer and x.shape.rank == 2 for x in pair):
         return None
-    return labels.shape.num_elements() if pair[0].shape == labels.shape else None
+    return labels.shape.num_elements() if tokens.shape == labels.shape else None
 
 
 def _as_tensor(x: Any) -> Any:

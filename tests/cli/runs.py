@@ -10,7 +10,7 @@ MESHIPU = [sys.executable, "-m", "meshipu"]
 # Dropout is left at its default. Heads and d_ff divide by 2 and by 3; the vocabulary only by 2.
 SMALL_GPT = [
     "--model=gpt",
-    "--params=layers=1,width=24,heads=6,d_ff=36,length=10",
+    "--params=layers=1,width=24,heads=6,d_ff=36,length=10,decay_steps=1000",
     f"--data={Path(__file__).parents[2] / 'LICENSE'}",
     "--batch_size=6",
     "--seed=3",

@@ -17,7 +17,7 @@ from meshipu.cli.main import main
 from meshipu.cli.work import jobs
 from meshipu.cli.work.settings import Settings
 from tests.checkpoint.test_store import writer
-from tests.cli.runs import MESHIPU, SMALL_GPT, losses, weights
+from tests.cli.runs import MESHIPU, SMALL_GPT, losses, rows, weights
 
 TOY = ["--model=toy", "--seed=1", "--log_every=1"]
 
@@ -78,8 +78,7 @@ def test_metrics_that_the_run_did_not_write_are_kept(cli, tmp_path):
 
     file.write_text(file.read_text() + theirs)
     cli("train", "--model_dir=run", "--train_steps=3")
-    rows = [json.loads(line) for line in file.read_text().splitlines()]
-    assert [(row["step"], "bleu" in row) for row in rows] == [(1, 0), (2, 0), (9, 1), (3, 0)]
+    assert [(x["step"], "bleu" in x) for x in rows("run")] == [(1, 0), (2, 0), (9, 1), (3, 0)]
 
 
 @pytest.mark.parametrize("command", ["eval", "predict", "export"])
@@ -183,6 +182,7 @@ def test_a_run_that_is_killed_ends_like_an_undisturbed_one(cli, tmp_path, kills,
     rng = random.Random(kills)
     folder = tmp_path / "killed"
     flags = [*SMALL_GPT, "--mesh_shape=all:2", "--layout=heads:all", f"--backend={backend}"]
+    flags += ["--eval_every=2", "--eval_batches=1"] if kills > 3 else []
     for kill in range(kills):
         # Passing the last run's step shows that this one has resumed.
         goal = last_logged_step(folder) + rng.randint(1, 8)
@@ -201,6 +201,6 @@ def test_a_run_that_is_killed_ends_like_an_undisturbed_one(cli, tmp_path, kills,
     assert "Resuming" in cli("train", *flags, last, "--model_dir=killed").err
     cli("train", *flags, last, "--model_dir=undisturbed")
     np.testing.assert_equal(weights("killed"), weights("undisturbed"))
-    assert losses("killed") == losses("undisturbed")
-    assert not list(folder.glob("*_temp*"))
+    assert rows("killed") == rows("undisturbed")
+    assert not [*folder.glob("*_temp*"), *folder.glob(".evaluating")]
     cli("checkpoint", "verify", "killed")

@@ -159,7 +159,7 @@ def _plan(
         job = dataclasses.replace(job, params={**job.params, _DECAY: last_step})
     if job.recipe.evaluate and values.eval_batches:
         raise UserError(f"Model {job.name} has an evaluation of its own, so drop --eval_batches.")
-    kept = {
+    kept: dict[str, Any] = {
         name: getattr(stored, name, None) if values[name].value is None else values[name].value
         for name in ("eval_every", "eval_batches")
     }

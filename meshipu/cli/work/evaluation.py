@@ -20,7 +20,7 @@ class Evaluation(contextlib.ExitStack):
         super().__init__()
         self._job, self._estimator, self._parts = job, estimator, parts
         self._predictor: Any = None
-        self._evaluators: dict[int, Any] = {}
+        self._evaluators: dict[int | None, Any] = {}
         self._results: dict[tuple[int | None, int | None], dict[str, Any]] = {}
 
     def __call__(self, source: str, batches: int | None = None) -> dict[str, Any]:
@@ -32,15 +32,13 @@ class Evaluation(contextlib.ExitStack):
         """
         from meshipu import checkpoint
 
-        count = None
-        if not self._job.recipe.evaluate:
-            count = sum(map(len, self._parts))
-            count = min(count, batches * self._job.batch_size) if batches else count
-        step = checkpoint.inspect(source).step
-        if (step, count) not in self._results:
-            results = self._own(source) if count is None else self._means(source, count)
-            self._results = {(step, count): {"step": step, **results}}
-        return self._results[step, count]
+        job, step = self._job, checkpoint.inspect(source).step
+        if (step, batches) not in self._results:
+            results = self._own(source) if job.recipe.evaluate else self._means(source, batches)
+            is_whole = job.recipe.evaluate or results["examples"] < (batches or 0) * job.batch_size
+            keys = [(step, batches), *([(step, None)] if is_whole else [])]
+            self._results = dict.fromkeys(keys, {"step": step, **results})
+        return self._results[step, batches]
 
     def summarize(self, results: Mapping[str, Any], name: str | None = None) -> None:
         """Adds a point to the TensorBoard run of the held-out examples, or to that of `name`."""
@@ -49,9 +47,11 @@ class Evaluation(contextlib.ExitStack):
         if not self._job.recipe.evaluate:
             folder = as_path(self._estimator.eval_dir(name))
             folder.mkdir(parents=True, exist_ok=True)
-            values = {k: x for k, x in results.items() if isinstance(x, numbers.Real)}
+            values = {
+                k: x for k, x in results.items() if k != "step" and isinstance(x, numbers.Real)
+            }
             events = EventFile(folder)
-            events.add_scalars(values.pop("step", 0), values)
+            events.add_scalars(results["step"] or 0, values)
             events.flush()
 
     def _own(self, source: str) -> Mapping[str, Any]:
@@ -68,24 +68,27 @@ class Evaluation(contextlib.ExitStack):
             raise UserError(f"The `evaluate` of model {job.name} returned {results!r}, not a dict.")
         return results
 
-    def _means(self, source: str, count: int) -> Mapping[str, Any]:
-        """Over the first `count` examples."""
+    def _means(self, source: str, batches: int | None) -> Mapping[str, Any]:
         from meshipu.estimator.evaluator import Evaluator
 
-        job, parts, total = self._job, self._parts, sum(map(len, self._parts))
-        # An IPU model's loop is built for batches that divide its examples.
-        built_for = total if recipes.is_named(job.function) else count
-        if built_for < total:
-            (part,) = parts
-            arrays = (map_arrays(lambda x: x[:count], y) for y in (part.features, part.labels))
-            parts = [Examples(next(arrays), next(arrays), part.source)]
-        if built_for not in self._evaluators:
-            self._evaluators[built_for] = self.enter_context(
+        job, parts, count = self._job, self._parts, None
+        if not recipes.is_named(job.function):
+            # An IPU model's loop is built for batches that divide its examples, and counts none.
+            parts = [_first(part, batches and batches * job.batch_size) for part in parts]
+            count, batches = sum(map(len, parts)), None
+        if count not in self._evaluators:
+            self._evaluators[count] = self.enter_context(
                 Evaluator(self._estimator, lambda: job.ordered_input(parts, labelled=True))
             )
-        evaluator = self._evaluators[built_for]
-        evaluator.steps = count // job.batch_size if count < built_for else None
-        results = evaluator(source)
+        self._evaluators[count].steps = batches
+        results = self._evaluators[count](source)
         del results["global_step"]
         examples = int(results.pop("examples", count))
         return {"examples": examples, "loss": results.pop("loss"), **results}
+
+
+def _first(part: Examples, count: int | None) -> Examples:
+    if count is None or count >= len(part):
+        return part
+    features, labels = (map_arrays(lambda x: x[:count], y) for y in (part.features, part.labels))
+    return Examples(features, labels, part.source)

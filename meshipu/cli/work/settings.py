@@ -66,7 +66,8 @@ class Settings:
         for name in stored.get("files", ()):
             params[name] = str(folder / Path(params[name]).name)
         options = GivenOptions(*map(stored.get, OPTION_NAMES))
-        return cls(**known, options=options, **{name: stored.get(name) for name in _OPTIONAL})
+        known |= {name: stored.get(name) for name in _OPTIONAL}
+        return cls(**known, options=options)
 
     def keep_files(self, folder: AnyPath) -> None:
         """Copies the files that `params` name into the model directory, which then stands alone."""
