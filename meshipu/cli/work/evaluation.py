@@ -37,7 +37,7 @@ class Evaluation(contextlib.ExitStack):
             results = self._own(source) if job.recipe.evaluate else self._means(source, batches)
             is_whole = job.recipe.evaluate or results["examples"] < (batches or 0) * job.batch_size
             keys = [(step, batches), *([(step, None)] if is_whole else [])]
-            self._results = dict.fromkeys(keys, {"step": step, **results})
+            self._results = {key: {"step": step, **results} for key in keys}
         return self._results[step, batches]
 
     def summarize(self, results: Mapping[str, Any], name: str | None = None) -> None:
