@@ -91,7 +91,8 @@ def products(events):
 
 
 def test_each_device_shows_each_layer_by_its_own_name_and_the_run_ends_the_same(cli):
-    words = [*TRAIN, "--mesh_shape=a:2", "--layout=hidden:a", "--train_steps=7"]
+    # The traced steps are not logged, so they measure no gradient norm.
+    words = [*TRAIN, "--mesh_shape=a:2", "--layout=hidden:a", "--train_steps=7", "--log_every=5"]
     assert (
         "steps 3 and 4 to traced/trace-3.json" in cli(*words, "--model_dir=traced", "--profile").err
     )

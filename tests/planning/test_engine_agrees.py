@@ -85,6 +85,7 @@ class Transfers(tf.train.SessionRunHook):
             if (
                 node.op in ("_Send", "_HostSend")
                 and (name := node.input[0].partition(":")[0]) in ops
+                and name in devices  # Otherwise it lies in a branch that was not taken.
             ):
                 x = graph.get_tensor_by_name(f"{name}:{node.input[0].partition(':')[2] or 0}")
                 if x.dtype != tf.variant and any(map(is_the_meshs, makers(x))):
@@ -147,7 +148,9 @@ def one_step(model, choice, hook, folder):
     layout = Layout.parse(chosen.pop("mesh_shape"), chosen.pop("layout"))
     wanted = options.JobOptions(model, params=SIZES[model], batch_size=6, seed=0, layout=layout)
     job = jobs.create(dataclasses.replace(wanted, options=GivenOptions(**chosen)))
-    job.estimator(folder).train(job.training_input, max_steps=1, hooks=[hook])
+    # A step that is logged also measures its gradient's norm.
+    unlogged = {"save_summary_steps": 0, "log_step_count_steps": None}
+    job.estimator(folder, unlogged).train(job.training_input, max_steps=1, hooks=[hook])
     stages = [position.get("stage", 0) for position in layout.mesh.coordinates]
     return explain.explainer(job).explain(choice), stages
 
