@@ -50,23 +50,23 @@ class Note:
         details: Fields of the checkpoint's record that only the model function knows.
         dimensions: Each variable's dimension names, for that record.
         stride: Given if the training op is an on-device loop.
-        gradient_norm: That of all gradients as one vector, unscaled and before any clipping.
-        tokens: How many a step takes, if it is a language model's.
-        optimizer_state: The names of the variables that only training has.
         periods: A host call ends on each multiple of these steps.
         followers: Each is told the course before the first step.
         lowerings: Those of the model's Mesh TensorFlow graphs.
+        gradient_norm: That of all gradients as one vector, unscaled and before any clipping.
+        tokens: How many a step takes, if it is a language model's.
+        optimizer_state: The names of the variables that only training has.
     """
 
     details: Mapping[str, Any] = field(default_factory=dict)
     dimensions: Mapping[str, list[str]] = field(default_factory=dict)
     stride: Stride | None = None
-    gradient_norm: Gauge | None = None
-    tokens: int | None = None
-    optimizer_state: tuple[str, ...] = ()
     periods: tuple[int, ...] = ()
     followers: tuple[Callable[[Course], None], ...] = ()
     lowerings: tuple[Any, ...] = ()
+    gradient_norm: Gauge | None = None
+    tokens: int | None = None
+    optimizer_state: tuple[str, ...] = ()
 
     @classmethod
     def gather(cls, hooks: Iterable[Any]) -> "Note":
@@ -79,12 +79,12 @@ class Note:
             {name: x for note in notes for name, x in note.details.items()},
             {name: x for note in notes for name, x in note.dimensions.items()},
             next((note.stride for note in reversed(notes) if note.stride), None),
-            next((note.gradient_norm for note in notes if note.gradient_norm), None),
-            next((note.tokens for note in notes if note.tokens), None),
-            tuple(x for note in notes for x in note.optimizer_state),
             tuple(x for note in notes for x in note.periods),
             tuple(x for note in notes for x in note.followers),
             tuple(dict.fromkeys(x for note in notes for x in note.lowerings)),
+            next((note.gradient_norm for note in notes if note.gradient_norm), None),
+            next((note.tokens for note in notes if note.tokens), None),
+            tuple(x for note in notes for x in note.optimizer_state),
         )
 
 
