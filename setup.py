@@ -5,7 +5,12 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
-HUGGING_FACE = ["huggingface-hub>=1,<3", "safetensors>=0.6,<1", "tokenizers>=0.22,<1"]
+HUGGING_FACE = [
+    "huggingface-hub>=1,<3",
+    "jinja2>=3.1.6,<4",
+    "safetensors>=0.6,<1",
+    "tokenizers>=0.22,<1",
+]
 # JAX keeps its cache within bounds only with filelock.
 XLA = ["filelock>=3.12,<4", "jax>=0.10,<0.12"]
 

@@ -1,19 +1,25 @@
 """Turns text into tokens and back: as UTF-8 bytes, or by a Hugging Face `tokenizer.json`."""
 
 import codecs
+import functools
+import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from meshipu.data.files import PathLike, read_bytes
+from meshipu.data.files import PathLike, read_bytes, read_text
+from meshipu.data.template import Messages, Template
 from meshipu.errors import UserError, import_extra
 
 _BYTES = 256
 END_OF_TEXT = "<|endoftext|>"
 # The library keeps much more than the token for each one, so a long text goes through in parts.
-# They end with a line's last word, which no token of GPT-2's reaches beyond.
-_PART = re.compile(r".{1,250000}+.*?(?:(?<=\S)(?=\n)|\Z)", re.DOTALL)
+# They end at the edge of a word or a line, where the text nearby shows that no token changes.
+_PART, _NEARBY, _TRIES = 250_000, 200, 20
+_EDGE = re.compile(r"(?<=\S)(?=\s)|(?<=\n)(?=\S)")
 
 
 class Tokenizer:
@@ -21,17 +27,34 @@ class Tokenizer:
 
     Args:
         path: A `tokenizer.json` file. Without one, each byte is a token.
+        config: A `tokenizer_config.json` file, for its special tokens and its chat template.
 
     Attributes:
         size: One more than the largest token.
         unit: What to call a token: "byte" or "token".
-        end: The token `<|endoftext|>`, or None if there is none.
+        end: The config's `eos_token`, or else `<|endoftext|>`, or None if there is neither.
+        has_template: Whether the config has a chat template.
     """
 
-    def __init__(self, path: PathLike | None = None) -> None:
-        self.size, self.unit, self.end, self._model = _BYTES, "byte", None, None
-        if not path:
-            return
+    def __init__(self, path: PathLike | None = None, config: PathLike | None = None) -> None:
+        self.size, self.unit = _BYTES, "byte"
+        self.end: int | None = None
+        self._model: Any = None
+        self._opening: list[int] = []
+        if path:
+            self._load(path)
+        self._config = config
+        self._names, self._template = _read_config(config) if config else ({}, None)
+        self.has_template = bool(self._template)
+        if name := self._names.get("eos_token"):
+            if len(tokens := self.following(name)) != 1:
+                raise UserError(
+                    f"The eos_token of {config}, {name!r}, is not one token of "
+                    f"{path or 'bytes'}. Give the tokenizer.json of the same model."
+                )
+            self.end = int(tokens[0])
+
+    def _load(self, path: PathLike) -> None:
         self._library = import_extra("tokenizers", "huggingface", f"The tokenizer {path}")
         contents = read_bytes(path)
         try:
@@ -42,6 +65,9 @@ class Tokenizer:
         self._model.no_padding()
         self.size, self.unit = max(self._model.get_vocab().values(), default=-1) + 1, "token"
         self.end = self._model.token_to_id(END_OF_TEXT)
+        if self._model.num_special_tokens_to_add(False):
+            marked = self._model.encode("a")
+            self._opening = marked.ids[: [*marked.special_tokens_mask, 0].index(0)]
 
     def encode(self, text: str) -> np.ndarray:
         """Returns a vector of tokens, and adds none of its own."""
@@ -49,14 +75,59 @@ class Tokenizer:
         raw = text.encode(errors="surrogateescape")
         if self._model is None:
             return np.frombuffer(raw, np.uint8)
-        text = raw.decode(errors="replace")
-        # One that marks the start of a text, as with a space, would mark that of each part.
-        is_seamless = self._ids("a") + self._ids("\nb") == self._ids("a\nb")
-        parts = (match[0] for match in _PART.finditer(text)) if is_seamless else [text]
-        return np.fromiter((token for part in parts for token in self._ids(part)), np.int32)
+        parts = self._parts(raw.decode(errors="replace"))
+        return np.fromiter(itertools.chain.from_iterable(map(self._ids, parts)), np.int32)
+
+    def begin(self, text: str) -> np.ndarray:
+        """The tokens of a text's start, after any that the model expects there, such as BOS."""
+        tokens = self.encode(text)
+        return np.insert(tokens, 0, self._opening) if self._opening else tokens
+
+    def following(self, text: str) -> np.ndarray:
+        """The tokens of a text that goes on from another, without the space that marks a start."""
+        if self._model is None:
+            return self.encode(text)
+        line, both = self.encode("\n"), self.encode("\n" + text)
+        return both[len(line) :] if np.array_equal(both[: len(line)], line) else self.encode(text)
+
+    def chat(self, messages: Messages) -> np.ndarray:
+        """The tokens of a conversation, up to where the assistant's next answer starts.
+
+        Args:
+            messages: Each has a "role", such as "user", and a "content".
+        """
+        return self.encode(self.template.render(messages, prompting=True))
+
+    @functools.cached_property
+    def template(self) -> Template:
+        if not self._template:
+            lack = f"{self._config} has none" if self._config else "there is no tokenizer_config"
+            raise UserError(
+                f"A chat needs the model's chat template, and {lack}. Use a model that was tuned "
+                "for chat, or give a tokenizer_config.json with a chat_template."
+            )
+        return Template(self._template, self._names, str(self._config))
+
+    @functools.cached_property
+    def special(self) -> frozenset[int]:
+        """The tokens that were added to the vocabulary as marks, such as the end of a turn."""
+        added = self._model.get_added_tokens_decoder() if self._model else {}
+        marks = {token for token, details in added.items() if details.special}
+        return frozenset(marks if self.end is None else marks | {self.end})
+
+    def _parts(self, text: str) -> Iterator[str]:
+        start = 0
+        for wanted in range(_PART, len(text), _PART):
+            for edge in itertools.islice(_EDGE.finditer(text, wanted, wanted + _PART // 2), _TRIES):
+                cut = edge.start()
+                before, after = text[cut - _NEARBY : cut], text[cut : cut + _NEARBY]
+                if self._ids(before) + self._ids(after) == self._ids(before + after):
+                    yield text[start:cut]
+                    start = cut
+                    break
+        yield text[start:]
 
     def _ids(self, text: str) -> list[int]:
-        assert self._model is not None, "Bytes need no library."
         return self._model.encode(text, add_special_tokens=False).ids
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
@@ -79,3 +150,20 @@ class Tokenizer:
                 yield text
         if waiting:
             yield self._model.decode(waiting, skip_special_tokens=False)
+
+
+def _read_config(path: PathLike) -> tuple[dict[str, str], str | None]:
+    """Returns the special tokens by their roles, and the chat template."""
+    try:
+        config = json.loads(read_text(path))
+        names = {
+            role: token["content"] if isinstance(token, dict) else token
+            for role, token in config.items()
+            if role.endswith("_token") and isinstance(token, str | dict)
+        }
+        template = config.get("chat_template")
+        if template and not isinstance(template, str):
+            template = {each["name"]: each["template"] for each in template}["default"]
+    except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is not a Hugging Face tokenizer_config.json: {error}.") from None
+    return names, template
