@@ -35,7 +35,7 @@ def passing_on(mark: str) -> Iterator[None]:
 
 def complaint_in(error: tf.errors.OpError) -> str | None:
     """The words of the `require` that caused `error`, if one did."""
-    found = re.search(rf"{_MARK}(.*?)\]", error.message)
+    found = re.search(rf"{_MARK}((?:\[[^][\n]*\]|.)*?)\]", error.message)
     return found[1] if found else None
 
 
