@@ -24,6 +24,7 @@ _TYPES: dict[str, Any] = {
     "data_seed": int | None,
     "bookmark": dict | None,
     "pipelines": list | None,
+    "data_place": list | None,
     "draws": int | None,
     "retention": dict | None,
 }
@@ -63,6 +64,7 @@ class Record:
         data_seed: The seed of this pass over the input.
         bookmark: Identifies the input, if `data_position` is not 0.
         pipelines: Digests of the inputs that have been read with `data_seed`.
+        data_place: Where an input that keeps its own place was, in its own terms.
         draws: The runs so far that have drawn from `tf.random`.
         retention: Which checkpoints the run has been asked to keep.
     """
@@ -81,6 +83,7 @@ class Record:
     data_seed: int | None = field(default=None, compare=False)
     bookmark: Bookmark | None = field(default=None, compare=False)
     pipelines: list[str] = field(default_factory=list, compare=False)
+    data_place: list[int] | None = field(default=None, compare=False)
     draws: int | None = field(default=None, compare=False)
     retention: Retention | None = field(default=None, compare=False)
 

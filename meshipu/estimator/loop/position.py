@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow.compat.v1 as tf
 
@@ -24,6 +24,23 @@ _LONG_SKIP = 10_000
 _MOST_PIPELINES = 32
 # Attributes that differ between two builds of one pipeline.
 _INCIDENTAL = frozenset({"container", "metadata", "shared_name", "token"})
+_KEEPERS = ("meshipu", "place_keepers")  # A graph is written without a collection of such a key.
+
+
+class Keeper(Protocol):
+    """An input that can seek to a step quickly only if it is told where it was."""
+
+    def place(self, step: int) -> list[int]:
+        """Where the batch of `step` starts. It may have read further ahead."""
+
+    def go_to(self, place: list[int] | None) -> None:
+        """Takes what `place` gave the checkpoint from which training resumes, if anything."""
+
+
+def keep_place(keeper: Keeper) -> None:
+    """Lets the checkpoints of the current graph record the place of its input."""
+    if not tf.executing_eagerly():
+        tf.add_to_collection(_KEEPERS, keeper)
 
 
 class StartOver(Exception):
@@ -91,6 +108,8 @@ class Position:
             self.seed, self._pipelines = recorded.data_seed, list(recorded.pipelines)
         # Such a record says only how much was read, not of what.
         self._is_trusted = recorded.data_seed is None
+        self._place = recorded.data_place
+        self._keeper: Keeper | None = None
         self._state: tf.Tensor | None = None
         self._seeks = self.in_loop = self.is_skipping = False
         self.held: dict[tf.Tensor, Any] = {}
@@ -154,6 +173,10 @@ class Position:
 
     def begin(self, session: tf.Session) -> None:
         """Call this before anything reads the input."""
+        # Several could not be told apart, so each of them reads its way to the step.
+        if self._seeks and len(keepers := session.graph.get_collection(_KEEPERS)) == 1:
+            self._keeper = keeper = keepers[0]
+            keeper.go_to(self._place)
         if self._state is not None:
             self._set(session, 0)
 
@@ -203,6 +226,7 @@ class Position:
             "data_seed": self._run_seed + step if ended else self.seed,
             "bookmark": None if ended or not position else bookmark,
             "pipelines": [] if ended else pipelines[-_MOST_PIPELINES:],
+            "data_place": self._keeper.place(step) if self._keeper else None,
         }
 
     def has_read(self, session: tf.Session) -> bool:
