@@ -11,6 +11,7 @@ HUGGING_FACE = [
     "safetensors>=0.6,<1",
     "tokenizers>=0.22,<1",
 ]
+PARQUET = ["pyarrow>=18"]
 # JAX keeps its cache within bounds only with filelock.
 XLA = ["filelock>=3.12,<4", "jax>=0.10,<0.12"]
 
@@ -32,6 +33,7 @@ setup(
     },
     install_requires=[
         "absl-py>=2.1,<3",
+        "google-crc32c>=1.5,<2",
         "mesh-tensorflow==0.1.21",
         "ml-dtypes>=0.5,<1",
         "numpy>=2.1,<3",
@@ -43,12 +45,14 @@ setup(
     extras_require={
         "auto": ["ortools>=9.10,<10"],
         "huggingface": HUGGING_FACE,
+        "parquet": PARQUET,
         "xla": XLA,
         "cuda": [*XLA, "jax[cuda12]", "tensorflow[and-cuda]"],
         "tpu": [*XLA, "jax[tpu]"],
         "peers": ["jax>=0.10,<0.11", "torch==2.13.0"],
         "dev": [
             *HUGGING_FACE,
+            *PARQUET,
             *XLA,
             "build",
             "hypothesis>=6.100,<7",

@@ -131,7 +131,10 @@ def define_model_dir(values: flags.FlagValues, text: str) -> None:
 
 
 def define_data(values: flags.FlagValues, default: str) -> None:
-    text = f"An IDX file or a folder of them, or an .npz, CSV or text file. {default}"
+    text = (
+        "A file, folder or glob of text, JSON lines, Parquet or TFRecord for a language model. For "
+        f"others, IDX files or an .npz or CSV file. {default}"
+    )
     flags.DEFINE_string("data", None, text, flag_values=values)
 
 

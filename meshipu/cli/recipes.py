@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from meshipu.compat.process import load_tensorflow
-from meshipu.data import Data
+from meshipu.data import Data, Documents
 from meshipu.errors import UserError, check_count, suggest
 
 Param = bool | int | float | str
-Loader = Callable[[Path | None, Mapping[str, Any]], Data]
+Loader = Callable[[Path | None, Mapping[str, Any]], Data | Documents]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BUILT_IN = "meshipu.models"
@@ -79,14 +79,15 @@ def recipe(
 
     Args:
         data: Called as `data(path, params)`, where `path` is `--data` or None. Returns
-            `meshipu.data.Examples`, or a pair of them for training and evaluation. By default
-            `--data` is required, and `meshipu.data.read_arrays` reads it.
+            `meshipu.data.Examples`, a pair of them for training and evaluation, or `Documents`. By
+            default `--data` is required, and `meshipu.data.read_arrays` reads it.
         params: The model's settings and their defaults. `--params` changes them.
         batch_size: The default of `--batch_size`.
         train_steps: The default of `--train_steps`.
         generate: Makes `meshipu predict` write text. Called as
             `generate(predict, params, prompt=, tokens=, temperature=, top_k=, seed=)`, where
             `predict` maps a batch of features to the model's predictions. Yields pieces of text.
+            If it takes `chat`, that is True, False, or None for "if there is a chat template".
         evaluate: Replaces the pass over held-out examples. Called as `evaluate(predict, params)`.
             Returns a dict of results.
         loop: Trains an IPU model in place of the function. Called as

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from meshipu.data.examples import Data, Examples
-from meshipu.data.files import PathLike, read_bytes
+from meshipu.data.files import HELD_OUT, PathLike, read_bytes, words_in
 from meshipu.errors import UserError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -20,7 +20,6 @@ _ZIP_MAGIC = b"PK"
 
 _FEATURES = {"x", "features", "images", "inputs"}
 _LABELS = {"y", "labels", "targets"}
-_HELD_OUT = {"test", "t10k", "val", "valid", "validation", "eval"}
 _NPZ_FORM = (
     "Name the arrays x and y, or x_train, y_train, x_test and y_test. The labels, y, are optional."
 )
@@ -43,10 +42,6 @@ def read_arrays(path: PathLike) -> Data:
     return _with_idx_labels(path, _parse_idx(path, contents))
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall("[a-z0-9]+", name.lower()))
-
-
 def _read_npz(path: Path, contents: bytes) -> Data:
     try:
         with np.load(io.BytesIO(contents), allow_pickle=False) as archive:
@@ -60,7 +55,7 @@ def _read_npz(path: Path, contents: bytes) -> Data:
         names = [
             name
             for name in arrays
-            if _words(name) & kinds and bool(_words(name) & _HELD_OUT) == held_out
+            if words_in(name) & kinds and bool(words_in(name) & HELD_OUT) == held_out
         ]
         if len(names) > 1:
             raise UserError(f"{path} has both {names[0]!r} and {names[1]!r}. {_NPZ_FORM}")
@@ -81,7 +76,7 @@ def _read_npz(path: Path, contents: bytes) -> Data:
 
 def _read_idx_folder(folder: Path) -> Data:
     images = [name for name in _idx_names(folder) if "images" in name.lower()]
-    held_out = [name for name in images if _words(name) & _HELD_OUT]
+    held_out = [name for name in images if words_in(name) & HELD_OUT]
     train = [name for name in images if name not in held_out]
     if not images:
         raise UserError(

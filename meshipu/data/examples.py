@@ -18,7 +18,7 @@ Arrays = np.ndarray | Mapping[str, np.ndarray]
 Batch = tuple[Any, Any]
 
 # Data that brings no held-out part gives up a tenth, but no more than an evaluation needs.
-_HELD_OUT_SHARE = 10
+HELD_OUT_SHARE = 10
 _MOST_HELD_OUT = 10_000
 
 
@@ -33,6 +33,39 @@ def _leaves(arrays: Any) -> list[np.ndarray]:
     leaves: list[np.ndarray] = []
     map_arrays(leaves.append, arrays)
     return leaves
+
+
+def load(
+    positions: "tf.data.Dataset",
+    read: Callable[[int], Batch],
+    like: Batch,
+    rows: int | None = None,
+    in_turn: bool = False,
+) -> "tf.data.Dataset":
+    """Calls `read` on each position, for a batch of `rows` examples such as those of `like`.
+
+    TensorFlow may make several calls at once, unless they must come `in_turn`.
+    """
+    # The arrays stay out of the graph, which Estimator would write into every checkpoint.
+    import tensorflow as tf
+
+    from meshipu.runtime import refusal
+
+    arrays = [array for part in like for array in _leaves(part)]
+    structure = like[0] if like[1] is None else like
+
+    def read_flat(position: np.ndarray) -> list[np.ndarray]:
+        with refusal.passing_on("UserError: "):
+            return [array for part in read(int(position)) for array in _leaves(part)]
+
+    def load_one(position: "tf.Tensor") -> Any:
+        dtypes = [tf.as_dtype(array.dtype) for array in arrays]
+        tensors = tf.numpy_function(read_flat, [position], dtypes, stateful=in_turn)
+        for tensor, array in zip(tensors, arrays):
+            tensor.set_shape([rows, *array.shape[1:]])
+        return tf.nest.pack_sequence_as(structure, tensors)
+
+    return positions.map(load_one)
 
 
 class Examples:
@@ -60,6 +93,9 @@ class Examples:
     def __len__(self) -> int:
         return len(self._arrays()[0])
 
+    def __str__(self) -> str:
+        return f"{len(self):,} examples of {self.source}"
+
     def batch(self, seed: int, step: int, batch_size: int) -> Batch:
         """The features and labels that training reads when the global step is `step`."""
         return self._take(_rows(len(self), seed, step, batch_size))
@@ -84,7 +120,10 @@ class Examples:
 
         check_count("batch_size", batch_size)
         steps = tf.data.Dataset.counter(step)
-        return self._dataset(steps, lambda at: self.batch(seed, at, batch_size), batch_size)
+        like = self.features, self.labels
+        return load(steps, lambda at: self.batch(seed, at, batch_size), like, batch_size).prefetch(
+            2
+        )
 
     def ordered_dataset(self, batch_size: int) -> "tf.data.Dataset":
         """Every example once, in order. The last batch may be short."""
@@ -92,28 +131,8 @@ class Examples:
 
         check_count("batch_size", batch_size)
         starts = tf.data.Dataset.range(0, len(self), batch_size)
-        return self._dataset(starts, lambda at: self._take(slice(at, at + batch_size)), None)
-
-    def _dataset(
-        self, positions: "tf.data.Dataset", read: Callable[[int], Batch], rows: int | None
-    ) -> "tf.data.Dataset":
-        # The arrays stay out of the graph, which Estimator would write into every checkpoint.
-        import tensorflow as tf
-
-        arrays = self._arrays()
-        structure = self.features if self.labels is None else (self.features, self.labels)
-
-        def read_flat(position: np.ndarray) -> list[np.ndarray]:
-            return [array for part in read(int(position)) for array in _leaves(part)]
-
-        def load(position: "tf.Tensor") -> Any:
-            dtypes = [tf.as_dtype(array.dtype) for array in arrays]
-            tensors = tf.numpy_function(read_flat, [position], dtypes, stateful=False)
-            for tensor, array in zip(tensors, arrays):
-                tensor.set_shape([rows, *array.shape[1:]])
-            return tf.nest.pack_sequence_as(structure, tensors)
-
-        return positions.map(load).prefetch(2)
+        like = self.features, self.labels
+        return load(starts, lambda at: self._take(slice(at, at + batch_size)), like).prefetch(2)
 
     def _arrays(self) -> list[np.ndarray]:
         return _leaves(self.features) + _leaves(self.labels)
@@ -194,4 +213,4 @@ def _rows(size: int, seed: int, step: int, batch_size: int) -> np.ndarray:
 
 
 def _held_out_count(examples: int) -> int:
-    return min(max(examples // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT)
+    return min(max(examples // HELD_OUT_SHARE, 1), _MOST_HELD_OUT)

@@ -44,7 +44,7 @@ class Tokenizer:
         if path:
             self._load(path)
         self._config = config
-        self._names, self._template = _read_config(config) if config else ({}, None)
+        self._names, self._template = read_config(config) if config else ({}, None)
         self.has_template = bool(self._template)
         if name := self._names.get("eos_token"):
             if len(tokens := self.following(name)) != 1:
@@ -109,11 +109,24 @@ class Tokenizer:
         return Template(self._template, self._names, str(self._config))
 
     @functools.cached_property
-    def special(self) -> frozenset[int]:
+    def _special(self) -> frozenset[int]:
         """The tokens that were added to the vocabulary as marks, such as the end of a turn."""
         added = self._model.get_added_tokens_decoder() if self._model else {}
         marks = {token for token, details in added.items() if details.special}
         return frozenset(marks if self.end is None else marks | {self.end})
+
+    def check(self, tokens: np.ndarray, vocab: int, source: str) -> None:
+        """Refuses tokens that a model of `vocab` tokens does not have."""
+        if tokens.max(initial=0) >= vocab:
+            raise UserError(
+                f"There is a {self.unit} {tokens.max()} in {source}, but parameter vocab is "
+                f"{vocab}. A vocab of {self.size} holds any text."
+            )
+
+    def closing(self, text: str) -> int | None:
+        """The special token with which `text` ends, but for white space, if there is one."""
+        tokens = self.encode(text.rstrip()[-_NEARBY:]).tolist()
+        return tokens[-1] if tokens and tokens[-1] in self._special else None
 
     def _parts(self, text: str) -> Iterator[str]:
         start = 0
@@ -152,7 +165,7 @@ class Tokenizer:
             yield self._model.decode(waiting, skip_special_tokens=False)
 
 
-def _read_config(path: PathLike) -> tuple[dict[str, str], str | None]:
+def read_config(path: PathLike) -> tuple[dict[str, str], str | None]:
     """Returns the special tokens by their roles, and the chat template."""
     try:
         config = json.loads(read_text(path))

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import UserError, mtf
-from meshipu.data import Data
+from meshipu.data import Data, Documents
 from meshipu.nn import text as texts
 from meshipu.nn.optimizers import AdamW, Clipped, warmup_cosine
 from meshipu.nn.sampling import Predict
@@ -80,11 +80,13 @@ def language_model(
         _check(settings)
         return settings
 
-    def load(path: Path | None, given: Params) -> Data:
+    def load(path: Path | None, given: Params) -> Data | Documents:
         return texts.load(path, checked(given))
 
-    def generate(predict: Predict, given: Params, **options: Any) -> Iterator[str]:
-        return texts.generate(predict, checked(given), **options)
+    def generate(
+        predict: Predict, given: Params, *, chat: bool | None = None, **options: Any
+    ) -> Iterator[str]:
+        return texts.generate(predict, checked(given), chat=chat, **options)
 
     def decorate(decoder: Decoder) -> Callable[..., Any]:
         def model(mesh: mtf.Mesh, features: Any, labels: Any, mode: str, params: Params) -> Any:

@@ -9,23 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from meshipu import UserError
-from meshipu.data import Data, Text, Tokenizer, read_text
+from meshipu.data import Data, Documents, Text, Tokenizer, read_documents
 from meshipu.nn.sampling import Predict, draw, penalize, sample
 
 logger = logging.getLogger("meshipu")
 
+# Windows that start at any token make more of a small text than rows that are cut once.
+_SMALL_TEXT = 2**24
 
-def load(path: Path | None, params: Mapping[str, Any]) -> Data:
-    """A text file, or else the language reference that ships with Python."""
-    if path is None:
-        # The topics quote one another, which would put held-out text into training.
-        paragraphs = "\n".join(topics[name] for name in sorted(topics)).split("\n\n")
-        text, source = "\n\n".join(dict.fromkeys(paragraphs)), "Python's language reference"
-    else:
-        text, source = read_text(path), str(path)
-    tokens = _encode(text, source, Tokenizer(params["tokenizer"]), params)
-    return Text(tokens, params["length"], source)
+
+def load(path: Path | None, params: Mapping[str, Any]) -> Data | Documents:
+    """Files of documents, or else the language reference that ships with Python."""
+    tokenizer, length, vocab = _tokenizer(params), params["length"], params["vocab"]
+    if path:
+        documents = read_documents(path, tokenizer, length, vocab)
+        is_small = documents.text_file and documents.size <= _SMALL_TEXT
+        return documents.windows() if is_small and not tokenizer.begin("").size else documents
+    # The topics quote one another, which would put held-out text into training.
+    paragraphs = "\n".join(topics[name] for name in sorted(topics)).split("\n\n")
+    text, source = "\n\n".join(dict.fromkeys(paragraphs)), "Python's language reference"
+    tokens = tokenizer.begin(text)
+    tokenizer.check(tokens, vocab, source)
+    return Text(tokens, length, source)
 
 
 def generate(
@@ -37,12 +42,25 @@ def generate(
     temperature: float,
     top_k: int | None,
     seed: int,
+    chat: bool | None = None,
 ) -> Iterator[str]:
-    """Continues `prompt`, or starts a text, for `tokens` tokens or until the model ends it."""
-    tokenizer, context = Tokenizer(params["tokenizer"]), params["context"] or params["length"]
-    start = _encode(prompt, "the prompt", tokenizer, params).tolist()
+    """Continues `prompt`, or starts a text, for `tokens` tokens or until the model ends it.
+
+    In a `chat` it answers `prompt` instead. None chats if there are a template and a prompt.
+    """
+    tokenizer, context = _tokenizer(params), params["context"] or params["length"]
     ends = [int(x) if x else tokenizer.end for x in params["end_tokens"].split("+")]
-    if not start and params["start_token"] >= 0:
+    if chat := bool(tokenizer.has_template and prompt) if chat is None else chat:
+        asked = [{"role": "user", "content": prompt}]
+        opening = tokenizer.chat(asked)
+        if ends != [-1]:  # A base model's own end may not be the one that training on chats taught.
+            answered = [*asked, {"role": "assistant", "content": "."}]
+            ends.append(tokenizer.closing(tokenizer.template.render(answered, prompting=False)))
+    else:
+        opening = tokenizer.begin(prompt)
+    tokenizer.check(opening, params["vocab"], "the prompt")
+    start = opening.tolist()
+    if not (prompt or chat) and params["start_token"] >= 0:
         start = [params["start_token"]]
     elif not start:
         start = tokenizer.encode("\n").tolist() if tokenizer.end is None else [tokenizer.end]
@@ -55,14 +73,10 @@ def generate(
         return draw(logits[: tokenizer.size], temperature, top_k, rng)
 
     sampled = sample(predict, start, tokens, context, choose)
-    return tokenizer.stream(itertools.takewhile(lambda x: x not in ends, sampled), start)
+    return tokenizer.stream(
+        itertools.takewhile(lambda x: x not in ends, sampled), () if chat else start
+    )
 
 
-def _encode(text: str, source: str, tokenizer: Tokenizer, params: Mapping[str, Any]) -> np.ndarray:
-    tokens = tokenizer.encode(text)
-    if tokens.max(initial=0) >= params["vocab"]:
-        raise UserError(
-            f"There is a {tokenizer.unit} {tokens.max()} in {source}, but parameter vocab is "
-            f"{params['vocab']}. A vocab of {tokenizer.size} holds any text."
-        )
-    return tokens
+def _tokenizer(params: Mapping[str, Any]) -> Tokenizer:
+    return Tokenizer(params["tokenizer"], params["tokenizer_config"])

@@ -92,12 +92,11 @@ def run(values: flags.FlagValues) -> int:
             log.warning("No step is left to take, so --profile writes no trace.")
     else:
         log.info(
-            "%s %s in %s, on %s examples of %s, in batches of %d, with seed %d.",
+            "%s %s in %s, on %s, in batches of %d, with seed %d.",
             "Resuming" if step else "Training",
             f"{job.name} from step {step}" if step else job.name,
             folder,
-            f"{len(train):,}",
-            train.source,
+            train,
             job.batch_size,
             job.seed,
         )

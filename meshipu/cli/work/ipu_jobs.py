@@ -9,8 +9,8 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.backends import choice
 from meshipu.cli.recipes import TrainingLoop
-from meshipu.cli.work.job import Job, in_order
-from meshipu.data import Examples
+from meshipu.cli.work.job import Job, Part, in_order
+from meshipu.data import Documents, Examples
 from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError, suggest
 from meshipu.estimator.arguments import call_with
@@ -118,14 +118,15 @@ class IpuJob(Job):
         whole = self.train.training_dataset(self.seed, self.batch_size, step)
         return whole.rebatch(self._provided["batch_size"], drop_remainder=True)
 
-    def ordered_input(self, parts: Sequence[Examples], labelled: bool) -> Any:
+    def ordered_input(self, parts: Sequence[Part], labelled: bool) -> Any:
         # A loop's batches all have one size, so only a divisor reaches every example exactly once.
-        total = sum(map(len, parts))
+        held = [x.in_memory() if isinstance(x, Documents) else x for x in parts]
+        total = sum(map(len, held))
         largest = min(total, self._provided["batch_size"])
         size = next(size for size in range(largest, 0, -1) if total % size == 0)
         if not labelled:
-            parts = [Examples(part.features, None, part.source) for part in parts]
-        return in_order(parts, self.batch_size).rebatch(size, drop_remainder=True)
+            held = [Examples(part.features, None, part.source) for part in held]
+        return in_order(held, self.batch_size).rebatch(size, drop_remainder=True)
 
     @property
     def _is_pipeline(self) -> bool:

@@ -14,12 +14,14 @@ import meshipu
 from meshipu.cli import recipes
 from meshipu.cli.work import sizes
 from meshipu.cli.work.settings import Settings, model_name
-from meshipu.data import Data, Examples, read_arrays
+from meshipu.data import Data, Documents, Examples, Text, read_arrays
 from meshipu.data.examples import fingerprint, map_arrays
 from meshipu.errors import UserError
 from meshipu.ir.layout import Layout
 from meshipu.passes.options import GivenOptions
 from meshipu.paths import AnyPath
+
+Part = Examples | Documents
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Job:
     loss_scale: str | None
     layout: Layout
     options: GivenOptions
+    windows_of: Path | None = None  # The run's own data, if that was not read as documents.
 
     def __post_init__(self) -> None:
         if self.recipe.loop:
@@ -66,7 +69,7 @@ class Job:
         return self.function
 
     @functools.cached_property
-    def data(self) -> Data:
+    def data(self) -> Data | Documents:
         """What the recipe's loader returns."""
         if self.recipe.data:
             data = self.recipe.data(self.data_path, dict(self.params))
@@ -77,33 +80,37 @@ class Job:
                 f"Model {self.name} brings no data. Give --data, or a loader through "
                 "@meshipu.recipe(data=...)."
             )
-        if not isinstance(data, Examples) and not (
-            isinstance(data, tuple) and [isinstance(part, Examples) for part in data] == [True] * 2
+        if isinstance(data, Documents) and _may_be_same(data.text_file, self.windows_of):
+            return data.windows()
+        if not isinstance(data, Part) and not (
+            isinstance(data, tuple) and [isinstance(part, Part) for part in data] == [True] * 2
         ):
             raise UserError(
                 f"The loader of model {self.name} returned a {type(data).__name__} that is neither "
-                "meshipu.data.Examples(features, labels) nor a pair of Examples."
+                "meshipu.data.Examples(features, labels) nor a pair of Examples nor Documents."
             )
         return data
 
     @property
-    def parts(self) -> tuple[Examples, ...]:
-        return (self.data,) if isinstance(self.data, Examples) else self.data
+    def parts(self) -> tuple[Part, ...]:
+        return self.data if isinstance(self.data, tuple) else (self.data,)
 
     @functools.cached_property
-    def splits(self) -> tuple[Examples, Examples]:
+    def splits(self) -> tuple[Part, Part]:
         """The training examples and the held-out ones."""
         for part in self.parts:
             self.require_labels(part)
-        return self.data.split() if isinstance(self.data, Examples) else self.data
+        return self.data if isinstance(self.data, tuple) else self.data.split()
 
     @property
-    def train(self) -> Examples:
+    def train(self) -> Part:
         return self.splits[0]
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return "-".join(map(fingerprint, self.parts))
+        return "-".join(
+            x.fingerprint if isinstance(x, Documents) else fingerprint(x) for x in self.parts
+        )
 
     @property
     def example(self) -> str:
@@ -112,14 +119,22 @@ class Job:
         def describe(array: np.ndarray) -> str:
             return f"{array.dtype}{list(array.shape[1:])}"
 
-        return str(map_arrays(describe, self.parts[0].features))
+        first = self.parts[0]
+        features = first.no_rows[0] if isinstance(first, Documents) else first.features
+        return str(map_arrays(describe, features))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the data is text that has been through no chat template."""
+        first = self.parts[0]
+        return not first.has_chats if isinstance(first, Documents) else isinstance(first, Text)
 
     @property
     def takes_labels(self) -> bool:
         return "labels" in inspect.signature(self.function).parameters
 
-    def require_labels(self, examples: Examples) -> None:
-        if examples.labels is None and self.takes_labels:
+    def require_labels(self, examples: Part) -> None:
+        if isinstance(examples, Examples) and examples.labels is None and self.takes_labels:
             raise UserError(
                 f"There are no labels for {examples.source}, and model {self.name} takes labels. "
                 "An .npz file keeps them in the array y. IDX images keep them in a file beside "
@@ -139,6 +154,7 @@ class Job:
             train_steps=train_steps,
             files=[name for name in self.recipe.files if self.params[name]],
             options=self.options,
+            plain=self.is_plain,
         )
 
     def estimator(self, model_dir: AnyPath, run_options: Any = None, **arguments: Any) -> Any:
@@ -188,14 +204,21 @@ class Job:
     def training_input(self, step: int) -> Any:
         return self.train.training_dataset(self.seed, self.batch_size, step)
 
-    def ordered_input(self, parts: Sequence[Examples], labelled: bool) -> Any:
+    def ordered_input(self, parts: Sequence[Part], labelled: bool) -> Any:
         """A dataset of every example once. If it need not be `labelled`, it may lack labels."""
         return in_order(parts, self.batch_size)
 
 
-def in_order(parts: Sequence[Examples], batch_size: int) -> Any:
+def in_order(parts: Sequence[Part], batch_size: int) -> Any:
     datasets = [part.ordered_dataset(batch_size) for part in parts]
     return functools.reduce(lambda first, second: first.concatenate(second), datasets)
+
+
+def _may_be_same(file: Path | None, earlier: Path | None) -> bool:
+    """Whether `file` may be the `earlier` one, moved or copied."""
+    if not (file and earlier):
+        return False
+    return not earlier.exists() or earlier.stat().st_size == file.stat().st_size
 
 
 def _scaling_loss(function: Callable[..., Any], flag: str | None) -> Callable[..., Any]:

@@ -47,4 +47,5 @@ def create(wanted: JobOptions, stored: Settings | None = None) -> Job:
         loss_scale=wanted.loss_scale or fallback.loss_scale,
         layout=wanted.layout or Layout(),
         options=wanted.options.over(fallback.options),
+        windows_of=fallback.data if stored and not stored.is_packed else None,
     )

@@ -17,7 +17,7 @@ from meshipu.paths import AnyPath
 
 _VERSION_KEY = "command_line"
 _VERSION = 1
-_OPTIONAL = ("files", "eval_every", "eval_batches")
+_OPTIONAL = ("files", "eval_every", "eval_batches", "plain")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -39,6 +39,12 @@ class Settings:
     files: Sequence[str] | None = None  # The params that name a file in the model directory.
     eval_every: int | None = None
     eval_batches: int | None = None
+    plain: bool | None = None  # The data is text, and no chats.
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the run reads `Documents`."""
+        return "'positions'" in self.example
 
     @property
     def is_import(self) -> bool:

@@ -8,10 +8,10 @@ from absl import flags
 from meshipu.cli import options, recipes
 from meshipu.cli.console import log
 from meshipu.cli.work import jobs, sizes
-from meshipu.cli.work.job import Job
+from meshipu.cli.work.job import Job, Part
 from meshipu.cli.work.settings import Settings
 from meshipu.compat.process import load_tensorflow
-from meshipu.data import Examples
+from meshipu.data import Documents, Text
 from meshipu.errors import UserError
 from meshipu.ir.layout import Layout, Mesh
 from meshipu.passes.options import GivenOptions
@@ -81,13 +81,15 @@ def load(values: flags.FlagValues) -> Trained:
     return Trained(as_path(prefix).parent, held, stored, job)
 
 
-def examples(trained: Trained, values: flags.FlagValues) -> list[Examples]:
+def examples(trained: Trained, values: flags.FlagValues) -> list[Part]:
     """The examples that `--data` and `--split` select."""
     job, stored = trained.job, trained.stored
     if stored and stored.is_import:
         stored = None
     source = job.parts[0].source
-    if stored and job.example != stored.example:
+    # A language model takes its tokens in either form.
+    is_text = job.recipe.generate and isinstance(job.parts[0], Documents | Text)
+    if stored and job.example != stored.example and not is_text:
         raise UserError(
             f"An example of {source} is {job.example}, but the model was trained on "
             f"{stored.example}."
@@ -96,7 +98,7 @@ def examples(trained: Trained, values: flags.FlagValues) -> list[Examples]:
     has_flag = bool(options.given(values, "data"))
     if stored and is_new and not has_flag:
         log.warning("The contents of %s have changed since training.", source)
-    is_whole = isinstance(job.data, Examples)
+    is_whole = len(job.parts) == 1
     split = values.split or ("all" if is_whole and is_new and has_flag else "held_out")
     if split == "all":
         selected = list(job.parts)
