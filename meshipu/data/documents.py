@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +21,7 @@ from meshipu.data import corpus, packing
 from meshipu.data.corpus import Corpus
 from meshipu.data.examples import HELD_OUT_SHARE, Batch, Examples, Text, load
 from meshipu.data.files import PathLike, read_text
-from meshipu.data.formats import PlainText, Record, size_of
+from meshipu.data.formats import File, PlainText, Record, size_of
 from meshipu.data.order import shuffled
 from meshipu.data.records import documents_of, fields_of
 from meshipu.data.tokenizer import Tokenizer
@@ -91,7 +91,7 @@ class Documents:
         # Errors are cheapest now, and the first is the most useful.
         first = next(_bundles(self._in_order(), _FIRST_CHECKED), [])
         self._rows(first)
-        checked = itertools.chain(first, self._sample(self._corpus))
+        checked = itertools.chain(first, self._keeping("sample", self._sample))
         self.has_chats = sum("messages" in fields_of(record) for record in checked) > 0
 
     def __str__(self) -> str:
@@ -107,7 +107,8 @@ class Documents:
         It comes from the files that are named for it, if there are any. The choice goes by the
         records' contents, so it is the same under every seed.
         """
-        sample = self._sample(Corpus(self._named) if self._named else self._corpus)
+        sample = self._sample(self._named) if self._named else self._keeping("sample", self._sample)
+        self._recent.pop("sample", None)
         parsed = ((record, fields_of(record)) for record in sample)
         records = {_digest(x): (record, size_of(x)) for record, x in parsed if size_of(x)}
         if len(records) < (1 if self._named else 2):
@@ -190,9 +191,10 @@ class Documents:
     def _blocks_in_bundle(self) -> int:
         return max(self._corpus.blocks * self._bundle_size // self.size, 1)
 
-    def _sample(self, files: Corpus) -> Iterator[Record]:
-        """A window's worth of records from all over the files."""
-        return files.read(range(0, files.blocks, _windows(files)))
+    def _sample(self, files: Sequence[File] = ()) -> list[Record]:
+        """A window's worth of records from all over `files`, or else over all."""
+        part = Corpus(files) if files else self._corpus
+        return list(part.read(range(0, part.blocks, _windows(part))))
 
     @property
     def _bundle_size(self) -> int:

@@ -325,7 +325,7 @@ def _is_table(lines: Sequence[str]) -> bool:
             headings, *rows = csv.reader(lines, delimiter=delimiter)
             widths = {len(row) for row in rows[:-1] or rows}
             are_names = all(map(_HEADING.fullmatch, headings)) and any(headings[1:])
-            if are_names and widths == {len(headings)}:
+            if are_names and (widths == {len(headings)} or {*headings} & {*FIELDS}):
                 return True
     return False
 

@@ -299,6 +299,7 @@ def test_a_bad_record_is_named_by_file_and_line(tmp_path, line, complaint):
         ("a.txt", 'My data\n{"text": "ab"}\n', "line 1: This is not JSON"),
         ("a.csv", "text\nab\n", "a table"),
         ("a.txt", 'question;answer\n"a;\nb";c\nd;e\n', "a table"),
+        ("a.txt", "id,text\n1,Well, yes\n2,no\n3,so\n", "a table"),
         ("a.jsonl.zst", "(", "is a .zst file"),
         ("a", "PAR1 and so on", "damaged Parquet"),
         ("a", "", "is empty"),

@@ -88,7 +88,8 @@ def examples(trained: Trained, values: flags.FlagValues) -> list[Part]:
         stored = None
     source = job.parts[0].source
     # A language model takes its tokens in either form.
-    is_text = job.recipe.generate and isinstance(job.parts[0], Documents | Text)
+    other_form = Text if stored and stored.is_packed else Documents
+    is_text = job.recipe.generate and isinstance(job.parts[0], other_form)
     if stored and job.example != stored.example and not is_text:
         raise UserError(
             f"An example of {source} is {job.example}, but the model was trained on "
