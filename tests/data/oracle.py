@@ -3,9 +3,10 @@
 import json
 import sys
 
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
-tokenizer, cases = AutoTokenizer.from_pretrained(sys.argv[1]), json.load(sys.stdin)
+# AutoTokenizer may put its own pre-tokenizer in the place of the one in tokenizer.json.
+tokenizer, cases = PreTrainedTokenizerFast.from_pretrained(sys.argv[1]), json.load(sys.stdin)
 
 
 def chat(messages, prompting):
