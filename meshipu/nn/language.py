@@ -61,7 +61,8 @@ def language_model(
 
     The result is a model for an Estimator and for every command. Its features are tokens,
     `[batch, length]`, or a dict of `tokens` and `positions` for packed documents. Its labels are
-    the tokens that follow, or -1 where there is no loss.
+    the tokens that follow, or -1 where there is no loss. Its attribute `generate` takes a
+    predictor, the settings and the flags of `meshipu predict`, and yields text.
 
     Args:
         params: The decoder's settings with their defaults. They add to, or override, `PARAMS`.
@@ -84,9 +85,19 @@ def language_model(
         return texts.load(path, checked(given))
 
     def generate(
-        predict: Predict, given: Params, *, chat: bool | None = None, **options: Any
+        predict: Predict,
+        params: Params | None = None,
+        *,
+        prompt: str = "",
+        tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        seed: int = 0,
+        chat: bool | None = None,
     ) -> Iterator[str]:
-        return texts.generate(predict, checked(given), chat=chat, **options)
+        options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "seed": seed}
+        options |= {"prompt": prompt, "tokens": tokens, "chat": chat}
+        return texts.generate(predict, checked(params or {}), **options)
 
     def decorate(decoder: Decoder) -> Callable[..., Any]:
         def model(mesh: mtf.Mesh, features: Any, labels: Any, mode: str, params: Params) -> Any:
@@ -107,6 +118,7 @@ def language_model(
             return meshipu.ModelOutput(loss=loss, metrics=metrics, optimizer=own)
 
         model.__name__, model.__module__ = decoder.__name__, decoder.__module__
+        vars(model)["generate"] = generate
         files = ["tokenizer", "tokenizer_config"]
         recipe = meshipu.recipe(
             data=load, params=defaults, batch_size=32, generate=generate, files=files

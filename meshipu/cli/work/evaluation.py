@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshipu.cli import recipes
-from meshipu.cli.work.job import Job
-from meshipu.data import Examples
+from meshipu.cli.work.job import Job, Part
+from meshipu.data import Documents, Examples
 from meshipu.data.examples import map_arrays
 from meshipu.errors import UserError
 from meshipu.paths import as_path
@@ -16,7 +16,7 @@ from meshipu.paths import as_path
 class Evaluation(contextlib.ExitStack):
     """Goes through `parts`, or calls the recipe's own `evaluate`. Closing it frees the model."""
 
-    def __init__(self, job: Job, estimator: Any, parts: Sequence[Examples]) -> None:
+    def __init__(self, job: Job, estimator: Any, parts: Sequence[Part]) -> None:
         super().__init__()
         self._job, self._estimator, self._parts = job, estimator, parts
         self._predictor: Any = None
@@ -74,8 +74,8 @@ class Evaluation(contextlib.ExitStack):
         job, parts, count = self._job, self._parts, None
         if not recipes.is_named(job.function):
             # An IPU model's loop is built for batches that divide its examples, and counts none.
-            parts = [_first(part, batches and batches * job.batch_size) for part in parts]
-            count, batches = sum(map(len, parts)), None
+            parts = held = [_first(part, batches and batches * job.batch_size) for part in parts]
+            count, batches = sum(map(len, held)), None
         if count not in self._evaluators:
             self._evaluators[count] = self.enter_context(
                 Evaluator(self._estimator, lambda: job.ordered_input(parts, labelled=True))
@@ -87,7 +87,8 @@ class Evaluation(contextlib.ExitStack):
         return {"examples": examples, "loss": results.pop("loss"), **results}
 
 
-def _first(part: Examples, count: int | None) -> Examples:
+def _first(part: Part, count: int | None) -> Examples:
+    part = part.in_memory() if isinstance(part, Documents) else part
     if count is None or count >= len(part):
         return part
     features, labels = (map_arrays(lambda x: x[:count], y) for y in (part.features, part.labels))
