@@ -1,47 +1,51 @@
-"""Writes a checkpoint from tensors that are only ever read a block of rows at a time."""
+"""Writes a checkpoint from tensors that are only ever read a block at a time."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-# TensorFlow reads a stored block whole, so a device's slice is cut from no more than one of these.
-_FEWEST_BLOCKS = 16
-_ENTRIES_PER_FILE = 2**24
+from meshipu.runtime.saveables import slice_spec
+
+_BYTES_PER_FILE = 2**26
 
 
-def write_in_blocks(
-    prefix: str, shapes: Mapping[str, Sequence[int]], rows: Callable[[str, int, int], np.ndarray]
-) -> None:
-    """Writes a checkpoint at step 0, in which each data file holds one block of every tensor.
+class Block(NamedTuple):
+    """A box within a tensor of `shape`, whose first entry is at `starts`."""
 
-    Args:
-        prefix: The checkpoint's prefix.
-        shapes: The shape of each float32 tensor, by name.
-        rows: Called as `rows(name, start, stop)` for a run of a tensor's first dimension.
-    """
-    count = max(_FEWEST_BLOCKS, sum(map(math.prod, shapes.values())) // _ENTRIES_PER_FILE)
-    parts = []
-    for number in range(count):
-        blocks = [] if number else [("global_step", "", np.zeros((), np.int64))]
-        for name, shape in shapes.items():
-            start, stop = (shape[0] * edge // count for edge in (number, number + 1))
-            if start < stop:
-                extents = ":".join([f"{start},{stop - start}", *"-" * (len(shape) - 1)])
-                spec = " ".join([*map(str, shape), extents])
-                blocks.append((name, spec, rows(name, start, stop)))
-        if not blocks:
-            continue
-        parts.append(f"{prefix}_temp/part-{number}")
-        names, specs, values = ([block[field] for block in blocks] for field in range(3))
+    name: str
+    shape: Sequence[int]
+    starts: Sequence[int]
+    values: np.ndarray
+
+
+def write_in_blocks(prefix: str, blocks: Iterable[Block]) -> None:
+    """Writes a checkpoint at step 0, and holds only the blocks of one data file meanwhile."""
+    parts: list[str] = []
+    for group in _files(blocks):
+        parts.append(f"{prefix}_temp/part-{len(parts)}")
+        specs = [slice_spec(x.shape, x.starts, x.values.shape) for x in group]
         with tf.Graph().as_default(), tf.Session() as session:
-            fed = [tf.placeholder(np.asarray(value).dtype) for value in values]
+            feeds = {tf.placeholder(x.values.dtype): x.values for x in group}
             save = tf.raw_ops.SaveV2(
-                prefix=parts[-1], tensor_names=names, shape_and_slices=specs, tensors=fed
+                prefix=parts[-1],
+                tensor_names=[x.name for x in group],
+                shape_and_slices=specs,
+                tensors=list(feeds),
             )
-            session.run(save, dict(zip(fed, values)))
+            session.run(save, feeds)
     with tf.Graph().as_default(), tf.Session() as session:
         session.run(
             tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=prefix)
         )
+
+
+def _files(blocks: Iterable[Block]) -> Iterator[list[Block]]:
+    group = [Block("global_step", (), (), np.zeros((), np.int64))]
+    for block in blocks:
+        if sum(x.values.nbytes for x in group) >= _BYTES_PER_FILE:
+            yield group
+            group = []
+        group.append(block)
+    yield group
