@@ -1,1 +1,1 @@
-"""Reads models that other libraries have trained. See docs/pretrained.md."""
+"""Reads and writes models in the layout of Hugging Face. See docs/pretrained.md."""

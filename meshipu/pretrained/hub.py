@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from meshipu.data.files import read_bytes
+from meshipu.data.files import PathLike, read_bytes
 from meshipu.errors import UserError, import_extra
 
 CONFIG = "config.json"
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 def library(name: str) -> Any:
-    return import_extra(name, "huggingface", "Importing a model")
+    return import_extra(name, "huggingface", "A model in Hugging Face's layout")
 
 
 def refuse(heading: str, problems: list[str], most: int = 10) -> None:
@@ -31,6 +31,17 @@ def refuse(heading: str, problems: list[str], most: int = 10) -> None:
         problems = [*problems[:most], f"and {len(problems) - most} more."]
     if problems:
         raise UserError(f"{heading}:" + "".join(f"\n  - {problem}" for problem in problems))
+
+
+def read_json(path: PathLike) -> dict[str, Any]:
+    contents = read_bytes(path)
+    try:
+        value = json.loads(contents)
+    except ValueError as error:
+        raise UserError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object.")
+    return value
 
 
 class Repository:
@@ -60,45 +71,34 @@ class Repository:
     def config(self) -> dict[str, Any]:
         if not self._fetch(CONFIG):
             raise UserError(f"{self.name} has no {CONFIG}, so it is not a Hugging Face model.")
-        return self._json(CONFIG)
+        return read_json(self._folder / CONFIG)
 
     def optional(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, which is empty if the model has no such file."""
-        return self._json(name) if self._fetch(name) else {}
+        return read_json(self._folder / name) if self._fetch(name) else {}
 
     def files(self, *names: str) -> list[Path]:
         """The paths of these files, or none if the model lacks one."""
         return [self._folder / name for name in names] if self._fetch(*names) else []
 
-    def weights(self) -> "Weights":
-        names = [_WEIGHTS]
-        if not self._fetch(_WEIGHTS):
-            if not self._fetch(_INDEX):
+    def tensors(self) -> "Tensors":
+        names = [WEIGHTS]
+        if not self._fetch(WEIGHTS):
+            if not self._fetch(INDEX):
                 raise UserError(
-                    f"{self.name} has no {_WEIGHTS}. Other formats, such as pytorch_model.bin, can "
+                    f"{self.name} has no {WEIGHTS}. Other formats, such as pytorch_model.bin, can "
                     "run code as they load, so they are not read. If you trust the model, load it "
                     "with transformers, call save_pretrained, and import that folder."
                 )
-            files = self._json(_INDEX).get("weight_map")
+            files = read_json(self._folder / INDEX).get("weight_map")
             names = sorted(set(map(str, files.values()))) if isinstance(files, dict) else []
             if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", name) for name in names):
                 raise UserError(
-                    f"{self._folder / _INDEX} does not list safetensors files beside it."
+                    f"{self._folder / INDEX} does not list safetensors files beside it."
                 )
             if not self._fetch(*names):
                 raise UserError(f"{self.name} lacks some of the files {', '.join(names)}.")
-        return Weights([self._folder / name for name in names])
-
-    def _json(self, name: str) -> dict[str, Any]:
-        path = self._folder / name
-        contents = read_bytes(path)
-        try:
-            value = json.loads(contents)
-        except ValueError as error:
-            raise UserError(f"{path} is not JSON: {error}.") from None
-        if not isinstance(value, dict):
-            raise UserError(f"{path} does not hold a JSON object.")
-        return value
+        return Tensors([self._folder / name for name in names])
 
     def _fetch(self, *names: str) -> bool:
         """Returns whether the model has all of these files, which are then in its folder."""
@@ -130,7 +130,7 @@ class Repository:
         return True
 
 
-class Weights:
+class Tensors:
     """The tensors of some safetensors files, to be read a block at a time.
 
     Attributes:

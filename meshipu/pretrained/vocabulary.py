@@ -1,82 +1,149 @@
-"""Joins the files over which Hugging Face spreads a tokenizer into one `tokenizer.json`."""
+"""Joins the files over which Hugging Face spreads a tokenizer into two, with nothing implied."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from meshipu.data.files import read_bytes
+from meshipu.data.files import read_bytes, read_text
 from meshipu.data.tokenizer import END_OF_TEXT
 from meshipu.errors import UserError
+from meshipu.pretrained import pipelines
 from meshipu.pretrained.hub import Repository, library, refuse
 
-_WHOLE, _PAIR = "tokenizer.json", ("vocab.json", "merges.txt")
-_OPTIONS, _ADDED, _SPECIAL = "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"
+WHOLE, OPTIONS = "tokenizer.json", "tokenizer_config.json"
+_PAIR, _TEMPLATE = ("vocab.json", "merges.txt"), "chat_template.jinja"
+_ADDED, _SPECIAL = "added_tokens.json", "special_tokens_map.json"
 _TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # New special tokens are numbered in this order.
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
+_KEPT = ("add_prefix_space", "clean_up_tokenization_spaces", "model_max_length", "padding_side")
 _UNSUPPORTED = {
-    "add_bos_token": "Turn it off, and write the token at the start of each prompt and document.",
-    "add_eos_token": "Turn it off, and write the token at the end of each document.",
     "split_special_tokens": "Turn it off, to read each special token as one.",
     "auto_map": "It names code to run, and an import runs none.",
 }
 
 
-def read(repository: Repository) -> tuple[Any, dict[str, int]]:
-    """Returns a `tokenizers.Tokenizer`, and the ids of its "bos_token" and "eos_token", if any."""
-    options = repository.optional(_OPTIONS)
+def read(repository: Repository, config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns a `tokenizers.Tokenizer` that does all that `AutoTokenizer` would, and its config.
+
+    That has each special token as a plain string, and any chat template as `chat_template`.
+    """
+    options = repository.optional(OPTIONS)
     problems = [
-        f"{key} is {options[key]!r} in {_OPTIONS}. {advice}"
+        f"{key} is {options[key]!r} in {OPTIONS}. {advice}"
         for key, advice in _UNSUPPORTED.items()
         if options.get(key)
     ]
-    tokenizer = _base(repository, options)
+    kind, whole = pipelines.class_of(config, options), repository.files(WHOLE)
+    tokenizer = load(whole[0]) if whole else _from_pair(repository, kind)
+    pipelines.impose(tokenizer, kind, options)
     if "added_tokens_decoder" not in options:  # It supersedes the two older files.
         options |= repository.optional(_SPECIAL)
-    for role in _ROLES[:3]:
-        if tokenizer.token_to_id(END_OF_TEXT) is not None:
-            options.setdefault(role, END_OF_TEXT)
+    for role, text in pipelines.SPECIAL.get(kind, {}).items():
+        if tokenizer.token_to_id(text) is not None:
+            options.setdefault(role, text)
     try:
         problems += _add_tokens(tokenizer, repository, options)
+        plain = _plain(options)
     except UserError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
-            f"Cannot read the tokens in the {_OPTIONS}, {_ADDED} or {_SPECIAL} of "
+            f"Cannot read the tokens in the {OPTIONS}, {_ADDED} or {_SPECIAL} of "
             f"{repository.name}: {error!r}. Save the tokenizer again with transformers."
         ) from None
-    if "add_prefix_space" in options and hasattr(tokenizer.pre_tokenizer, "add_prefix_space"):
-        tokenizer.pre_tokenizer.add_prefix_space = bool(options["add_prefix_space"])
-    if getattr(tokenizer.model, "dropout", None):
-        tokenizer.model.dropout = None  # It would cut one text differently each time.
-    if tokenizer.num_special_tokens_to_add(False):
-        problems.append(
-            f"The post_processor in {_WHOLE} puts tokens around each text. Set it to null, and "
-            "write those tokens in your prompts and documents."
+    if not whole:  # Otherwise its own post-processor counts, whatever the options say.
+        _wrap(tokenizer, *(options.get(f"add_{role}") and plain.get(role) for role in _ROLES[:2]))
+    if template := _chat_template(repository, options, problems):
+        plain["chat_template"] = template
+    refuse(f"The tokenizer of {repository.name} cannot be imported", problems)
+    return tokenizer, plain
+
+
+def load(path: Any) -> Any:
+    """Reads a `tokenizer.json`. Like `AutoTokenizer`, the result neither pads nor truncates."""
+    contents = read_bytes(path)
+    try:
+        tokenizer = library("tokenizers").Tokenizer.from_buffer(contents)
+    except UserError:
+        raise
+    except ValueError as error:
+        raise UserError(f"{path} is not a Hugging Face {WHOLE}: {error}.") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def of_bytes() -> Any:
+    """A tokenizer whose tokens are the bytes of a text in UTF-8."""
+    tokenizers = library("tokenizers")
+    splitter = tokenizers.pre_tokenizers.ByteLevel
+    # A byte that prints is its own sign. The others take the later signs, in order.
+    signs = sorted(splitter.alphabet())
+    ids = {sign: ord(sign) for sign in signs if ord(sign) < len(signs)}
+    ids |= zip(signs[len(ids) :], (n for n in range(len(signs)) if chr(n) not in signs))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
+    tokenizer.pre_tokenizer = splitter(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer
+
+
+def portable(tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A config with which transformers 4 and 5 both take the tokenizer as it is."""
+    has_end = tokenizer.token_to_id(END_OF_TEXT) is not None
+    roles = dict.fromkeys(pipelines.SPECIAL[pipelines.QWEN2])  # That class would add its own.
+    roles |= {"eos_token": END_OF_TEXT} if has_end else {}
+    inputs = ["input_ids", "attention_mask"]
+    kept = {key: value for key, value in options.items() if not key.startswith("add_")}
+    kept |= {"add_prefix_space": True} if options.get("add_prefix_space") else {}
+    return roles | kept | {"tokenizer_class": pipelines.PLAIN, "model_input_names": inputs}
+
+
+def special_ids(tokenizer: Any, options: Mapping[str, Any]) -> dict[str, int]:
+    """The token of each role, such as "eos_token", that has one."""
+    ids = {x: tokenizer.token_to_id(_token(options[x]).content) for x in _ROLES if options.get(x)}
+    return {role: id_ for role, id_ in ids.items() if id_ is not None}
+
+
+def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: options[key] for key in _KEPT if options.get(key) is not None}
+    roles = {key: _token(entry).content for key, entry in _named(options).items()}
+    others = dict.fromkeys(token.content for token in _special_tokens(options))
+    return plain | roles | {_LISTS[0]: [text for text in others if text not in roles.values()]}
+
+
+def _chat_template(repository: Repository, options: Mapping[str, Any], problems: list[str]) -> Any:
+    if files := repository.files(_TEMPLATE):
+        return read_text(files[0])
+    given = options.get("chat_template")
+    if isinstance(given, list):
+        given = {x.get("name"): x.get("template") for x in given if isinstance(x, dict)}
+    template = given.get("default") if isinstance(given, dict) else given
+    if given and not isinstance(template, str):
+        problems.append(f"chat_template in {OPTIONS} is no text, and has none named 'default'.")
+    return template
+
+
+def _wrap(tokenizer: Any, first: str | None, last: str | None) -> None:
+    """Has the tokenizer put these tokens around each text."""
+    if tokens := [(text, tokenizer.token_to_id(text)) for text in (first, last) if text]:
+        tokenizer.post_processor = library("tokenizers").processors.TemplateProcessing(
+            [piece for piece in (first, "$A", last) if piece], special_tokens=tokens
         )
-    refuse(f"The tokenizer of {repository.name} does not fit `gpt`", problems)
-    named = {role: _token(options[role]).content for role in _ROLES[:2] if options.get(role)}
-    return tokenizer, {role: tokenizer.token_to_id(text) for role, text in named.items()}
 
 
-def _base(repository: Repository, options: Mapping[str, Any]) -> Any:
+def _from_pair(repository: Repository, kind: str) -> Any:
     tokenizers, name = library("tokenizers"), repository.name
-    if whole := repository.files(_WHOLE):
-        contents = read_bytes(whole[0])
-        try:
-            return tokenizers.Tokenizer.from_buffer(contents)
-        except ValueError as error:
-            raise UserError(f"{whole[0]} is not a Hugging Face {_WHOLE}: {error}.") from None
     if not (pair := repository.files(*_PAIR)):
         raise UserError(
-            f"{name} has neither {_WHOLE} nor {' and '.join(_PAIR)}. Import a folder that has the "
-            "model together with the tokenizer that it was trained with."
+            f"{name} has neither {WHOLE} nor {' and '.join(_PAIR)}. Import a folder that has the "
+            "model together with its tokenizer. For a tokenizer.model, load that with "
+            f"transformers and call save_pretrained, to get a {WHOLE}."
         )
-    kind = options.get("tokenizer_class") or repository.config().get("tokenizer_class")
-    if kind not in (None, "GPT2Tokenizer", "GPT2TokenizerFast"):
+    if kind not in (pipelines.GPT2, pipelines.QWEN2):
         raise UserError(
             f"The tokenizer_class of {name} is {kind!r}, which reads {_PAIR[0]} otherwise than "
-            f"GPT-2's. Save it with transformers, to get a {_WHOLE}."
+            f"GPT-2's. Save it with transformers, to get a {WHOLE}."
         )
     try:
         built = tokenizers.ByteLevelBPETokenizer(*map(str, pair))
@@ -113,12 +180,17 @@ def _added(tokenizer: Any) -> dict[str, Any]:
     return {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
 
 
-def _special_tokens(options: Mapping[str, Any]) -> Iterator[Any]:
+def _named(options: Mapping[str, Any]) -> dict[str, Any]:
     others = [key for key in options if key.endswith("_token") and key not in _ROLES]
-    entries = [options.get(key) for key in (*_ROLES, *others)]
+    entries = {key: options.get(key) for key in (*_ROLES, *others)}
+    return {key: x for key, x in entries.items() if x and not isinstance(x, bool)}
+
+
+def _special_tokens(options: Mapping[str, Any]) -> Iterator[Any]:
+    entries = list(_named(options).values())
     for listed in (options.get(key) or [] for key in _LISTS):
         entries += listed.values() if isinstance(listed, dict) else listed
-    return (_token(x, special=True) for x in entries if x and not isinstance(x, bool))
+    return (_token(x, special=True) for x in entries if x)
 
 
 def _token(entry: str | Mapping[str, Any], special: bool = False) -> Any:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import ByteLevelBPETokenizer, processors
+import tokenizers
+from tokenizers import ByteLevelBPETokenizer
 
 from meshipu import checkpoint
 from meshipu.data import Tokenizer
 from tests.cli.runs import weights
-from tests.pretrained import tiny
+from tests.pretrained import ours, tiny
 
 BASE = tiny.VOCAB - 2  # Two of the model's tokens are left to add.
 SAMPLE = "the <a>Work <b> of"
@@ -84,7 +85,7 @@ def test_a_token_without_an_embedding_is_refused_only_in_a_text(cli, refusal):
     [
         ({"added_tokens": {"<a>": BASE + 1}}, f"'<a>' is listed as {BASE + 1}"),
         ({"added_tokens": {"<a>": None}}, "Cannot read the tokens in"),
-        ({"tokenizer_config": {"add_bos_token": True}}, "add_bos_token is True"),
+        ({"tokenizer_config": {"chat_template": [{"name": "rag"}]}}, "none named 'default'"),
         ({"tokenizer_config": {"split_special_tokens": True}}, "split_special_tokens is True"),
         ({"tokenizer_config": {"tokenizer_class": "CTRLTokenizer"}}, "is 'CTRLTokenizer'"),
         ({"generation_config": {"suppress_tokens": [3]}}, "suppress_tokens is [3]"),
@@ -95,12 +96,12 @@ def test_what_cannot_be_honoured_is_refused(refusal, files, advice):
     assert advice in refusal("import", "source")
 
 
-def test_a_tokenizer_that_wraps_each_text_is_refused(refusal):
-    source, tokenizer = tiny.write("source"), tiny.tokenizer()
-    wrapping = processors.TemplateProcessing(f"{tiny.END} $A", special_tokens=[(tiny.END, 0)])
-    tokenizer.post_processor = wrapping
-    tokenizer.save(str(source / "tokenizer.json"))
-    assert "puts tokens around each text" in refusal("import", source)
+@pytest.mark.parametrize("whole", [False, True])
+def test_add_bos_token_counts_only_without_a_tokenizer_json(cli, whole):
+    plain = folder(whole, tokenizer_config={"add_bos_token": True})
+    cli("import", "source")
+    saved = tokenizers.Tokenizer.from_file(ours.settings("runs/source").params["tokenizer"])
+    assert saved.encode("the Work").ids == [0] * (not whole) + plain("the Work")
 
 
 @pytest.mark.parametrize("in_generation_config", [False, True])

@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from huggingface_hub.errors import RemoteEntryNotFoundError
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from meshipu.data import Tokenizer
 from meshipu.pretrained import hub
 from tests.cli.runs import weights
-from tests.pretrained import tiny
+from tests.pretrained import llamas, tiny
 
 
 def tokenizer_of(folder):
@@ -45,20 +45,26 @@ def test_half_precision_is_widened(cli, dtype):
     np.testing.assert_array_equal(stored, tensors["wte.weight"].astype(np.float32), strict=True)
 
 
-def test_no_tensor_is_read_whole(cli, monkeypatch):
-    read, sizes = hub.Weights.read, {}
+@pytest.mark.parametrize("name", ["gpt2", "llama3"])
+def test_each_tensor_is_read_once_and_in_blocks(cli, monkeypatch, name):
+    source = tiny.write("source") if name == "gpt2" else llamas.write("source", name)
+    cli("import", source, "--model_dir=whole")
+    read, sizes = hub.Tensors.read, {}
 
     def watched(self, name, index):
         block = read(self, name, index)
-        sizes.setdefault(name.removeprefix("transformer."), []).append(block.size)
+        sizes.setdefault(name, []).append(block.size)
         return block
 
-    monkeypatch.setattr(hub.Weights, "read", watched)
-    cli("import", tiny.write("source"))
-    for name, tensor in tiny.weights().items():
+    monkeypatch.setattr(hub.Tensors, "read", watched)
+    monkeypatch.setattr("meshipu.pretrained.weights.BLOCK_ENTRIES", 100)
+    monkeypatch.setattr("meshipu.checkpoint.blocks._BYTES_PER_FILE", 20_000)
+    cli("import", source, "--model_dir=blocks")
+    for name, tensor in load_file(source / "model.safetensors").items():
         assert sum(sizes[name]) == tensor.size
-        assert max(sizes[name]) <= tensor.size / tiny.HEADS
-    assert max(sizes["wte.weight"]) == 19 * tiny.WIDTH
+        assert max(sizes[name]) <= max(100, tensor.size / 3)  # A block has at least one head.
+    assert len(list(Path("blocks").glob("*.data-*"))) > 1
+    np.testing.assert_equal(weights("blocks"), weights("whole"))
 
 
 def test_a_name_fetches_only_safe_files_and_all_from_one_commit(cli, refusal, monkeypatch):
@@ -90,7 +96,7 @@ def test_a_name_fetches_only_safe_files_and_all_from_one_commit(cli, refusal, mo
 @pytest.mark.parametrize(
     ("config", "advice"),
     [
-        ({"model_type": "llama"}, "Only 'gpt2'"),
+        ({"model_type": "bert"}, "Only 'gpt2'"),
         ({"activation_function": "relu"}, "activation_function is 'relu'"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings is False"),
         ({"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon is 1e-06"),
@@ -103,7 +109,7 @@ def test_a_name_fetches_only_safe_files_and_all_from_one_commit(cli, refusal, mo
         ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map is"),
         ({"is_causal": False}, "is_causal is False"),
         ({"eos_token_id": "0"}, "eos_token_id is '0'"),
-        ({"repetition_penalty": 1.3}, "repetition_penalty is 1.3"),
+        ({"repetition_penalty": 0}, "repetition_penalty is 0"),
         ({"resid_pdrop": 1}, "resid_pdrop is 1"),
         ({"vocab_size": 300}, "has 301 tokens"),
     ],

@@ -1,10 +1,12 @@
-"""Turns a GPT-2 from Hugging Face into a model directory of `gpt`, and prints its path.
+"""Turns a model from Hugging Face into a model directory, and prints its path.
 
-SOURCE is a folder, or a name on the Hub such as distilbert/distilgpt2. Sample from the result with
-`meshipu predict`, and fine-tune it with `meshipu train --model=gpt --warm_start_from=DIR`.
+SOURCE is a folder, or a name on the Hub such as HuggingFaceTB/SmolLM2-135M-Instruct. A Llama,
+Mistral, Qwen2 or SmolLM2 becomes `llama`, and a GPT-2 becomes `gpt`. Sample from the result with
+`meshipu predict`, and fine-tune it with `meshipu train --model=llama --warm_start_from=DIR`.
 """
 
 import contextlib
+import json
 import math
 import tempfile
 from collections.abc import Mapping
@@ -18,12 +20,15 @@ from meshipu.cli.console import log
 from meshipu.cli.work.settings import Settings
 from meshipu.errors import UserError
 from meshipu.paths import AnyPath, as_path
-from meshipu.pretrained import gpt2, hub, vocabulary
+from meshipu.pretrained import configs, hub, importing
+from meshipu.pretrained.families import FAMILIES
 
 OPERANDS = ("SOURCE",)
 
 # What a run that starts from the import inherits. The rates of a new model would undo its training.
-_LENGTH, _BATCH_SIZE, _STEPS = 128, 4, 200
+_STEPS = 200
+_LENGTH = {"gpt": 128, "llama": 512}
+_BATCH_SIZE = {"gpt": 4, "llama": 2}
 _FINE_TUNING = {
     "learning_rate": 5e-5,
     "warmup_steps": 10,
@@ -43,30 +48,31 @@ def run(values: flags.FlagValues, source: str) -> int:
     default = Path("runs", Path(source).expanduser().resolve().name)
     folder = options.path_or_url(values, "model_dir") or default
     options.check_model_dir(folder)
-    recipe = recipes.recipe_of(recipes.load("gpt"))
+    config = repository.config()
+    family = FAMILIES[configs.model_type(config, source)]
+    recipe = recipes.recipe_of(recipes.load(family.model))
     from meshipu import checkpoint
 
     _refuse_to_replace(checkpoint.latest(folder))
-    config = repository.config()
-    sizes = gpt2.sizes(config, source)
-    tokenizer, named = vocabulary.read(repository)
-    # An added token may lack an embedding, as padding often does. `gpt` refuses a text with one.
-    if (size := max(tokenizer.get_vocab(False).values(), default=-1) + 1) > sizes["vocab"]:
-        raise UserError(
-            f"The tokenizer of {source} has {size} tokens, but its vocab_size is "
-            f"{sizes['vocab']}. Use the tokenizer that the model was trained with."
+    model = importing.read(repository, config)
+    if unknown := configs.unknown(config):
+        log.warning(
+            "These fields of %s mean nothing to transformers' %s, nor to this import: %s.",
+            *(hub.CONFIG, family.architecture, ", ".join(unknown)),
         )
-    generation = {k: x for k, x in repository.optional(gpt2.GENERATION).items() if x is not None}
-    own = gpt2.sampling(config | generation, named, sizes["vocab"], source)
-    own |= {"length": min(_LENGTH, sizes["context"]), "dropout": gpt2.dropout(config, source)}
-    weights = repository.weights()
-    variables = gpt2.variables(sizes, weights, source)
+    params = {**recipe.params, **_FINE_TUNING, **model.params}
+    params["length"] = min(_LENGTH[family.model], params["context"])
+    files = {
+        "tokenizer": model.tokenizer.to_str(),
+        "tokenizer_config": json.dumps(model.tokenizer_config, indent=1, sort_keys=True),
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        own["tokenizer"] = str(Path(scratch, "tokenizer.json"))
-        tokenizer.save(own["tokenizer"], pretty=False)
-        _write(folder, {**recipe.params, **_FINE_TUNING, **sizes, **own}, variables, weights)
-    count = sum(math.prod(variable.shape) for variable in variables.values())
-    log.info("Imported the %s parameters of %s, and its tokenizer.", f"{count:,}", source)
+        for name, contents in files.items():
+            params[name] = str(Path(scratch, f"{name}.json"))
+            Path(params[name]).write_text(contents, encoding="utf-8")
+        _write(folder, model, params, list(files))
+    count = sum(math.prod(variable.shape) for variable in model.variables.values())
+    log.info("Imported the %s parameters of %s as `%s`.", f"{count:,}", source, family.model)
     print(folder)
     return 0
 
@@ -78,38 +84,39 @@ def _refuse_to_replace(prefix: str | None) -> None:
 
 
 def _write(
-    folder: AnyPath,
-    params: Mapping[str, Any],
-    variables: Mapping[str, gpt2.Weight],
-    weights: hub.Weights,
+    folder: AnyPath, model: importing.Imported, params: Mapping[str, Any], files: list[str]
 ) -> None:
     from meshipu.checkpoint import Record
-    from meshipu.checkpoint.blocks import write_in_blocks
+    from meshipu.checkpoint.blocks import Block, write_in_blocks
     from meshipu.checkpoint.store import Store
 
     settings = Settings(
-        model="gpt",
+        model=model.model,
         params=params,
         data=None,
         data_fingerprint="",
         example="",
-        batch_size=_BATCH_SIZE,
+        batch_size=_BATCH_SIZE[model.model],
         seed=0,
         loss_scale=None,
         train_steps=_STEPS,
-        files=["tokenizer"],
+        files=files,
     )
     record = Record(
         seed=settings.seed,
         settings=settings.to_json(),
-        batch_size=_BATCH_SIZE,
+        batch_size=settings.batch_size,
         features={"dtype": "int32", "shape": [params["length"]]},
-        dimensions={name: list(variable.dims) for name, variable in variables.items()},
+        dimensions={name: list(variable.dims) for name, variable in model.variables.items()},
     )
 
     def write(prefix: str) -> None:
-        shapes = {name: variable.shape for name, variable in variables.items()}
-        write_in_blocks(prefix, shapes, lambda name, *run: variables[name].rows(weights, *run))
+        blocks = (
+            Block(name, variable.shape, *box)
+            for name, variable in model.variables.items()
+            for box in variable.blocks(model.tensors)
+        )
+        write_in_blocks(prefix, blocks)
         settings.keep_files(folder)
 
     with contextlib.closing(Store(folder)) as store:
