@@ -113,8 +113,8 @@ def write(kind: str, params: Params) -> dict[str, Any]:
     It has the form of transformers 4, which 5 reads too.
     """
     family = FAMILIES[kind]
-    config = {"model_type": kind, "architectures": [family.architecture], "torch_dtype": "float32"}
-    config |= {key: allowed[0] for key, allowed in family.fixed.items()}
+    config = {key: allowed[0] for key, allowed in family.fixed.items()}
+    config |= {"model_type": kind, "architectures": [family.architecture], "torch_dtype": "float32"}
     config |= {theirs: params[ours] for theirs, ours in family.copies.items()}
     for ours, (theirs, _) in family.fields.items():
         config[theirs] = config.get(theirs) or params[ours]  # Two biases share a switch.

@@ -126,7 +126,7 @@ def _weights(
     if len(shards) == 1:
         yield WEIGHTS, contents(shards[0])
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         places |= dict.fromkeys(shard, name)

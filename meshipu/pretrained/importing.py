@@ -44,7 +44,7 @@ def read(repository: Repository, config: configs.Config) -> Imported:
             f"{params['vocab']}. Use the tokenizer that the model was trained with."
         )
     own = {k: x for k, x in repository.optional(sampling.GENERATION).items() if x is not None}
-    generation = config | own
+    generation = {**config, **own}
     named = vocabulary.special_ids(tokenizer, options)
     params |= sampling.read(generation, named, params["vocab"], name)
     advice = {key: generation[key] for key in sampling.ADVICE if generation.get(key) is not None}

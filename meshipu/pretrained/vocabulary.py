@@ -90,18 +90,19 @@ def of_bytes() -> Any:
 
 def portable(tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """A config with which transformers 4 and 5 both take the tokenizer as it is."""
-    has_end = tokenizer.token_to_id(END_OF_TEXT) is not None
-    roles = dict.fromkeys(pipelines.SPECIAL[pipelines.QWEN2])  # That class would add its own.
-    roles |= {"eos_token": END_OF_TEXT} if has_end else {}
+    config: dict[str, Any] = dict.fromkeys(pipelines.SPECIAL[pipelines.QWEN2])  # Or it adds those.
+    if tokenizer.token_to_id(END_OF_TEXT) is not None:
+        config["eos_token"] = END_OF_TEXT
+    config |= _plain(options) | {key: options[key] for key in ["chat_template"] if key in options}
+    if getattr(tokenizer.pre_tokenizer, "add_prefix_space", False):
+        config["add_prefix_space"] = True
     inputs = ["input_ids", "attention_mask"]
-    kept = {key: value for key, value in options.items() if not key.startswith("add_")}
-    kept |= {"add_prefix_space": True} if options.get("add_prefix_space") else {}
-    return roles | kept | {"tokenizer_class": pipelines.PLAIN, "model_input_names": inputs}
+    return config | {"tokenizer_class": pipelines.PLAIN, "model_input_names": inputs}
 
 
 def special_ids(tokenizer: Any, options: Mapping[str, Any]) -> dict[str, int]:
     """The token of each role, such as "eos_token", that has one."""
-    ids = {x: tokenizer.token_to_id(_token(options[x]).content) for x in _ROLES if options.get(x)}
+    ids = {x: tokenizer.token_to_id(options[x]) for x in _ROLES if options.get(x)}
     return {role: id_ for role, id_ in ids.items() if id_ is not None}
 
 

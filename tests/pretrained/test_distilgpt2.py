@@ -1,10 +1,6 @@
 """The real distilgpt2, split over two processes, against Hugging Face's implementation."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +8,7 @@ import pytest
 from meshipu.models import gpt
 from meshipu.nn.text import load
 from tests.cli.runs import MESHIPU
+from tests.pretrained.theirs import ask, output
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
@@ -19,12 +16,6 @@ NAME = "distilbert/distilgpt2"
 SPLIT = ["--mesh_shape=all:2", "--layout=vocab:all,heads:all,d_ff:all"]
 SENTENCES = "A mesh has axes, and a layout splits tensors along them.\n\nNaïve cafés charge €3.50!"
 PROMPT, COUNT = "Once upon a time of war, the United States was a major power", 40
-
-
-def output(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def on_two_processes(*words):
@@ -45,12 +36,9 @@ def model(folder):
 
 
 @pytest.fixture(scope="module")
-def theirs(folder):
-    # `make test-full` installs torch and transformers there.
-    environment = os.environ | {"PYTHONPATH": str(Path(sys.prefix, "oracle"))}
-    script, out = Path(__file__).with_name("oracle.py"), folder / "theirs.npz"
-    output(sys.executable, script, NAME, SENTENCES, PROMPT, COUNT, out, env=environment)
-    return np.load(out)
+def theirs():
+    question = {"name": NAME, "texts": [SENTENCES], "prompt": PROMPT, "count": COUNT}
+    return ask({NAME: ("describe", question)})[NAME]
 
 
 def test_the_logits_match(model, theirs, tmp_path):
@@ -69,7 +57,7 @@ def test_the_greedy_text_matches(model, theirs):
     flags = [f"--prompt={PROMPT}", f"--tokens={COUNT}", "--temperature=0"]
     text = on_two_processes("predict", f"--model_dir={model}", *flags)
     print(text)
-    assert text == f"{theirs['greedy']}\n"
+    assert text == f"{PROMPT}{theirs['greedy']}\n"
     assert len(text.split()) > len(PROMPT.split()) + COUNT / 2
 
 
