@@ -2,14 +2,13 @@
 
 import io
 import json
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from meshipu import checkpoint, durable
+from meshipu import checkpoint
 from meshipu.backends.bridge import XlaBackend
 from meshipu.backends.bridge.calls import Calls, to_stablehlo
 from meshipu.errors import UserError, import_extra
@@ -23,21 +22,9 @@ from meshipu.named.table import TABLE
 from meshipu.named.translation import Translation
 from meshipu.named.weightless import weightless
 from meshipu.passes.options import Context
-from meshipu.paths import AnyPath
 from meshipu.runtime.host_ops import ancestors
 
 FORMAT, VERSION = "meshipu.stablehlo", 1
-
-
-def write(contents: Mapping[str, bytes], base: AnyPath) -> AnyPath:
-    """Makes a new, numbered folder in `base`. It is whole once it has the last of the files."""
-    number = int(time.time())
-    while (folder := base / str(number)).exists():
-        number += 1
-    folder.mkdir(parents=True)
-    for name, data in contents.items():
-        durable.replace(folder / name, data)
-    return folder
 
 
 def files(model: Model, params: Any, checkpoint_path: str) -> dict[str, bytes]:

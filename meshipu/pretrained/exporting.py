@@ -1,13 +1,9 @@
 """Writes a checkpoint of `gpt` or `llama` as a folder that transformers loads."""
 
-import contextlib
 import itertools
 import json
 import math
-import time
-import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,10 +45,11 @@ def export(model: str, params: Params, prefix: str, base: paths.AnyPath) -> path
     _require(stored, reader.get_variable_to_shape_map(), prefix)
     tokens = sampling.token_fields(params, vocabulary.special_ids(tokenizer, options))
     generation = origin.get("generation_config", {}) | tokens
+    del tokens["pad_token_id"]  # In the model's config, it would keep that embedding from learning.
     documents = {
         vocabulary.OPTIONS: options,
         sampling.GENERATION: generation | {"repetition_penalty": params["repetition_penalty"]},
-        CONFIG: config | tokens,
+        CONFIG: config | tokens,  # Last, so that a folder that has it is whole.
     }
     shapes = {x.source: x.source_shape for _, x in family.variables(widened, family.prefix)}
     files = itertools.chain(
@@ -61,7 +58,7 @@ def export(model: str, params: Params, prefix: str, base: paths.AnyPath) -> path
         ((name, _json(document)) for name, document in documents.items()),
     )
     with writing("the export", base):
-        return _write(files, base)
+        return durable.publish(files, base)
 
 
 def _config(
@@ -137,27 +134,3 @@ def _weights(
 
 def _json(document: Mapping[str, Any]) -> bytes:
     return f"{json.dumps(document, indent=2, sort_keys=True)}\n".encode()
-
-
-def _write(files: Iterable[tuple[str, bytes]], base: paths.AnyPath) -> paths.AnyPath:
-    """A bucket cannot rename a folder. There an export is whole once it has the last file."""
-    is_local = isinstance(base, Path)
-    folder = base / f"temp-{uuid.uuid4().hex}" if is_local else _numbered(base)
-    folder.mkdir(parents=True)
-    try:
-        for name, contents in files:
-            durable.replace(folder / name, contents)
-            del contents  # The next file is made before the loop would let go of this one.
-        if isinstance(folder, Path):
-            folder = folder.rename(str(_numbered(base)))
-            durable.sync(base)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            paths.remove(folder)
-        raise
-    return folder
-
-
-def _numbered(base: paths.AnyPath) -> paths.AnyPath:
-    folders = (base / str(number) for number in itertools.count(int(time.time())))
-    return next(folder for folder in folders if not folder.exists())

@@ -77,7 +77,7 @@ def read(
 
 
 def token_fields(params: Mapping[str, Any], named: Mapping[str, int]) -> dict[str, Any]:
-    """The ids that both configs have. Each is spelled out, or a family's default would count."""
+    """The special ids. One that is absent is None, or a family's default would count."""
     start = params["start_token"] if params["start_token"] >= 0 else named.get("bos_token")
     given = params["end_tokens"] or str(named.get("eos_token", -1))
     ends = [int(id_) for id_ in given.split("+") if id_ != "-1"]
