@@ -41,19 +41,21 @@ def class_of(config: Mapping[str, Any], options: Mapping[str, Any]) -> str:
 def impose(tokenizer: Any, kind: str, options: Mapping[str, Any]) -> None:
     """Makes a `tokenizers.Tokenizer` cut text as the class `kind` does.
 
-    A vocabulary that was not made for that class is left as it is.
+    With another class, or a vocabulary that was not made for it, only `add_prefix_space` counts.
     """
     tokenizers, model = library("tokenizers"), tokenizer.model
     splitters, decoders = tokenizers.pre_tokenizers, tokenizers.decoders
     if not isinstance(model, tokenizers.models.BPE):
         return
     model.dropout = None  # It would cut one text differently each time.
+    given = options.get("add_prefix_space")
+    if kind != PLAIN and given is not None and hasattr(tokenizer.pre_tokenizer, "add_prefix_space"):
+        tokenizer.pre_tokenizer.add_prefix_space = bool(given)
     if kind not in SPECIAL or ("ByteLevel" in str(tokenizer.decoder)) == (kind == LLAMA):
         return
     model.byte_fallback = model.fuse_unk = kind == LLAMA
     model.ignore_merges, model.unk_token = False, None
     tokenizer.normalizer = tokenizers.normalizers.NFC() if kind == QWEN2 else None
-    given = options.get("add_prefix_space")
     space = kind == LLAMA if given is None else bool(given)
     if kind == LLAMA:
         scheme = "never" if not space else "always" if options.get("legacy") else "first"
