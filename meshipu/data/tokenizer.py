@@ -158,7 +158,13 @@ class Tokenizer:
             decoder.step(self._model, token)
         for token in tokens:
             waiting.append(token)
-            if (text := decoder.step(self._model, token)) is not None:
+            try:
+                text = decoder.step(self._model, token)
+            except Exception:  # The library's answer to a stray byte after good ones.
+                text = self._model.decode(waiting, skip_special_tokens=False)
+                decoder = self._library.decoders.DecodeStream()
+                decoder.step(self._model, token)
+            if text is not None:
                 waiting.clear()
                 yield text
         if waiting:

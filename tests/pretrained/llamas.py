@@ -161,10 +161,13 @@ def weights(case):
             shapes[f"{layer}.weight"] = shape
             shapes |= {f"{layer}.bias": shape[:1]} if name in case.biases else {}
     rng = np.random.default_rng(0)
-    return {
+    tensors = {
         name: rng.normal("norm" in name, 0.3, shape).astype(np.float32)
         for name, shape in shapes.items()
     }
+    if case.words == "pieces":  # transformers hides a whole run of bytes if one of them is stray.
+        tensors["lm_head.weight"][3:259] /= 10
+    return tensors
 
 
 def config(name, **changes):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from meshipu import UserError
+from meshipu.data import Tokenizer
 from meshipu.pretrained import configs
 from tests.cli.runs import weights
 from tests.pretrained import llamas, ours
@@ -111,3 +112,11 @@ def test_a_chat_model_keeps_what_it_needs_to_talk(cli):
     assert roles == ["<s>", "</s>", "<unk>", "</s>"]
     assert options["chat_template"] == (source / "chat_template.jinja").read_text()
     np.testing.assert_array_equal(weights("runs/source")["output"], tensors["lm_head.weight"])
+
+
+def test_a_sample_goes_on_after_a_stray_byte(tmp_path):
+    (path := tmp_path / "tokenizer.json").write_text(llamas.tokenizer("pieces"))
+    tokenizer, first_byte = Tokenizer(path), 3
+    the, of = (tokenizer.encode(word).tolist() for word in ("the", "of"))
+    tokens = [*the, first_byte + ord("A"), first_byte + 0xFF, *of, *the]
+    assert "".join(tokenizer.stream(tokens)) == "theA\N{REPLACEMENT CHARACTER} of the"
