@@ -16,7 +16,7 @@ from meshipu.nn.sampling import chunk
 from meshipu.nn.text import generate
 from tests.buckets import new_bucket
 from tests.cli.runs import SMALL_GPT, losses, weights
-from tests.pretrained import tiny
+from tests.pretrained import llamas, tiny, tuning
 from tests.test_manual import blocks
 
 RULES = "vocab:all,heads:all,d_ff:all"  # Two divides none of them.
@@ -164,10 +164,10 @@ def test_a_new_model_keeps_the_tokenizer_that_it_is_given(cli, refusal):
 
 def test_the_commands_of_the_manual_run(cli):
     (example,) = blocks("docs/pretrained.md", "sh")
-    Path("distilbert").mkdir()
-    tiny.write("distilbert/distilgpt2")  # A folder comes before a name on the Hub.
-    shutil.copy(tiny.TEXT, "book.txt")
+    Path("HuggingFaceTB").mkdir()  # A folder comes before a name on the Hub.
+    llamas.write("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2")
+    tuning.write_chats("chats")
     for line in example.replace("\\\n", "").splitlines():
         _, *words = shlex.split(line)
         out = cli(*words, *["--train_steps=2"] * (words[0] == "train")).out
-    assert out.startswith("Once upon a time")
+    assert Path(out.strip(), "model.safetensors").is_file()
