@@ -17,6 +17,7 @@ def output(*command, **options):
 def ask(tasks):
     """Maps each key's (function of oracle.py, its arguments) to the answer, in one process."""
     environment = os.environ | {"PYTHONPATH": str(Path(sys.prefix, "oracle"))}
+    environment["OMP_NUM_THREADS"] = "1"  # Its threads spin while another test has the cores.
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "tasks")
         file.write_bytes(pickle.dumps(tasks))
