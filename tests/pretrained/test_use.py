@@ -136,8 +136,9 @@ def test_a_fine_tuned_directory_works_by_itself(cli, refusal, imported):
     assert losses("moved") == losses("whole")
     np.testing.assert_equal(weights("moved"), weights("whole"))
 
-    assert "parameter tokenizer was" in refusal("train", "--model_dir=moved", "--params=tokenizer=")
-    assert "at most context (22)" in refusal("eval", "--model_dir=moved", "--params=length=23")
+    as_bytes = "--params=tokenizer=,tokenizer_config="
+    assert "parameter tokenizer was" in refusal("train", "--model_dir=moved", as_bytes)
+    assert "1 to context (22)" in refusal("eval", "--model_dir=moved", "--params=length=23")
     next(Path("moved").glob("tokenizer-*.json")).unlink()
     assert "moved/tokenizer-" in refusal("predict", "--model_dir=moved")
 
@@ -162,6 +163,7 @@ def test_a_new_model_keeps_the_tokenizer_that_it_is_given(cli, refusal):
     assert cli("eval", "--model_dir=runs/gpt").json == pytest.approx(result)
 
 
+@pytest.mark.full
 def test_the_commands_of_the_manual_run(cli):
     (example,) = blocks("docs/pretrained.md", "sh")
     Path("HuggingFaceTB").mkdir()  # A folder comes before a name on the Hub.
