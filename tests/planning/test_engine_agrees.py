@@ -18,6 +18,7 @@ from meshipu.runtime.variables import SlicedVariable
 
 SIZES = {
     "gpt": {"layers": "1", "width": "12", "heads": "3", "d_ff": "20", "length": "10"},
+    "llama": {"layers": "1", "width": "16", "kv_heads": "2", "d_ff": "20", "length": "10"},
     "mnist": {"filters": "3", "hidden": "10"},
     "toy": {"hidden": "10"},
 }
@@ -26,6 +27,7 @@ QUICK = [
     ("toy", Choice("a:3", "batch:a", micro_batches=2, shard_state="weights")),
     ("mnist", Choice("stage:2,a:2", "rows:a", micro_batches=3)),
     ("gpt", Choice("a:2,b:2", "batch:a,heads:b,d_ff:b,vocab:b", shard_state="optimizer")),
+    ("llama", Choice("a:3", "heads:a,d_ff:a,length:a")),
 ]
 SLOW = [
     ("toy", Choice("a:2,b:2", "inputs:a,hidden:b")),
@@ -41,6 +43,7 @@ PIPELINES = [
     ("gpt", Choice("stage:3", micro_batches=2, schedule="sequential")),
     ("gpt", Choice("stage:2,a:2", "batch:a", micro_batches=2, shard_state="weights")),
     ("gpt", Choice("stage:2,a:2", "d_ff:a", micro_batches=3, schedule="grouped", recompute=True)),
+    ("llama", Choice("stage:2", micro_batches=2)),
 ]
 PASSING = {"Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch"}
 
