@@ -18,6 +18,7 @@ _MODULES = {
         ipu_compiler ipu_estimator ipu_infeed_queue ipu_outfeed_queue ipu_pipeline_estimator
         ipu_run_config ipu_session_run_hooks keras loops ops optimizers scopes sharding sparse
         utils""",
+    "meshipu.ipu.eager": "ipu_strategy",
     "meshipu.ipu.ops": """all_to_all_op cross_replica_ops embedding_ops functional_ops nn_ops
         normalization_ops pipelining_ops rand_ops reduce_scatter_op replication_ops rnn_ops
         summary_ops""",

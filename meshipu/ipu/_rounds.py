@@ -6,12 +6,11 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.internals import graphs
+from meshipu.compat.internals import eager, graphs
 from meshipu.compat.keras import is_keras_input
 from meshipu.errors import UserError
-from meshipu.ipu._core import randomness
-from meshipu.ipu._core.markers import Given, Initializer, Loop, Pipeline, Region, meaning_of
-from meshipu.ipu._core.program import READS, own_ops, sources
+from meshipu.ipu._core.markers import Loop, Pipeline, Region
+from meshipu.ipu._core.program import own_ops, sources
 from meshipu.ipu._tracing import arguments, tracing
 from meshipu.ipu.gradient_accumulation import (
     GradientAccumulationReductionMethod,
@@ -78,7 +77,9 @@ class Round:
                 ops.append(self.outfeed.queue.enqueue(sums))
             if chosen:
                 args, kwargs = chosen.apply_gradients_args, chosen.apply_gradients_kwargs
-                ops.append(tf.group(chosen.opt.apply_gradients(gradients, *args, **kwargs)))
+                update = chosen.opt.apply_gradients(gradients, *args, **kwargs)
+                # A tf.function runs the update whatever that returns.
+                ops += [] if tf.executing_eagerly_outside_functions() else [tf.group(update)]
         return ops
 
     def _send(self, outputs: list[Any], chosen: Any, loop: Loop) -> Any:
@@ -113,14 +114,35 @@ class Round:
     def _gradients(self, chosen: Any, loop: Loop) -> list[tuple[Any, Any]]:
         """The round's gradients. One whose shape may vary is the last micro-batch's."""
         assert self.training is not None
-        args, kwargs = chosen.compute_gradients_args, chosen.compute_gradients_kwargs
         pairs = []
-        for gradient, variable in chosen.opt.compute_gradients(chosen.loss, *args, **kwargs):
+        for gradient, variable in _differentiate(chosen):
             if gradient is not None and variable.shape.is_fully_defined():
                 dtype = accumulator_dtype(self.training.dtype, variable)
                 gradient = _total(gradient, variable.shape, dtype, self.training.method, loop)
             pairs.append((gradient, variable))
         return pairs
+
+
+def _differentiate(chosen: Any) -> list[tuple[Any, Any]]:
+    """A tape's gradients would not tell their stages, so it only names the variables."""
+    args, kwargs = chosen.compute_gradients_args, dict(chosen.compute_gradients_kwargs)
+    variables = chosen.variables or (chosen.tape and chosen.tape.watched_variables())
+    if not variables and tf.executing_eagerly_outside_functions():
+        variables = eager.trainable_variables_used()
+    if isinstance(chosen.opt, tf.train.Optimizer):
+        if variables and not args:
+            kwargs.setdefault("var_list", list(variables))
+        return list(chosen.opt.compute_gradients(chosen.loss, *args, **kwargs))
+    variables = kwargs.pop("var_list", None) or variables or tf.trainable_variables()
+    if args or kwargs:
+        raise UserError("Of the arguments of compute_gradients, a Keras optimizer takes var_list.")
+    scales = hasattr(chosen.opt, "get_scaled_loss")
+    loss = chosen.opt.get_scaled_loss(chosen.loss) if scales else chosen.loss
+    gradients = tf.gradients(loss, list(variables))
+    gradients = chosen.opt.get_unscaled_gradients(gradients) if scales else gradients
+    if all(gradient is None for gradient in gradients):
+        raise UserError("The pipeline's loss depends on none of the variables to train.")
+    return [(g, v) for g, v in zip(gradients, variables) if g is not None]
 
 
 def _total(
@@ -146,7 +168,7 @@ def _trace_stage(
     made = _descendants([start])
     # Laying out a Keras model calls its layers once more, on a placeholder that nobody feeds.
     layout = set(_descendants(list(filter(is_keras_input, made))))
-    loop.effects += [op for op in own_ops(made) if _has_effect(op) and op not in layout]
+    loop.effects += [op for op in own_ops(made) if tracing.has_effect(op) and op not in layout]
     return outputs
 
 
@@ -157,13 +179,3 @@ def _descendants(roots: Sequence[Any]) -> list[Any]:
         if graphs.is_newer(op, roots[0]) and not found.keys().isdisjoint(sources(op)):
             found[op] = None
     return list(found)
-
-
-def _has_effect(op: Any) -> bool:
-    if (
-        op.type in READS
-        or randomness.is_random(op)
-        or isinstance(meaning_of(op), Given | Initializer)
-    ):
-        return False
-    return graphs.is_stateful(op) and not any(x.dtype == tf.resource for x in op.outputs[:1])

@@ -80,7 +80,7 @@ def _loop(
         loop.effects += effects
     end = tracing.close_loop(loop, loop)
     if not states:
-        return tf.group(end)
+        return tracing.returnable(tf.group(end))
     return end.outputs[0] if len(states) == 1 else end.outputs[: len(states)]
 
 

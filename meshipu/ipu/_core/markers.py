@@ -52,6 +52,7 @@ class Feed:
     """A transfer between the host and all replicas at once. Those of one `queue` keep their order.
 
     Attributes:
+        queue: None stands for the resource that is the op's first input.
         emit: Takes the slices of the marker's inputs and the number of replicas. Returns the slices
             of its outputs, and the op that ends the transfer.
         gates: Whether the rest of the iteration waits for it, so that nothing happens if it fails.
@@ -147,7 +148,7 @@ def mark(meaning: object, inputs: Sequence[Tensor], specs: Sequence[Any], name: 
     with tf.get_default_graph().gradient_override_map({"PyFunc": _GRADIENT}):
         made = tf.raw_ops.PyFunc(
             input=list(inputs),
-            token="a tensor from inside ipu_compiler.compile was used outside it",
+            token="an op for an IPU program ran outside ipu_compiler.compile and IPUStrategy.run",
             Tout=[x.dtype for x in specs],
             name=name or type(meaning).__name__.lower(),
         )
@@ -155,7 +156,18 @@ def mark(meaning: object, inputs: Sequence[Tensor], specs: Sequence[Any], name: 
     for output, spec in zip(op.outputs, specs):
         output.set_shape(spec.shape)
     label(op, meaning)
+    settle(op)
     return op
+
+
+def settle(op: Any) -> None:
+    """Fixes what `op` waits for, before its `tf.function` chains all stateful ops together."""
+    if op.graph.building_function and not hasattr(op, "meshipu_waits"):
+        op.meshipu_waits = op.control_inputs
+
+
+def waits_of(op: Any) -> list[Any]:
+    return op.meshipu_waits if hasattr(op, "meshipu_waits") else op.control_inputs
 
 
 def label(op: Any, meaning: object) -> None:

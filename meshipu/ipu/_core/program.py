@@ -8,9 +8,9 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals import control_flow, graphs
-from meshipu.compat.internals.tags import forward_op
+from meshipu.compat.internals.tags import attribute, forward_op
 from meshipu.ipu._core import indices, system, tags
-from meshipu.ipu._core.markers import Pipeline, Region, meaning_of, region_of, walk
+from meshipu.ipu._core.markers import Pipeline, Region, meaning_of, region_of, waits_of, walk
 from meshipu.runtime.functions import Tensor
 
 # The ops that use a variable without changing it.
@@ -31,6 +31,7 @@ class Program:
         effects: The ops that it returned.
         outputs: The identities that stand for the results outside, and one for the program's end.
         first_iteration: See `tracing.compile_program`.
+        keys: Each replica's random key, if whoever runs the program supplies them.
     """
 
     region: Region
@@ -39,6 +40,7 @@ class Program:
     effects: Sequence[Any]
     outputs: Sequence[Tensor]
     first_iteration: Tensor = None
+    keys: Tensor = None
 
     @cached_property
     def ops(self) -> list[Any]:
@@ -89,7 +91,7 @@ def own_ops(ops: Sequence[Any]) -> list[Any]:
 
 
 def sources(op: Any) -> list[Any]:
-    return [*(x.op for x in op.inputs), *op.control_inputs]
+    return [*(x.op for x in op.inputs), *waits_of(op)]
 
 
 def awaited_by(op: Any) -> list[Any]:
@@ -101,7 +103,7 @@ def awaited_by(op: Any) -> list[Any]:
     forward = forward_op(op) if op.type == "NoOp" else None
     return [
         x
-        for x in op.control_inputs
+        for x in waits_of(op)
         if forward is None or forward_op(x) is not forward or graphs.is_stateful(x) or not x.outputs
     ]
 
@@ -121,8 +123,12 @@ def _stays_outside(op: Any) -> bool:
 def must_be_opened(op: Any) -> bool:
     """Whether the engine has to see inside one of TensorFlow's own loops, branches or calls.
 
-    One that only computes, on one shard, runs as it is.
+    One that only computes, on one shard, runs as it is. A call's variables may be on any shard, and
+    `jit_compile` means the IPU's compiler.
     """
+    takes_resource = any(x.dtype == tf.resource for x in op.inputs)
+    if op.type in control_flow.CALLS and (takes_resource or attribute(op, "_XlaMustCompile")):
+        return True
     own = tags.shards_of(op)
     return any(
         (graphs.is_stateful(inner) and inner.type not in READS and inner.type not in FUNCTIONAL)

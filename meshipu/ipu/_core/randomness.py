@@ -63,24 +63,28 @@ def redraw(op: Any, key: Tensor, *operands: Tensor) -> list[Tensor]:
 
 def run_keys(program: Program, devices: Sequence[str]) -> Slices:
     """A key for each replica. It changes from run to run unless the program counts iterations."""
-    seed, ordinal = _seed(program), program.ordinal or 0
-
-    def keys(run: int, identical: bool) -> Any:
-        own = [key_from(run, 0 if identical else replica) for replica in range(len(devices))]
-        return np.array(own, np.uint64)
-
-    def restartable(run: Any) -> Any:
-        # `reset_ipu_seed` acts at once and has no session, so each run has to ask for it.
-        if stream := system.stream(ordinal):
-            return keys(key_from(stream.seed, next(stream.runs)), stream.identical_replicas)
-        return keys(int(run), False)
-
+    if program.keys is not None:
+        return tf.unstack(program.keys, len(devices))
+    seed, ordinal, replicas = seed_of(program), program.ordinal or 0, len(devices)
     if program.first_iteration is not None:
         stream = system.stream(ordinal) or system.Stream(seed, False)
-        return tf.unstack(tf.constant(keys(stream.seed, stream.identical_replicas)))
+        return tf.unstack(tf.constant(_keys(stream.seed, stream.identical_replicas, replicas)))
     key, count = RunCounter(seed, program.start.name, devices[0]).key(tf.constant(0, tf.int64))
     with tf.control_dependencies([count()]):
-        return tf.unstack(tf.py_func(restartable, [key], tf.uint64), len(devices))
+        keys = tf.py_func(lambda run: next_keys(int(run), ordinal, replicas), [key], tf.uint64)
+    return tf.unstack(keys, replicas)
+
+
+def next_keys(run: int, ordinal: int, replicas: int) -> Any:
+    """`reset_ipu_seed` acts at once and has no session, so each run has to ask for it."""
+    if stream := system.stream(ordinal):
+        return _keys(key_from(stream.seed, next(stream.runs)), stream.identical_replicas, replicas)
+    return _keys(run, False, replicas)
+
+
+def _keys(run: int, identical: bool, replicas: int) -> Any:
+    own = [key_from(run, 0 if identical else replica) for replica in range(replicas)]
+    return np.array(own, np.uint64)
 
 
 def _for_each(shape: Tensor, parameters: Tensor) -> Tensor:
@@ -95,7 +99,7 @@ def _bounded_normal(seed: Tensor, shape: Tensor, *parameters: Tensor) -> Tensor:
     )
 
 
-def _seed(program: Program) -> int:
+def seed_of(program: Program) -> int:
     """The graph's seed, or else one from the ops that have their own."""
     if program.region.graph.seed is not None:
         return int(program.region.graph.seed)

@@ -39,6 +39,10 @@ class Variables:
         self._copies: dict[tuple[Any, int], list[Tensor]] = {}
         self._numbers: dict[Any, int] = {}
 
+    def knows(self, op: Any) -> bool:
+        """Whether `op` is a variable."""
+        return bool(op.type == "VarHandleOp")
+
     def shard(self, variable: Any) -> int | None:
         """Where a variable lives, if that is decided. A slot lives with its variable."""
         for candidate in (*graphs.colocated_with(variable), variable):
@@ -49,7 +53,7 @@ class Variables:
     def handles(self, variable: Any, shard: int, placement: Placement) -> Slices:
         """Each replica's handle. The first program to use a variable decides where it lives."""
         devices, group = placement.shards[shard], (*graphs.colocated_with(variable), variable)
-        if gpus.is_gpu(devices[0]) and any(map(_needs_host, group)):
+        if gpus.is_gpu(devices[0]) and any(map(needs_host, filter(self.knows, group))):
             devices = [host_of(device) for device in devices]
         for op in group:
             on_host = op.device and system.ordinal_of(op.device) is None
@@ -123,10 +127,8 @@ def device_of(handle: Tensor) -> str:
     return full_name(handle.device if system.ordinal_of(handle.device) is None else "")
 
 
-def _needs_host(op: Any) -> bool:
-    """Whether `op` is a variable that a GPU cannot hold, or cannot do all the work on."""
-    if op.type != "VarHandleOp":
-        return False
+def needs_host(op: Any) -> bool:
+    """Whether a GPU cannot hold a variable, or cannot do all the work on it."""
     users = (user for user in _users_of(op.outputs[0]) if meaning_of(user) is None)
     return not all(map(gpus.suits, (op, *users)))
 

@@ -74,6 +74,18 @@ def deferred(specs: Sequence[Any], build: Callable[[], Sequence[Tensor]]) -> lis
     return outputs
 
 
+def emit(program: Program, placement: Placement, variables: Variables) -> list[Tensor]:
+    """Adds the ops that run a program. Returns replica 0's results, and a token for the end."""
+    if choice.chosen() == "xla":
+        raise UserError("An IPU program's ops are TensorFlow's, so it cannot run on xla.")
+    translation = Translation(program, placement, variables)
+    local, devices = translation.local, Devices(placement.devices)
+    executable = TensorFlowBackend().load(local, devices, translation.symbols)
+    with tf.name_scope(f"{program.start.name}/"):
+        *results, done = executable.start(given=translation.given()).slices(local)
+        return [*(slices[0] for slices in results), control_flow.token(done)]
+
+
 class _Binding:
     """What is yet to be done to one graph."""
 
@@ -126,17 +138,10 @@ class _Binding:
             gpus.move_to_hosts([*fresh, *graph.get_operations()[first:]], ipus)
 
     def _place(self, program: Program, placement: Placement) -> None:
-        if choice.chosen() == "xla":
-            raise UserError("An IPU program's ops are TensorFlow's, so it cannot run on xla.")
-        translation = Translation(program, placement, self._variables)
-        local, devices = translation.local, Devices(placement.devices)
-        executable = TensorFlowBackend().load(local, devices, translation.symbols)
-        with tf.name_scope(f"{program.start.name}/"):
-            *results, done = executable.start(given=translation.given()).slices(local)
-            end = control_flow.token(done)
-        for output, tensor in zip(program.outputs, [*(slices[0] for slices in results), end]):
+        tensors = emit(program, placement, self._variables)
+        for output, tensor in zip(program.outputs, tensors):
             graphs.replace_input(output.op, 0, tensor)
-            graphs.add_control_inputs(output.op, [end.op])
+            graphs.add_control_inputs(output.op, [tensors[-1].op])
 
     def _check_configuration(self) -> None:
         """A program keeps the configuration that it was placed under, if the user chose that."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.internals import control_flow, graphs
+from meshipu.compat.internals import control_flow, eager, graphs
 from meshipu.errors import UserError
-from meshipu.ipu._core import template
+from meshipu.ipu._core import randomness, template
 from meshipu.ipu._core.markers import (
     Given,
     Initializer,
@@ -23,10 +23,14 @@ from meshipu.ipu._core.markers import (
     Results,
     label,
     mark,
+    meaning_of,
+    settle,
 )
-from meshipu.ipu._core.program import Program
+from meshipu.ipu._core.program import READS, Program, own_ops
 from meshipu.ipu._tracing import binding
 from meshipu.runtime.functions import Tensor
+
+eager.keep_from_autograph("meshipu.ipu")
 
 # A graph collection. Its entry, if any, is the `first_iteration` of programs that are given none.
 FIRST_ITERATION = ("meshipu_first_iteration",)
@@ -46,6 +50,11 @@ def inside_program() -> bool:
     while graph is not frames[0].graph and graph.building_function:
         graph = graph.outer_graph
     return graph is frames[0].graph
+
+
+def within_program() -> contextlib.AbstractContextManager[None]:
+    """Makes the function that is being traced a program, for `IPUStrategy.run`."""
+    return _frame(Region())
 
 
 def innermost_loop() -> Loop | None:
@@ -94,6 +103,9 @@ def on_device(function: Callable[[], Any]) -> Any:
     """Calls a function that needs the engine. Outside a program, it becomes one of its own."""
     if inside_program():
         return function()
+    if tf.executing_eagerly_outside_functions() and not tf.executing_eagerly():
+        with within_program():  # The function may yet be given to `IPUStrategy.run`.
+            return function()
     made = []
 
     def computation() -> list[Any]:
@@ -104,6 +116,14 @@ def on_device(function: Callable[[], Any]) -> Any:
     if isinstance(results, tf.Operation):
         return results
     return tf.nest.pack_sequence_as(made[0], results)
+
+
+def returnable(op: Any) -> Any:
+    """A `tf.function` cannot return an op, so an eager program gets a tensor that follows it."""
+    if not tf.executing_eagerly_outside_functions() or innermost_loop():
+        return op
+    with tf.control_dependencies([op]):
+        return tf.constant(True, name="done")
 
 
 @contextlib.contextmanager
@@ -119,10 +139,22 @@ def open_loop(count: Tensor | None) -> Iterator[Loop]:
 
 def close_loop(loop: Loop, meaning: object) -> Any:
     """Returns the marker op that runs a loop. Its outputs are the final states."""
+    if eager.runs_every_effect(graph := loop.region.graph):
+        ops = [op for op in graph.get_operations() if op in loop.region]
+        loop.effects += [op for op in own_ops(ops) if has_effect(op) and op not in loop.effects]
+        for op in ops:
+            settle(op)
     inputs = [x for x in (loop.count, loop.condition) if x is not None]
     with tf.control_dependencies(loop.effects):
         inputs += [x for state in loop.states for x in (state.value, state.next)]
         return mark(meaning, inputs, [state.value for state in loop.states])
+
+
+def has_effect(op: Any) -> bool:
+    is_passive = op.type in READS or isinstance(meaning_of(op), Given | Initializer)
+    if is_passive or randomness.is_random(op):
+        return False
+    return graphs.is_stateful(op) and not any(x.dtype == tf.resource for x in op.outputs[:1])
 
 
 def given(name: str, dtype: Any) -> Tensor:
@@ -131,6 +163,8 @@ def given(name: str, dtype: Any) -> Tensor:
 
 def random_key() -> Tensor:
     """A key for `meshipu.runtime.random`, new for each call, iteration, run and replica."""
+    if not inside_program():
+        _require_top_level()
     return on_device(lambda: given("key", tf.uint64))
 
 
@@ -212,7 +246,8 @@ def _require_top_level() -> None:
         raise UserError(
             "An IPU program is built at the top level of a graph: not eagerly, and not inside "
             "tf.function, tf.cond or tf.while_loop. Call tf.compat.v1.disable_eager_execution() or "
-            "build it under tf.Graph().as_default(), and move control flow into the program."
+            "build it under tf.Graph().as_default(), and move control flow into the program. "
+            "An eager program gives a tf.function to IPUStrategy.run instead."
         )
 
 

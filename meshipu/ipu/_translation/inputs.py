@@ -87,4 +87,4 @@ class Inputs:
 
     def _variable(self, x: Value) -> Any:
         tensor = self._tensors.get(x)
-        return tensor.op if tensor is not None and tensor.op.type == "VarHandleOp" else None
+        return tensor.op if tensor is not None and self._variables.knows(tensor.op) else None

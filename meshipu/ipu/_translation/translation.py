@@ -96,7 +96,7 @@ class Translation:
         is_inside = tensor.op in self.program.region or tensor.graph.building_function
         if tensor.op.type == "Const" and is_inside:
             return self.literal(tf.make_ndarray(tensor.op.get_attr("value")), tensor)
-        if is_made_in(tensor.op, self.program.region):
+        if is_made_in(tensor.op, self.program.region) or tensor.graph.building_function:
             raise _leak(tensor)
         value = self._inputs.capture(tensor)
         self.uniform.add(value)
@@ -285,7 +285,7 @@ class Translation:
     def _touched(self, op: Any, inputs: Sequence[Value]) -> dict[Hashable, bool]:
         meaning = markers.meaning_of(op)
         if isinstance(meaning, markers.Feed):
-            return {meaning.queue: True}
+            return {inputs[0] if meaning.queue is None else meaning.queue: True}
         if op.type in FUNCTIONAL or op.type in READS or op.type in _PASS_RESOURCES:
             return {x: False for x in inputs if x.dtype == DType.RESOURCE}
         resources: dict[Hashable, bool] = {x: True for x in inputs if x.dtype == DType.RESOURCE}

@@ -52,7 +52,11 @@ class PipelineStageOptions:
 
 @dataclass
 class OptimizerFunctionOutput:
-    """What a pipeline's `optimizer_function` returns: the optimizer, its loss and its arguments."""
+    """What a pipeline's `optimizer_function` returns: the optimizer, its loss and its arguments.
+
+    The optimizer is TensorFlow's or Keras's. It trains `variables`, or else those that `tape` has
+    watched, or else all trainable ones.
+    """
 
     opt: Any
     loss: Any
@@ -60,21 +64,25 @@ class OptimizerFunctionOutput:
     compute_gradients_kwargs: Any = None
     apply_gradients_args: Any = None
     apply_gradients_kwargs: Any = None
+    variables: Any = None
+    tape: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         kind, description = _FIELD_TYPES[name.rpartition("_")[2]]
         if value is None and kind in (tuple, dict):
             value = kind()
-        if not isinstance(value, kind):
+        if not (hasattr(value, "apply_gradients") if name == "opt" else isinstance(value, kind)):
             raise TypeError(f"`{name}` must be a {description}, not a {type(value).__name__}.")
         super().__setattr__(name, value)
 
 
-_FIELD_TYPES = {
+_FIELD_TYPES: dict[str, tuple[Any, str]] = {
     "opt": (tf.train.Optimizer, "TensorFlow Optimizer"),
     "loss": (tf.Tensor, "TensorFlow Tensor"),
     "args": (tuple, "tuple"),
     "kwargs": (dict, "dict"),
+    "variables": (list | tuple | None, "list of variables"),
+    "tape": (tf.GradientTape | None, "GradientTape"),
 }
 
 
@@ -193,7 +201,7 @@ def pipeline(
         )
         return loops.repeat(arguments.count(repeat_count, "repeat_count", 0), one_round.trace)
 
-    return tf.group(tracing.on_device(build), name=name or "pipeline")
+    return tracing.returnable(tf.group(tracing.on_device(build), name=name or "pipeline"))
 
 
 def _is_list(x: object) -> bool:

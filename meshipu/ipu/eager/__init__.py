@@ -1,0 +1,1 @@
+"""IPU programs under eager execution."""
