@@ -174,6 +174,7 @@ class IPUIterator(eager.CompositeTensor):
             datasets.restart_iterator(self._handle, self._prefetched(dataset))
 
     def _prefetched(self, dataset: Any) -> Any:
+        self._dataset = dataset  # Its Python functions last only as long as it does.
         return datasets.with_own_threads(dataset.prefetch(self._ahead))
 
     @property

@@ -18,6 +18,7 @@ from tensorflow.python.framework import c_api_util, composite_tensor
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 from meshipu.compat.internals.sessions import CPU_DEVICES
+from meshipu.compat.patching import replace
 
 CompositeTensor: Any = composite_tensor.CompositeTensor
 UpdateContext: Any = distribute_lib.UpdateContext
@@ -131,6 +132,18 @@ def trainable_variables_used() -> list[Any]:
     """Those that the function being traced has read so far, oldest first."""
     used = (x for x in tf.get_default_graph()._watched_variables if x.trainable)
     return sorted(used, key=lambda x: x.handle._id)
+
+
+def allow_loss_scaling(strategy_class: type) -> None:
+    """Keras 2 has a fixed list of the strategies under which float16 may be used."""
+    from tf_keras.src.mixed_precision import loss_scale_optimizer
+
+    stock = loss_scale_optimizer.strategy_supports_loss_scaling
+    replace(
+        loss_scale_optimizer,
+        stock.__name__,
+        lambda: isinstance(tf.distribute.get_strategy(), strategy_class) or stock(),
+    )
 
 
 def with_autograph(function: Callable[..., Any]) -> Any:

@@ -110,6 +110,14 @@ def new_handles(names: Sequence[str], devices: Sequence[str], shape: Any, dtype:
     return handles
 
 
+def shape_held(handle: Any) -> Any:
+    """The shape of the variable behind a symbolic handle, as far as that is known."""
+    if handle.op.type == "VarHandleOp":
+        return tf.TensorShape(handle.op.get_attr("shape"))
+    contents = resource_variable_ops.get_resource_handle_data(handle).shape_and_type
+    return tf.TensorShape(contents[0].shape if contents else None)
+
+
 def named_handle(name: str, dtype: Any, shape: Sequence[int] = ()) -> Any:
     """A handle to the variable of this name, which no collection or checkpoint knows."""
     return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.internals.variables import shape_held
 from meshipu.ir.instruction import Instruction
 from meshipu.runtime.functions import Slices, Tensor
 
@@ -36,11 +37,12 @@ def bounds_of(op: Any) -> Bounds | None:
     if op.type in ("GatherV2", "ResourceGather"):
         table = _source(op.inputs[0])
         axis = tf.get_static_value(op.inputs[2]) if op.type == "GatherV2" else 0
-        if table.type == "VarHandleOp" and axis == op.get_attr("batch_dims") == 0:
-            is_read = op.type == "GatherV2"
-            shape = op.inputs[0].shape if is_read else tf.TensorShape(table.get_attr("shape"))
+        is_variable = table.outputs[0].dtype == tf.resource  # A function has a placeholder for it.
+        if is_variable and axis == op.get_attr("batch_dims") == 0:
+            shape = op.inputs[0].shape if op.type == "GatherV2" else shape_held(table.outputs[0])
             size = tf.dimension_value(shape[0])
-            return size and Bounds(1, 0, size, f"rows of {table.name!r}")
+            name = repr(table.name) if table.type == "VarHandleOp" else "its table"
+            return size and Bounds(1, 0, size, f"rows of {name}")
     return None
 
 

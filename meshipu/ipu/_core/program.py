@@ -116,6 +116,8 @@ def _stays_outside(op: Any) -> bool:
     """Whether `op` is something to feed, or a resource. There is one of it for all replicas."""
     if op.type == "PlaceholderWithDefault":
         return op.inputs[0].op.type == "Const" and not op.graph.building_function
+    if op.graph.building_function and op.type.startswith("Anonymous"):
+        return False  # It makes a new resource each time, such as an iterator.
     makes_resource = any(x.dtype == tf.resource or graphs.is_reference(x) for x in op.outputs)
     return op.type == "Placeholder" or (makes_resource and not op.inputs)
 

@@ -55,7 +55,7 @@ class IPUStrategy(tf.compat.v2.distribute.Strategy):
         self._runners: weakref.WeakKeyDictionary[Any, dict[Hashable, Runner]] = (
             weakref.WeakKeyDictionary()
         )
-        _make_iterators_infeeds()
+        _introduce_strategy()
 
     @contextlib.contextmanager
     def scope(self) -> Iterator["IPUStrategy"]:
@@ -227,8 +227,9 @@ IPUStrategyV1, IPUExtendedV1 = IPUStrategy, IPUExtended
 
 
 @functools.cache
-def _make_iterators_infeeds() -> None:
-    """Only eager code in the scope of a strategy that asks for it sees a difference."""
+def _introduce_strategy() -> None:
+    """Tells Keras and datasets of it. Only code in a strategy's scope sees a difference."""
+    eager.allow_loss_scaling(IPUStrategy)
     stock = _TF2.data.Dataset.__iter__
 
     @functools.wraps(stock)
