@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from meshipu.backends import choice
 from meshipu.compat import moved, summaries, tf1, tpu
-from meshipu.compat.aliases import alias
+from meshipu.compat.aliases import alias, alias_modules
 from meshipu.compat.internals import grappler, sessions
 from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import attached
@@ -47,6 +47,19 @@ def _offer_devices(graph: Any, config: Any) -> None:
     from meshipu.ipu._tracing.binding import offer_devices
 
     offer_devices(graph, config)
+
+
+def _supply_addons() -> Undo:
+    targets = {  # The first that fits a name counts.
+        ".keras": "keras",
+        ".layers.rnn_ops": "ops.rnn_ops",
+        ".v1.layers.rnn_ops": "ops.rnn_ops",
+        ".v1": "addons",
+        "": "addons",
+    }
+    return alias_modules(
+        {f"ipu_tensorflow_addons{name}": f"meshipu.ipu.{to}" for name, to in targets.items()}
+    )
 
 
 _OLD_NAME = "The first programs use it, and it has since been renamed."
@@ -144,10 +157,10 @@ REROUTES = (
         "meshipu.ipu.gen_ipu_ops",
         _GRAPHCORE,
     ),
-    _module(
-        "ipu_tensorflow_addons.layers.rnn_ops",
-        "meshipu.ipu.ops.rnn_ops",
-        "Later IPU releases keep the recurrent layers here.",
+    Reroute(
+        "ipu_tensorflow_addons",
+        "Later IPU releases keep their layers and optimizers here.",
+        _supply_addons,
     ),
     _module("ipu_sparse_ops", "meshipu.ipu.sparse", "It needs kernels that were built for IPUs."),
     Reroute("tensorflow.contrib", "Its error does not say where things went.", tf1.explain_contrib),

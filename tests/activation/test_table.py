@@ -160,7 +160,7 @@ def program_imports_tf1():
 IPU_PATHS = {
     "tensorflow.python.ipu": "meshipu.ipu",
     "tensorflow.compiler.plugin.poplar.ops.gen_ipu_ops": "meshipu.ipu.gen_ipu_ops",
-    "ipu_tensorflow_addons.layers.rnn_ops": "meshipu.ipu.ops.rnn_ops",
+    "ipu_tensorflow_addons": "meshipu.ipu.addons",
     "ipu_sparse_ops": "meshipu.ipu.sparse",
 }
 PROBES = {

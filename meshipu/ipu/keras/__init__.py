@@ -1,5 +1,5 @@
 """Keras 2 layers for IPU programs."""
 
-from meshipu.ipu.keras import layers
+from meshipu.ipu.keras import layers, losses, optimizers
 
-__all__ = ["layers"]
+__all__ = ["layers", "losses", "optimizers"]

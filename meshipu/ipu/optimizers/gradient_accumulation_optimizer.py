@@ -13,6 +13,7 @@ import tensorflow.compat.v1 as tf
 from meshipu.errors import UserError
 from meshipu.ipu._estimation import accumulation
 from meshipu.ipu._tracing import tracing
+from meshipu.ipu.eager.totals import Totals
 from meshipu.ipu.gradient_accumulation import (
     DTypeChoice,
     GradientAccumulationReductionMethod,
@@ -112,6 +113,16 @@ class GradientAccumulationOptimizerV2(_Accumulating):
         name: str | None = None,
     ) -> None:
         super().__init__(opt, num_mini_batches, dtype, reduction_method, name)
+        self._totals = Totals(num_mini_batches, dtype, self._method)
+
+    def apply_gradients(self, grads_and_vars: Iterable[Pair], *args: Any, **kwargs: Any) -> Any:
+        loop = tracing.innermost_loop()
+        is_carried = loop is not None and loop.region.graph is tf.get_default_graph()
+        if is_carried or not tf.executing_eagerly_outside_functions():
+            return super().apply_gradients(grads_and_vars, *args, **kwargs)
+        return self._totals.add(
+            grads_and_vars, lambda totals: self._opt.apply_gradients(totals, *args, **kwargs)
+        )
 
 
 class GradientAccumulationOptimizer(_Accumulating):

@@ -1,42 +1,12 @@
-"""Keras's own layers, with the IPU's dropout. Their weights load into the stock ones, and back."""
+"""Keras's recurrent layers, with the IPU's dropout. Their weights load into the stock ones."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
+from meshipu.ipu.keras._classes import registered
+from meshipu.ipu.keras.layers.dropout import drop, plain_seed
 from meshipu.ipu.ops import rand_ops
-
-__all__ = ["GRU", "LSTM", "Dropout", "PopnnGRU", "PopnnLSTM"]
-
-# Otherwise a saved or cloned model would get the stock layers of the same names.
-_registered = tf.keras.utils.register_keras_serializable("meshipu")
-
-
-@_registered
-class Dropout(tf.keras.layers.Layer):
-    """Applies `rand_ops.dropout` in training. A seed is two integers, and fixes the mask."""
-
-    def __init__(
-        self, rate: float, noise_shape: Sequence[int] | None = None, seed: Any = None, **kwargs: Any
-    ) -> None:
-        super().__init__(**kwargs)
-        rand_ops.check_rate(rate)
-        self.rate = rate
-        self.noise_shape = None if noise_shape is None else tuple(noise_shape)
-        self.seed = _plain(seed)
-        self.supports_masking = True
-
-    def call(self, inputs: tf.Tensor, training: Any = None) -> tf.Tensor:
-        return _drop(inputs, training, self.rate, self.noise_shape, self.seed)
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape
-
-    def get_config(self) -> dict[str, Any]:
-        own = {"rate": self.rate, "noise_shape": self.noise_shape, "seed": self.seed}
-        return super().get_config() | own
 
 
 class _Recurrent(tf.keras.layers.RNN):
@@ -59,6 +29,7 @@ class _Recurrent(tf.keras.layers.RNN):
         dropout: float = 0.0,
         dropout_seed: Any = None,
         seed: int | None = None,
+        stateful: bool = False,
         partials_dtype: Any = None,
         options: Any = None,
         options_bwd: Any = None,
@@ -72,8 +43,9 @@ class _Recurrent(tf.keras.layers.RNN):
                 seeded = {"class_name": kind, "config": {"seed": seed}}
                 kwargs.setdefault(f"{weight}_initializer", seeded)
         super().__init__(units, activation, recurrent_activation, **kwargs)
+        self.stateful = stateful  # Keras refuses it under any strategy.
         self._input_dropout = dropout
-        self._dropout_seed = _plain(dropout_seed)
+        self._dropout_seed = plain_seed(dropout_seed)
 
     def call(
         self, inputs: Any, mask: Any = None, training: Any = None, initial_state: Any = None
@@ -82,7 +54,7 @@ class _Recurrent(tf.keras.layers.RNN):
             # In a functional model, initial states arrive after the sequence.
             x, *states = tf.nest.flatten(inputs)
             shared = [1, None, None] if self.time_major else [None, 1, None]
-            x = _drop(x, training, self._input_dropout, shared, self._dropout_seed)
+            x = drop(x, training, self._input_dropout, shared, self._dropout_seed)
             inputs = [x, *states] if states else x
         return super().call(inputs, mask=mask, training=training, initial_state=initial_state)
 
@@ -91,12 +63,12 @@ class _Recurrent(tf.keras.layers.RNN):
         return super().get_config() | own
 
 
-@_registered
+@registered
 class LSTM(_Recurrent, tf.keras.layers.LSTM):
     """`tf.keras.layers.LSTM`, with one dropout mask for all times and gates."""
 
 
-@_registered
+@registered
 class GRU(_Recurrent, tf.keras.layers.GRU):
     """`tf.keras.layers.GRU`, with one dropout mask for all times and gates."""
 
@@ -106,14 +78,3 @@ class GRU(_Recurrent, tf.keras.layers.GRU):
 
 PopnnLSTM = LSTM
 PopnnGRU = GRU
-
-
-def _plain(seed: Any) -> Any:
-    """A seed in a form that a layer's config can hold."""
-    return seed if seed is None or tf.is_tensor(seed) else tuple(np.ravel(seed).tolist())
-
-
-def _drop(x: tf.Tensor, training: Any, rate: float, noise_shape: Any, seed: Any) -> tf.Tensor:
-    return tf.keras.backend.in_train_phase(
-        lambda: rand_ops.dropout(x, rate, noise_shape, seed), x, training
-    )
