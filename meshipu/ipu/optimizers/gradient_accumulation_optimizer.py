@@ -13,13 +13,13 @@ import tensorflow.compat.v1 as tf
 from meshipu.errors import UserError
 from meshipu.ipu._estimation import accumulation
 from meshipu.ipu._tracing import tracing
-from meshipu.ipu.eager.totals import Totals
 from meshipu.ipu.gradient_accumulation import (
     DTypeChoice,
     GradientAccumulationReductionMethod,
     accumulate,
     accumulator_dtype,
 )
+from meshipu.ipu.optimizers._totals import Totals
 from meshipu.ipu.optimizers.cross_replica_optimizer import CrossReplicaOptimizer
 from meshipu.ipu.optimizers.ipu_optimizer import IpuOptimizer, Pair, innermost
 

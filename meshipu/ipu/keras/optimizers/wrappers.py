@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from meshipu.errors import UserError, check_count
 from meshipu.ipu._tracing import tracing
-from meshipu.ipu.eager.totals import Totals
 from meshipu.ipu.gradient_accumulation import DTypeChoice, GradientAccumulationReductionMethod
 from meshipu.ipu.keras._classes import dtype_name, registered
 from meshipu.ipu.ops.cross_replica_ops import cross_replica_mean
+from meshipu.ipu.optimizers._totals import Totals
 from meshipu.ipu.optimizers.ipu_optimizer import Pair
 
 _Optimizer = tf.keras.optimizers.legacy.Optimizer
