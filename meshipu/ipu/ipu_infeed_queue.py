@@ -39,7 +39,7 @@ class IPUInfeedQueue:
 
     def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
         options = feeds.read_options("IPUInfeedQueue", _CURRENT, _OLD, args, kwargs)
-        _check_dataset(dataset)
+        check_dataset(dataset)
         depth = _depth(options)
         self._options, self._spec = options, dataset.element_spec
         self._name = options.get("feed_name") or f"infeed_{next(_numbers)}"
@@ -131,7 +131,7 @@ class IPUIterator(eager.CompositeTensor):
 
     def __init__(self, dataset: Any, **kwargs: Any) -> None:
         options = feeds.read_options(type(self).__name__, _CURRENT, (), (), kwargs)
-        _check_dataset(dataset)
+        check_dataset(dataset)
         self._ahead = _depth(options) * max(system.current().ipus)
         self.element_spec = dataset.element_spec
         self._handle = datasets.start_iterator(self._prefetched(dataset))
@@ -224,7 +224,7 @@ def _depth(options: dict[str, Any]) -> int:
     return int(depth)
 
 
-def _check_dataset(dataset: Any) -> None:
+def check_dataset(dataset: Any) -> None:
     if not hasattr(dataset, "prefetch"):
         raise TypeError(f"An infeed needs a tf.data.Dataset, not a {type(dataset).__name__}.")
     for spec in tf.nest.flatten(dataset.element_spec):

@@ -4,7 +4,7 @@ A marker is a `PyFunc` that never runs: that op takes and gives any types, and T
 folds it nor looks through it. What it means hangs on the Python object.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -137,7 +137,7 @@ class Pipeline:
     """
 
     loop: Loop
-    stages: Sequence[Region]
+    stages: Sequence[Container[Any]]
     shards: Sequence[int]
     schedule: str
     training: bool
