@@ -8,6 +8,8 @@ from meshipu.backends import choice
 from meshipu.compat import moved, summaries, tf1, tpu
 from meshipu.compat.aliases import alias, alias_modules
 from meshipu.compat.internals import grappler, sessions
+from meshipu.compat.internals.keras import names as keras_names
+from meshipu.compat.internals.keras import optimizers as keras_optimizers
 from meshipu.compat.patching import Undo, divert_construction, replace
 from meshipu.estimator import attached
 from meshipu.estimator import stock as stock_hooks
@@ -161,6 +163,16 @@ REROUTES = (
         "ipu_tensorflow_addons",
         "Later IPU releases keep their layers and optimizers here.",
         _supply_addons,
+    ),
+    Reroute(
+        "keras",
+        "It is Keras 3 now. IPU programs mean Keras 2, with `keras.ipu` in it.",
+        partial(keras_names.lead_to_keras_2, "meshipu.ipu.keras"),
+    ),
+    Reroute(
+        "keras.optimizers",
+        "Their successors ignore `lr`, and refuse `decay` and the old subclasses.",
+        keras_optimizers.use_earlier_optimizers,
     ),
     _module("ipu_sparse_ops", "meshipu.ipu.sparse", "It needs kernels that were built for IPUs."),
     Reroute("tensorflow.contrib", "Its error does not say where things went.", tf1.explain_contrib),

@@ -9,6 +9,10 @@ def prefer_keras_2() -> None:
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
 
+def is_keras_2_chosen() -> bool:
+    return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
+
+
 def is_keras_input(op: Any) -> bool:
     """Whether `op` is the placeholder on which a Keras model is laid out."""
     return op.type == "Placeholder" and hasattr(op.outputs[0], "_keras_history")

@@ -65,6 +65,11 @@ def _is_in_v1(name: str) -> bool:
     return name not in _SAME_IN_BOTH and name not in ("__path__", "__file__") and hasattr(v1, name)
 
 
+def is_library(importer: Mapping[str, Any] | None) -> bool:
+    """Whether these are the globals of a module that was written for today's TensorFlow."""
+    return bool(_LIBRARIES.match(str((importer or {}).get("__name__"))))
+
+
 def use_old_names() -> Undo:
     stock, facade = builtins.__import__, _TensorFlow1("tensorflow", tf.__doc__)
     vars(facade)["__spec__"] = tf.__spec__
@@ -77,8 +82,7 @@ def use_old_names() -> Undo:
         level: int = 0,
     ) -> ModuleType:
         package, _, below = name.partition(".")
-        importer = str((globals or {}).get("__name__"))
-        if level or package != "tensorflow" or _LIBRARIES.match(importer):
+        if level or package != "tensorflow" or is_library(globals):
             return stock(name, globals, locals, fromlist, level)
         if below and _is_in_v1(below.partition(".")[0]):
             name = f"tensorflow.compat.v1.{below}"

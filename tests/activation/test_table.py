@@ -196,6 +196,8 @@ PROBES = {
     ),
     **{name: imports(name, target) for name, target in IPU_PATHS.items()},
     "tensorflow.python": has_old_private_names,
+    "keras": lambda: hasattr(tf2.keras, "ipu"),
+    "keras.optimizers": lambda: tf2.keras.optimizers.SGD is tf2.keras.optimizers.legacy.SGD,
     "tensorflow.contrib": explains_contrib,
 }
 MADE_EARLY = Placement([], [], [""])

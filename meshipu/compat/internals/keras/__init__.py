@@ -1,0 +1,1 @@
+"""The private names of Keras 2."""
