@@ -17,6 +17,7 @@ from meshipu.ipu._tracing import tracing
 from meshipu.ipu.eager._copies import copies_of
 from meshipu.ipu.eager._running import Arguments, Runner
 from meshipu.ipu.ipu_infeed_queue import IPUOwnedIterator
+from meshipu.ipu.keras import extensions
 from meshipu.ipu.ops.cross_replica_ops import cross_replica_mean, cross_replica_sum
 from meshipu.runtime.devices import full_name
 
@@ -60,7 +61,9 @@ class IPUStrategy(tf.compat.v2.distribute.Strategy):
     @contextlib.contextmanager
     def scope(self) -> Iterator["IPUStrategy"]:
         """Variables, optimizers, models and iterators that are made inside are the IPUs'."""
-        with super().scope():
+        with super().scope(), contextlib.ExitStack() as stack:
+            if self._enable_keras_extensions:
+                stack.enter_context(extensions.scope(self))
             yield self
 
     def run(

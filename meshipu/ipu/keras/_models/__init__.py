@@ -1,0 +1,1 @@
+"""Runs Keras models on IPUs. `meshipu.ipu.keras` exports what is public."""

@@ -1,0 +1,1 @@
+from tests.ipu.eager.conftest import graph  # noqa: F401

@@ -1,0 +1,69 @@
+"""Every name that a program has for Keras leads to the same one."""
+
+import numpy as np
+import pytest
+import tf_keras
+
+from meshipu import ipu
+from tests.ipu.keras.models import FEATURES, TARGETS, assert_close
+from tests.test_manual import blocks
+
+_SGD, _DENSE = tf_keras.optimizers.legacy.SGD, tf_keras.layers.Dense
+
+
+@pytest.mark.parametrize(
+    "program, expected",
+    [
+        ("import keras; x = keras.ipu.PipelineStage", ipu.keras.PipelineStage),
+        ("from keras.ipu import PipelineStage as x", ipu.keras.PipelineStage),
+        ("from tensorflow.keras.ipu import PipelineStage as x", ipu.keras.PipelineStage),
+        ("import tensorflow as tf; x = tf.keras.ipu", ipu.keras),
+        ("from tensorflow.keras.optimizers import SGD as x", _SGD),
+        ("from keras.optimizer_v2.gradient_descent import SGD as x", _SGD),
+        ("from keras.engine.base_layer import Layer as x", tf_keras.layers.Layer),
+        ("from keras.layers.core import Dense as x", _DENSE),
+        ("from tensorflow.python import keras; x = keras.Model", tf_keras.Model),
+        ("from tensorflow.python.keras.layers import Dense as x", _DENSE),
+        ("import tensorflow.python.keras.layers as layers; x = layers.Dense", _DENSE),
+        ("from tensorflow.python.keras.datasets import mnist as x", tf_keras.datasets.mnist),
+        ("from tensorflow.python.keras.optimizer_v2.gradient_descent import SGD as x", _SGD),
+    ],
+)
+def test_the_paths(program, expected):
+    exec(program, names := {"__name__": "__main__"})
+    assert names["x"] is expected
+
+
+def test_tensorflow_keeps_its_own_copy():
+    exec("from tensorflow.python.keras.layers import Dense", names := {"__name__": "tensorflow.x"})
+    assert names["Dense"].__module__.startswith("tensorflow.python.keras")
+
+
+def test_optimizers_take_the_options_of_either_generation():
+    with pytest.warns(UserWarning, match="`lr`"):
+        earlier = tf_keras.optimizers.Adam(lr=0.5, decay=0.25).get_config()
+    assert (earlier["learning_rate"], earlier["decay"]) == (0.5, 0.25)
+    assert tf_keras.optimizers.Adam(weight_decay=0.5).get_config()["weight_decay"] == 0.5
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+def test_the_newest_formats_keep_their_state(name, tmp_path):
+    def make():
+        model = tf_keras.Sequential([tf_keras.layers.Dense(2, input_shape=[5])])
+        model.compile(tf_keras.optimizers.Adam(), "mse", run_eagerly=True)
+        return model
+
+    model, loaded, path = make(), make(), str(tmp_path / name)
+    model.train_on_batch(FEATURES, TARGETS)
+    (model.save if name.endswith("keras") else model.save_weights)(path)
+    loaded.load_weights(path)
+    assert all(map(np.any, loaded.optimizer.get_weights()))
+    assert_close(loaded.optimizer.get_weights(), model.optimizer.get_weights())
+
+
+@pytest.mark.full
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = blocks("docs/ipu-keras.md", "python")
+    assert "assert " in example
+    exec(compile(example, "docs/ipu-keras.md", "exec"), {})
