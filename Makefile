@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 MODEL_DIR ?= runs/mnist
-BENCHMARKS ?= run start growth unchanged ipu pipeline sparse hosts memory planning finetune data
+BENCHMARKS ?= run start growth unchanged ipu keras pipeline sparse hosts memory planning finetune data
 
 .PHONY: install train test test-full lint benchmark benchmark-gpu benchmark-programs
 

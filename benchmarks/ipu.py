@@ -25,11 +25,17 @@ REPLICAS = {
 }
 
 
-def compare(title: str, entries: Mapping[str, dict[str, Any]], steps: int, rounds: int) -> None:
+def compare(
+    title: str,
+    entries: Mapping[str, dict[str, Any]],
+    steps: int,
+    rounds: int,
+    module: str = "benchmarks.ipu_worker",
+) -> None:
     """Times `steps` steps of each entry in each round. The first entry is the baseline."""
     with contextlib.ExitStack() as stack:
         workers = {
-            name: stack.enter_context(launch_on_cores("benchmarks.ipu_worker", **options))
+            name: stack.enter_context(launch_on_cores(module, **options))
             for name, options in entries.items()
         }
         losses = {name: worker.ask("step", steps)["loss"] for name, worker in workers.items()}
