@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from meshipu.compat.internals.keras import models, saving
+from meshipu.compat.internals.keras import models, optimizers, saving
 from meshipu.compat.internals.keras.models import around
 from meshipu.compat.patching import replace
 from meshipu.errors import UserError
@@ -59,6 +59,7 @@ def _install() -> None:
     models.divert_final_logs(lambda stock, x, logs: logs if is_extended(x) else stock(x, logs))
     models.divert_batch_hooks(_call_batch_hook)
     models.allow_backups(is_extended)
+    optimizers.keep_state_in_archives()
     saving.restore_optimizers(is_extended)
     saving.keep("ipu", extension.write, extension.read)
 

@@ -29,15 +29,17 @@ def use_earlier_optimizers() -> Undo:
         earlier, later = getattr(packages[0].legacy, name), getattr(packages[0], name)
         undos += [replace(package, name, earlier) for package in packages]
         undos.append(divert_construction(earlier, functools.partial(_choose, earlier, later)))
-    return together(*undos, keep_state_in_archives())
+    keep_state_in_archives()
+    return together(*undos)
 
 
 def _choose(earlier: type, later: type, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     return later(*args, **kwargs) if cls is earlier and _LATER_OPTIONS & set(kwargs) else None
 
 
-def keep_state_in_archives() -> Undo:
-    """Keras's newest formats leave out the slots and the step of these optimizers."""
+@functools.cache
+def keep_state_in_archives() -> None:
+    """Keras's newest formats leave out these optimizers' slots and step. This lasts for good."""
     from tf_keras.src.optimizers.legacy.optimizer_v2 import OptimizerV2
     from tf_keras.src.saving import saving_lib
 
@@ -51,10 +53,8 @@ def keep_state_in_archives() -> Undo:
 
         return walk
 
-    return together(
-        replace(saving_lib, "_save_state", at_root(saving_lib._save_state, _save)),
-        replace(saving_lib, "_load_state", at_root(saving_lib._load_state, _load)),
-    )
+    replace(saving_lib, "_save_state", at_root(saving_lib._save_state, _save))
+    replace(saving_lib, "_load_state", at_root(saving_lib._load_state, _load))
 
 
 def _state(model: Any, optimizer: Any) -> dict[str, Any]:
