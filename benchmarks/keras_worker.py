@@ -14,7 +14,7 @@ from meshipu.compat.process import prepare_process
 
 
 class Contestant:
-    """Each turn is one call of `fit`. A `plain` one has the same kernels, and nothing else of ours."""
+    """Each turn is one call of `fit`. A `plain` one only has the same kernels."""
 
     def __init__(
         self,

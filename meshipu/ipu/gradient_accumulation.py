@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import tensorflow.compat.v1 as tf
 
@@ -13,24 +13,28 @@ __all__ = ["GradientAccumulationReductionMethod"]
 DTypeChoice: TypeAlias = tf.DType | Callable[[Any], tf.DType] | None
 
 
-class GradientAccumulationReductionMethod(enum.Enum):
-    """SUM adds. MEAN scales, then adds. RUNNING_MEAN keeps the mean so far, which is never tiny."""
-
-    SUM = 0
-    MEAN = 1
-    RUNNING_MEAN = 2
+class Method(enum.Enum):
+    """A choice that may be given by name."""
 
     @classmethod
-    def parse(cls, value: object) -> "GradientAccumulationReductionMethod":
+    def parse(cls, value: object) -> Self:
         """Takes a member, or its name in any letter case."""
         if isinstance(value, cls):
             return value
         if isinstance(value, str) and value.upper() in cls.__members__:
             return cls[value.upper()]
         raise UserError(
-            f"Cannot parse {value} as one of GradientAccumulationReductionMethod. "
+            f"Cannot parse {value} as one of {cls.__name__}. "
             f"Use one of {', '.join(cls.__members__)}."
         )
+
+
+class GradientAccumulationReductionMethod(Method):
+    """SUM adds. MEAN scales, then adds. RUNNING_MEAN keeps the mean so far, which is never tiny."""
+
+    SUM = 0
+    MEAN = 1
+    RUNNING_MEAN = 2
 
 
 def accumulator_dtype(choice: DTypeChoice, variable: Any) -> tf.DType:

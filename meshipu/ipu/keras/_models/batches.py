@@ -71,7 +71,7 @@ class Batches(models.Epochs):
 
 
 def _share_statistics(model: Any) -> None:
-    """Each replica has trained its own moving averages. A host's write gives all the first one's."""
+    """Each replica has its own moving averages. A write from the host gives all the first's."""
     for weight in model.non_trainable_weights:
         if isinstance(weight, tf.Variable) and not weight.trainable:
             weight.assign(weight.numpy())

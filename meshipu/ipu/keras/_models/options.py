@@ -1,14 +1,13 @@
 """What a model's `set_*_options` methods choose, and the checks of it."""
 
 import dataclasses
-import enum
 import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from meshipu.errors import UserError, check_count, suggest
-from meshipu.ipu.gradient_accumulation import GradientAccumulationReductionMethod
+from meshipu.ipu.gradient_accumulation import GradientAccumulationReductionMethod, Method
 from meshipu.ipu.ops import pipelining_ops
 
 _STEPS = "gradient_accumulation_steps_per_replica"
@@ -18,25 +17,13 @@ _KERAS_SETS = """gradient_accumulation_count computational_stages repeat_count i
     pipeline_depth reduction_method""".split()
 
 
-class ReplicatedMetricReductionMethod(enum.Enum):
+class ReplicatedMetricReductionMethod(Method):
     """What the logs hold under replication. NONE is the last replica's value."""
 
     NONE = 0
     LIST = 1
     SUM = 2
     MEAN = 3
-
-    @classmethod
-    def parse(cls, value: object) -> "ReplicatedMetricReductionMethod":
-        """Takes a member, or its name in any letter case."""
-        if isinstance(value, cls):
-            return value
-        if isinstance(value, str) and value.upper() in cls.__members__:
-            return cls[value.upper()]
-        raise UserError(
-            f"Cannot parse {value!r} as a ReplicatedMetricReductionMethod. "
-            f"Use one of {', '.join(cls.__members__)}."
-        )
 
 
 @dataclass(frozen=True)
@@ -103,7 +90,7 @@ class Options:
         """The options that differ from the defaults, as plain data."""
         defaults = vars(Options())
         return {
-            name: value.name if isinstance(value, enum.Enum) else value
+            name: value.name if isinstance(value, Method) else value
             for name, value in vars(self).items()
             if value != defaults[name] and not name.endswith("_keywords")
         }
