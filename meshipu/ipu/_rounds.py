@@ -58,6 +58,7 @@ class Round:
         """Returns the ops that make up the round."""
         shards, regions = [stage[0][1] for stage in self.stages], []
         with tracing.open_loop(self.count) as loop:
+            loop.is_round = True
             outputs: list[Any] = []
             for number, stage in enumerate(self.stages):
                 regions.append(Region())

@@ -105,6 +105,8 @@ class Loop:
         index: The iteration's number, from 0.
         count: The number of iterations, if no `condition` ends the loop.
         effects: Ops that run in each iteration, whether or not the state needs them.
+        is_round: Whether the iterations are a pipeline's micro-batches, which overlap.
+        last_touches: Functions to call once the iteration's ops have all been made.
     """
 
     region: Region
@@ -113,6 +115,8 @@ class Loop:
     condition: Tensor = None
     states: list[State] = field(default_factory=list)
     effects: list[Any] = field(default_factory=list)
+    is_round: bool = False
+    last_touches: list[Callable[[], None]] = field(default_factory=list)
 
     def carry(self, shape: Any, dtype: Any, initial: Tensor = None) -> State:
         """Adds a tensor to what the loop carries."""

@@ -134,6 +134,8 @@ def open_loop(count: Tensor | None) -> Iterator[Loop]:
     loop = Loop(region, index, count)
     with _frame(loop):
         yield loop
+        for touch in loop.last_touches:
+            touch()
     region.close()
 
 

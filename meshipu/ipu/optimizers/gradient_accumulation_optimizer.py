@@ -4,13 +4,11 @@ The totals are hidden state of the loop, not variables: no checkpoint holds them
 fails leaves no partial sum for the next.
 """
 
-import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.errors import UserError
 from meshipu.ipu._estimation import accumulation
 from meshipu.ipu._tracing import tracing
 from meshipu.ipu.gradient_accumulation import (
@@ -41,40 +39,16 @@ class _Accumulating(IpuOptimizer):
         self, opt: Any, count: Any, dtype: DTypeChoice, method: Any, name: str | None
     ) -> None:
         super().__init__(opt, name)
-        if not tf.is_tensor(count) and not (isinstance(count, numbers.Integral) and int(count) > 0):
-            raise UserError(f"num_mini_batches must be a positive number, but it is {count!r}.")
+        accumulation.check(count, "num_mini_batches")
         self._count = count
         self._dtype = dtype
         self._method = GradientAccumulationReductionMethod.parse(method)
 
     def apply_gradients(self, grads_and_vars: Iterable[Pair], *args: Any, **kwargs: Any) -> Any:
-        size = tf.get_static_value(self._count) or "a fed"
-        subject = f"Detected a gradient accumulation operation with {size} number of mini batches"
         loop = tracing.innermost_loop()
         if loop is None:
-            problem = f"{subject} which is not inside a training loop. Put it in loops.repeat."
-            return tracing.fail_unless(tf.constant(False), problem)
-        if not tf.is_tensor(self._count):
-            accumulation.note(self._count)
-        count = tf.cast(self._count, tf.int32)
-        checks = []
-        if loop.count is not None:
-            length = tf.get_static_value(loop.count) or "a fed number of"
-            problem = (
-                f"{subject} inside a loop with {length} iterations. The first "
-                "number must divide the second, or the last gradients would never be applied."
-            )
-            checks.append(tracing.fail_unless(tf.equal(loop.count % count, 0), problem))
-        elif loop.condition is not None:
-            problem = (
-                f"{subject} inside a while_loop that ended between two updates, so the last "
-                "gradients were not applied. End it after a multiple of that number of iterations."
-            )
-            is_whole = loop.condition | tf.equal(loop.index % count, 0)
-            with tf.control_dependencies([tracing.fail_unless(is_whole, problem)]):
-                loop.condition = tf.identity(loop.condition)
-        with tf.control_dependencies(checks):
-            position = loop.index % count
+            return tracing.fail_unless(tf.constant(False), accumulation.needs_loop(self._count))
+        count, position = tf.cast(self._count, tf.int32), accumulation.position(loop, self._count)
         is_last = tf.equal(position, count - 1)
 
         def total_of(gradient: Any, variable: tf.Variable) -> tf.Tensor:
