@@ -19,15 +19,19 @@ _MODULES = {
         ipu_run_config ipu_session_run_hooks keras loops ops optimizers scopes sharding sparse
         utils""",
     "meshipu.ipu.eager": "ipu_strategy",
-    "meshipu.ipu.ops": """all_to_all_op cross_replica_ops embedding_ops functional_ops nn_ops
+    "meshipu.ipu.ops": """all_to_all_op application_compile_op cross_replica_ops custom_ops
+        embedded_runtime embedding_ops functional_ops image_ops internal_ops math_ops nn_ops
         normalization_ops pipelining_ops rand_ops reduce_scatter_op replication_ops rnn_ops
-        summary_ops""",
+        statistics_ops summary_ops""",
+    "meshipu.ipu.distributed": "ipu_multi_worker_strategy",
     "meshipu.ipu.optimizers": """cross_replica_optimizer gradient_accumulation_optimizer
         ipu_optimizer map_gradient_optimizer sharded_optimizer""",
 }
 _HOMES = {
     name: f"{package}.{name}" for package, names in _MODULES.items() for name in names.split()
 }
+_HOMES |= {name: f"{__name__}.{name}" for name in ("distributed", "serving")}
+_HOMES["horovod"] = _HOMES["distributed"]  # Its name up to SDK 3.0.
 
 __all__ = sorted([*_HOMES, "outlined_function"])
 

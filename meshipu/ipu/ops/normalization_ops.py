@@ -1,5 +1,6 @@
 """Norms that take their statistics from each sample alone, so that batches may be tiny."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ def group_norm(
     trainable: bool = True,
     scope: Any = None,
     strided_channel_grouping: bool = True,
+    *,
+    reduction_axes: Sequence[int] | None = None,
 ) -> tf.Tensor:
     """Normalizes each sample over a group of channels and all other axes but the batch.
 
@@ -40,6 +43,8 @@ def group_norm(
         variables_collections: Further collections for the variables: a list, or lists by name.
         training: Changes nothing, since there are no moving averages.
         strided_channel_grouping: Whether channel c is in group `c % groups`, or groups are blocks.
+        reduction_axes: Of older releases. As on an IPU it cannot leave an axis out, and if it tries
+            to, a warning says so.
     """
     x = tf.convert_to_tensor(inputs)
     axis, channels = _channels(x, channels_axis)
@@ -47,6 +52,8 @@ def group_norm(
         raise UserError(f"Invalid groups {groups} for {channels} channels.")
     if channels % groups:
         raise UserError(f"{channels} channels is not commensurate with {groups} groups.")
+    if reduction_axes is not None:
+        _check_reduction_axes(reduction_axes, axis, x.shape.rank)
     if unknown := set(param_initializers or ()) - {"beta", "gamma"}:
         raise UserError(f"param_initializers takes 'beta' and 'gamma', not {sorted(unknown)}.")
 
@@ -88,11 +95,22 @@ def layer_norm(
     training: bool = True,
     trainable: bool = True,
     scope: Any = None,
+    *,
+    reduction_axes: Sequence[int] | None = None,
 ) -> tf.Tensor:
     """`group_norm` with one group. It spans every axis but the batch, unlike Keras's layer."""
     options = center, scale, epsilon, param_initializers, reuse, variables_collections
     with tf.variable_scope(scope, "LayerNorm", reuse=reuse) as own:
-        return group_norm(inputs, 1, channels_axis, *options, training, trainable, own)
+        return group_norm(
+            inputs,
+            1,
+            channels_axis,
+            *options,
+            training,
+            trainable,
+            own,
+            reduction_axes=reduction_axes,
+        )
 
 
 def instance_norm(
@@ -107,13 +125,24 @@ def instance_norm(
     training: bool = True,
     trainable: bool = True,
     scope: Any = None,
+    *,
+    reduction_axes: Sequence[int] | None = None,
 ) -> tf.Tensor:
     """`group_norm` with a group for each channel."""
     x = tf.convert_to_tensor(inputs)
     _, channels = _channels(x, channels_axis)
     options = center, scale, epsilon, param_initializers, reuse, variables_collections
     with tf.variable_scope(scope, "InstanceNorm", reuse=reuse) as own:
-        return group_norm(x, channels, channels_axis, *options, training, trainable, own)
+        return group_norm(
+            x,
+            channels,
+            channels_axis,
+            *options,
+            training,
+            trainable,
+            own,
+            reduction_axes=reduction_axes,
+        )
 
 
 def _channels(x: tf.Tensor, axis: int) -> tuple[int, int]:
@@ -128,6 +157,17 @@ def _channels(x: tf.Tensor, axis: int) -> tuple[int, int]:
     if channels is None:
         raise UserError(f"The number of channels must be known, but the shape is {x.shape}.")
     return axis % rank, channels
+
+
+def _check_reduction_axes(axes: Sequence[int], channels: int, rank: int) -> None:
+    others = set(range(1, rank)) - {channels}
+    if {axis + rank if axis < 0 else axis for axis in axes} - {channels} != others:
+        logging.getLogger("meshipu").warning(
+            "reduction_axes=%s has no effect, here or on an IPU: a norm spans its group's channels "
+            "and the axes %s. To normalize over fewer, reshape the others into the batch.",
+            list(axes),
+            sorted(others),
+        )
 
 
 def _normalize(x: tf.Tensor, axis: int, groups: int, strided: bool, epsilon: float) -> tf.Tensor:

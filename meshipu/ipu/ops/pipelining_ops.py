@@ -25,7 +25,13 @@ __all__ = [
 ]
 
 
-class PipelineSchedule(enum.IntEnum):
+class _Named(enum.IntEnum):
+    def __str__(self) -> str:
+        """Programs make the choices of a flag from this. Since Python 3.11 it would be a digit."""
+        return f"{type(self).__name__}.{self.name}"
+
+
+class PipelineSchedule(_Named):
     """The order of the forward and backward passes. All give the same numbers."""
 
     Grouped = 0
@@ -33,7 +39,7 @@ class PipelineSchedule(enum.IntEnum):
     Sequential = 2
 
 
-class RecomputationMode(enum.IntEnum):
+class RecomputationMode(_Named):
     """How the IPU orders recomputation. Here `allow_recompute` alone decides."""
 
     Auto = 0

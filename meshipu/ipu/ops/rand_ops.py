@@ -19,6 +19,8 @@ def dropout(
     noise_shape: Sequence[int | None] | None = None,
     seed: Any = None,
     name: str | None = None,
+    *,
+    ref: bool = True,
 ) -> tf.Tensor:
     """Zeroes each entry with probability `rate`, and divides the others by `1 - rate`.
 
@@ -28,6 +30,7 @@ def dropout(
         noise_shape: The shape of `x`, with 1 for each dimension along which the mask is shared.
         seed: Two integers, which fix the mask for good. Without them it is new for each op,
             iteration, run and replica, and follows `utils.reset_ipu_seed`.
+        ref: Lays the mask out on the hardware's tiles. It changes nothing.
     """
     check_rate(rate)
     with tf.name_scope(name, "dropout"):

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.errors import UserError
 from meshipu.ipu._tracing import tracing
-from meshipu.ipu.ops.all_to_all_op import all_gather
+from meshipu.ipu.ops.all_to_all_op import all_gather, is_several
 from meshipu.ipu.ops.cross_replica_ops import (
     check_group_size,
     cross_replica_mean,
@@ -32,11 +32,14 @@ def reduce_scatter(
 ) -> Any:
     """Reduces the vector `x` over each run of `replication_factor` replicas.
 
-    The result is padded with zeros to a multiple of that, and member k gets the k-th part.
+    The result is padded with zeros to a multiple of that, and member k gets the k-th part. A
+    list of vectors gives a list.
     """
     check_group_size(replication_factor, "replication_factor")
     if op not in _REDUCTIONS:
         raise UserError(f"reduce_scatter has no op {op!r}. It has {', '.join(_REDUCTIONS)}.")
+    if is_several(x):
+        return [reduce_scatter(member, replication_factor, op, name) for member in x]
     x = tf.convert_to_tensor(x)
     if x.shape.rank != 1 or not x.shape.is_fully_defined():
         raise UserError(f"reduce_scatter takes a vector of known length, not shape {x.shape}.")

@@ -1,0 +1,1 @@
+"""The modules of Graphcore's SDK that programs import from outside `tensorflow.python.ipu`."""
