@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from meshipu.backends import choice
 from meshipu.compat import moved, summaries, tf1, tpu
 from meshipu.compat.aliases import alias, alias_modules
+from meshipu.compat.bygone import dataset_statistics, leniency, numpy_names
 from meshipu.compat.internals import grappler, sessions
 from meshipu.compat.internals.keras import names as keras_names
 from meshipu.compat.internals.keras import optimizers as keras_optimizers
@@ -32,6 +33,10 @@ def _class(stock_class: type, divert: Callable[..., Any], reason: str) -> Rerout
 
 def _module(name: str, target: str, reason: str) -> Reroute:
     return Reroute(name, reason, partial(alias, name, target))
+
+
+def _stand_in(name: str, target: str, reason: str) -> Reroute:
+    return Reroute(name, reason, partial(alias_modules, {name: target}, unless_found=True))
 
 
 def _attribute(owner: Any, name: str, value: Any, reason: str) -> Reroute:
@@ -66,6 +71,7 @@ def _supply_addons() -> Undo:
 
 _OLD_NAME = "The first programs use it, and it has since been renamed."
 _GRAPHCORE = "Only Graphcore's build of TensorFlow has it."
+_CONTRIB = "meshipu.activation.contrib"
 
 REROUTES = (
     Reroute(
@@ -175,12 +181,41 @@ REROUTES = (
         keras_optimizers.use_earlier_optimizers,
     ),
     _module("ipu_sparse_ops", "meshipu.ipu.sparse", "It needs kernels that were built for IPUs."),
-    Reroute("tensorflow.contrib", "Its error does not say where things went.", tf1.explain_contrib),
+    _module(
+        "tensorflow.compiler.plugin.poplar.ops.gen_poputil_ops",
+        "meshipu.ipu.sdk.gen_poputil_ops",
+        _GRAPHCORE,
+    ),
+    _module("popdist", "meshipu.ipu.sdk.popdist", "Programs ask it whether poprun started them."),
+    _stand_in("horovod", "meshipu.ipu.sdk.horovod", "Programs import it even in one process."),
+    _stand_in("pva", "meshipu.ipu.sdk.pva", "Programs import it even when they do not profile."),
+    Reroute(
+        "fused_batch_norm",
+        "Graphcore's build takes float16 parameters.",
+        leniency.take_half_batch_norm_parameters,
+    ),
+    Reroute("numpy", "NumPy 2 has dropped np.Inf, np.float and their like.", numpy_names.put_back),
+    Reroute(
+        "tensorflow.contrib",
+        "Its error does not say where things went.",
+        partial(tf1.explain_contrib, _CONTRIB),
+    ),
 )
 
 TF1_REROUTES = (
     Reroute("graph mode", "TensorFlow 1 programs build graphs.", tf1.use_graph_mode),
     Reroute("import tensorflow", "Its old names are now in compat.v1.", tf1.use_old_names),
+    Reroute(
+        "what remains of tensorflow.contrib",
+        "Most programs need only a few of its names.",
+        partial(alias, "tensorflow.contrib", _CONTRIB),
+    ),
+    Reroute(
+        "Dimension",
+        "TensorFlow 1 takes a float with a whole value, such as 6 / 2.",
+        leniency.take_whole_floats_as_dimensions,
+    ),
+    Reroute("StatsAggregator", "tf.data has lost its statistics.", dataset_statistics.put_back),
 )
 
 

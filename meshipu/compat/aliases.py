@@ -5,27 +5,31 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 
-def alias_modules(targets: Mapping[str, str]) -> Callable[[], None]:
+def alias_modules(targets: Mapping[str, str], unless_found: bool = False) -> Callable[[], None]:
     """Makes each module name, and each name below it, import the very object of its target.
 
-    Packages above a name that do not exist are made, empty. Returns a function that undoes this.
+    Packages above a name that do not exist are made, empty. With `unless_found`, a name whose top
+    package is installed, or lies beside the program, is left to that. Returns a function that
+    undoes this.
     """
-    finder = _Aliases(targets)
+    finder = _Aliases(targets, unless_found)
     sys.meta_path.insert(0, finder)
     return finder.remove
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, targets: Mapping[str, str]) -> None:
-        self._targets = dict(targets)
+    def __init__(self, targets: Mapping[str, str], unless_found: bool) -> None:
+        self._targets, self._unless_found = dict(targets), unless_found
         self._loaded: list[str] = []
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if self._unless_found and self._alias_over(name) and _is_installed(name.partition(".")[0]):
+            return None
         if name in self._targets or self._resolve(name):
             return importlib.machinery.ModuleSpec(name, self)
         if any(x.startswith(f"{name}.") for x in self._targets) and not _exists(name, path):
@@ -63,9 +67,18 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return module
 
 
-def _exists(name: str, path: Any) -> bool:
+def _specs(name: str, path: Any) -> Iterator[Any]:
     others = (finder for finder in sys.meta_path if not isinstance(finder, _Aliases))
-    return any(finder.find_spec(name, path) for finder in others)
+    return filter(None, (finder.find_spec(name, path) for finder in others))
+
+
+def _exists(name: str, path: Any) -> bool:
+    return any(_specs(name, path))
+
+
+def _is_installed(package: str) -> bool:
+    """A mere folder of that name, say for a program's logs, does not count."""
+    return any(spec.origin for spec in _specs(package, None))
 
 
 def alias(name: str, target: str) -> Callable[[], None]:

@@ -1,32 +1,77 @@
 """Private names that programs for TensorFlow 1 import, put back where they were."""
 
 import importlib
+import importlib.util
+import pkgutil
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from meshipu.compat.patching import Undo, replace, together
+from meshipu.compat.aliases import alias_modules
+from meshipu.compat.patching import Undo, replace, supply, together
 
-# Below `tensorflow.python`: each module's lost names, with their names in `compat.v1`.
+_PRIVATE = "tensorflow.python"
+
+
+def _public(names: str, below: str = "") -> dict[str, str]:
+    return {name: f"tensorflow.compat.v1:{below}{name}" for name in names.split()}
+
+
+# Below `tensorflow.python`: each module's lost names, with where they are now.
 _MOVED = {
-    "framework.ops": {x: x for x in ("IndexedSlices", "Tensor")},
-    "ops.array_ops": {x: x for x in ("stack", "unstack")},
-    "ops.control_flow_ops": {x: x for x in ("Assert", "case", "cond", "switch_case", "while_loop")},
-    "ops.variable_scope": {"variable": "Variable"},
-    "ops.variables": {"VariableV1": "Variable"},
+    "framework.graph_util": _public("convert_variables_to_constants", "graph_util."),
+    "framework.ops": {
+        **_public("IndexedSlices Tensor convert_to_tensor_or_indexed_slices"),
+        "IndexedSlicesValue": f"{_PRIVATE}.framework.indexed_slices:IndexedSlicesValue",
+    },
+    "ops.array_ops": _public("stack unstack"),
+    "ops.control_flow_ops": _public("Assert case cond switch_case while_loop"),
+    "ops.random_ops": _public("random_crop"),
+    "ops.variable_scope": {
+        **_public("disable_resource_variables enable_resource_variables"),
+        "variable": "tensorflow.compat.v1:Variable",
+    },
+    "ops.variables": {
+        "RefVariable": f"{_PRIVATE}.ops.ref_variable:RefVariable",
+        "VariableV1": "tensorflow.compat.v1:Variable",
+    },
+    "pywrap_tensorflow": _public("NewCheckpointReader", "train."),
+}
+_MOVED_MODULES = {
+    "tensorflow.pywrap_tensorflow": f"{_PRIVATE}.pywrap_tensorflow",
+    f"{_PRIVATE}.distribute.distribution_strategy_context": f"{_PRIVATE}.distribute.distribute_lib",
+    f"{_PRIVATE}.training.gen_training_ops": f"{_PRIVATE}.ops.gen_training_ops",
+    f"{_PRIVATE}.training.tracking": f"{_PRIVATE}.trackable",
+    f"{_PRIVATE}.training.training_ops": f"{_PRIVATE}.ops.gen_training_ops",
+    **{
+        f"{_PRIVATE}.keras.{name}": f"tf_keras.{name}"
+        for name in ("applications", "datasets", "preprocessing")
+    },
+    # TensorFlow's own `layers.normalization` looks here.
+    "tf_keras.legacy_tf_layers": "tf_keras.src.legacy_tf_layers",
+}
+# TensorFlow's own copy of Keras has kept little. Keras 2 loads if something else is wanted.
+_LENDERS: dict[str, Callable[[], ModuleType]] = {
+    "keras": lambda: tf.keras,
+    "keras.layers": lambda: tf.keras.layers,
+    "keras.utils": lambda: tf.keras.utils,
 }
 
 
 def put_back() -> Undo:
-    undos = []
-    for path, names in _MOVED.items():
-        module = importlib.import_module(f"tensorflow.python.{path}")
-        lost = [name for name in names if not hasattr(module, name)]
-        undos += [replace(module, name, getattr(tf, names[name])) for name in lost]
-    undos.append(replace(BaseResourceVariable, "initialized_value", _initialized_value))
-    return together(*undos, _lend_layers(importlib.import_module("tensorflow.python.keras.layers")))
+    return together(
+        *(
+            supply(importlib.import_module(f"{_PRIVATE}.{path}"), name, pkgutil.resolve_name(home))
+            for path, names in _MOVED.items()
+            for name, home in names.items()
+        ),
+        replace(BaseResourceVariable, "initialized_value", _initialized_value),
+        alias_modules(_MOVED_MODULES),
+        *(_lend(importlib.import_module(f"{_PRIVATE}.{path}"), x) for path, x in _LENDERS.items()),
+    )
 
 
 def _initialized_value(variable: Any) -> Any:
@@ -38,12 +83,13 @@ def _initialized_value(variable: Any) -> Any:
         return tf.cond(is_ready, variable.read_value, lambda: variable.initial_value)
 
 
-def _lend_layers(module: ModuleType) -> Undo:
-    """TensorFlow's own copy of Keras has kept few layers. Keras 2 loads if another is wanted."""
-
+def _lend(package: ModuleType, lender: Callable[[], ModuleType]) -> Undo:
     def missing(name: str) -> Any:
-        if name[:1].isupper() and hasattr(tf.keras.layers, name):
-            return getattr(tf.keras.layers, name)
-        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        if not name.startswith("_"):
+            if importlib.util.find_spec(own := f"{package.__name__}.{name}"):
+                return importlib.import_module(own)
+            if hasattr(lender(), name):
+                return getattr(lender(), name)
+        raise AttributeError(f"module {package.__name__!r} has no attribute {name!r}")
 
-    return replace(module, "__getattr__", missing)
+    return replace(package, "__getattr__", missing)

@@ -1,12 +1,13 @@
 """TensorFlow 1's names and behaviour on plain `import tensorflow`, and what is gone for good."""
 
 import builtins
+import importlib
 import importlib.abc
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 from tensorflow.python import tf2
@@ -21,16 +22,17 @@ _LIBRARIES = re.compile(
     r"|tf_keras|keras|gin|meshipu|mesh_tensorflow)(\.|$)"
 )
 _SAME_IN_BOTH = frozenset({"compat", "compiler", "contrib", "core", "python"})
+_GONE_MODULES = frozenset({"contrib", "pywrap_tensorflow"})
 _SYMPTOMS = re.compile(
     "eager execution is enabled|with eager execution|[Ss]ession graph is empty"
     "|'(int|NoneType)' object has no attribute 'value'"
     "|unexpected keyword argument '(keep_prob|keep_dims|reduction_indices|squeeze_dims)'"
 )
 _NO_CONTRIB = (
-    "tf.contrib was removed in TensorFlow 2, and meshipu does not bring it back. Its TPU classes "
-    "are in tf.compat.v1.estimator.tpu and tf.compat.v1.tpu, its resolvers in "
-    "tf.distribute.cluster_resolver, and most of its layers, cells and datasets in "
-    "tf.compat.v1.layers, tf.compat.v1.nn.rnn_cell and tf.data.experimental."
+    "tf.contrib was removed in TensorFlow 2. `meshipu run --tf1` brings back the commonest names "
+    "of its compiler, data, framework, layers and rnn. Its TPU classes are in "
+    "tf.compat.v1.estimator.tpu and tf.compat.v1.tpu, its resolvers in "
+    "tf.distribute.cluster_resolver, and most of its other layers in tf.compat.v1.layers."
 )
 
 
@@ -52,6 +54,8 @@ class _TensorFlow1(ModuleType):
     """What a program's `import tensorflow` binds. The real module stays as it is."""
 
     def __getattr__(self, name: str) -> Any:
+        if name in _GONE_MODULES:
+            return importlib.import_module(f"tensorflow.{name}")
         return getattr(v1 if _is_in_v1(name) else tf, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -92,6 +96,15 @@ def use_old_names() -> Undo:
     return replace(builtins, "__import__", import_)
 
 
+def lacking_in_contrib(module: str) -> Callable[[str], NoReturn]:
+    """The `__getattr__` of a module that has only some of the names that it had in `tf.contrib`."""
+
+    def missing(name: str) -> NoReturn:
+        raise AttributeError(f"There is no {module}.{name}. {_NO_CONTRIB}")
+
+    return missing
+
+
 def would_mend(error: BaseException) -> bool:
     """Whether an error looks like that of a TensorFlow 1 program under TensorFlow 2."""
     missing = re.match(
@@ -111,13 +124,20 @@ def would_mend(error: BaseException) -> bool:
 
 
 class _NoContrib(importlib.abc.MetaPathFinder):
+    """Comes last, so it only sees what no other finder has."""
+
+    def __init__(self, *packages: str) -> None:
+        self._prefixes = tuple(f"{name}." for name in packages)
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name in ("tensorflow.contrib", f"{v1.__name__}.contrib"):
+        if f"{name}.".startswith(self._prefixes):
             # With a `name`, `from tensorflow import contrib` would put its own message instead.
             raise ModuleNotFoundError(_NO_CONTRIB)
 
 
-def explain_contrib() -> Undo:
+def explain_contrib(remains: str) -> Undo:
+    """`remains` is the package that stands for `tf.contrib` under TensorFlow 1's names."""
+
     def explain(module: ModuleType) -> Undo:
         def missing(name: str) -> Any:
             usual = f"module {module.__name__!r} has no attribute {name!r}"
@@ -125,7 +145,7 @@ def explain_contrib() -> Undo:
 
         return replace(module, "__getattr__", missing)
 
-    finder = _NoContrib()
+    finder = _NoContrib("tensorflow.contrib", f"{v1.__name__}.contrib", remains)
     sys.meta_path.append(finder)
     return together(
         lambda: sys.meta_path.remove(finder), explain(tf), explain(v1._tfmw_wrapped_module)

@@ -149,9 +149,10 @@ def test_other_errors_do_not_suggest_tf1(run, code):
 @pytest.mark.parametrize(
     "code",
     [
-        "import tensorflow as tf; tf.contrib.layers",
+        "import tensorflow as tf; tf.contrib.layers.conv2d",
+        "import tensorflow as tf; tf.contrib.slim",
         "import tensorflow.compat.v1 as tf; tf.contrib",
-        "from tensorflow import contrib",
+        "from tensorflow.contrib import slim",
         "from tensorflow.contrib.tpu.python.tpu import tpu_estimator",
     ],
 )
@@ -170,7 +171,7 @@ def test_under_tf1_every_other_import_still_leads_where_it_did():
             "from tensorflow.keras.layers import Dense\n"
             "from tensorflow.train import Saver\n"
             "from tensorflow import *\n"
-            "assert not hasattr(tensorflow, 'contrib')\n"
+            "assert not hasattr(tensorflow.contrib, 'tpu')\n"
             "assert tensorflow.keras.layers.Dense is Dense",
             program,
         )

@@ -5,6 +5,7 @@ import importlib
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
@@ -142,6 +143,13 @@ def explains_contrib():
     return "was removed" in str(error.value)
 
 
+def takes_half_parameters():
+    one = tf.ones([1], tf.float16)
+    with contextlib.suppress(TypeError):
+        return bool(tf.nn.fused_batch_norm(tf.ones([1] * 4, tf.float16), one, one))
+    return False
+
+
 def takes_the_old_form(name):
     def probe():
         with pytest.raises(TypeError, match="missing") as error:
@@ -162,6 +170,8 @@ IPU_PATHS = {
     "tensorflow.compiler.plugin.poplar.ops.gen_ipu_ops": "meshipu.ipu.gen_ipu_ops",
     "ipu_tensorflow_addons": "meshipu.ipu.addons",
     "ipu_sparse_ops": "meshipu.ipu.sparse",
+    "tensorflow.compiler.plugin.poplar.ops.gen_poputil_ops": "meshipu.ipu.sdk.gen_poputil_ops",
+    **{name: f"meshipu.ipu.sdk.{name}" for name in ("horovod", "popdist", "pva")},
 }
 PROBES = {
     "Session": many_devices,
@@ -199,6 +209,8 @@ PROBES = {
     "keras": lambda: hasattr(tf2.keras, "ipu"),
     "keras.optimizers": lambda: tf2.keras.optimizers.SGD is tf2.keras.optimizers.legacy.SGD,
     "tensorflow.contrib": explains_contrib,
+    "fused_batch_norm": takes_half_parameters,
+    "numpy": lambda: hasattr(np, "Inf"),
 }
 MADE_EARLY = Placement([], [], [""])
 
@@ -233,20 +245,32 @@ def test_only_an_active_program_exports_for_one_device(tmp_path, monkeypatch):
 def test_tensorflow_1_comes_and_goes():
     def state():
         has_dimensions = hasattr(tf.TensorShape([2])[0], "value")
-        return program_imports_tf1(), not tf.executing_eagerly(), has_dimensions
+        return [
+            program_imports_tf1(),
+            not tf.executing_eagerly() and has_dimensions,
+            has_contrib(),
+            tf.Dimension(3) == 3.0,
+            hasattr(tf.data.experimental, "latency_stats"),
+        ]
 
-    assert len(table.TF1_REROUTES) == 2
-    assert state() == (False, False, False)
+    def has_contrib():
+        with contextlib.suppress(ModuleNotFoundError):
+            return bool(importlib.import_module("tensorflow.contrib.layers"))
+        return False
+
+    assert len(table.TF1_REROUTES) == 5
+    assert not any(state())
     with meshipu.activate(tf1=True):
-        assert state() == (True, True, True)
-    assert state() == (False, False, False)
+        assert all(state())
+    assert not any(state())
 
 
 def test_a_second_call_takes_back_only_what_it_added():
     with meshipu.activate():
         finders = list(sys.meta_path)
         with meshipu.activate(tf1=True):
-            assert sys.meta_path == finders
+            assert sys.meta_path[1:] == finders  # The first finds tf.contrib.
+        assert sys.meta_path == finders
         assert hasattr(mtf, "parse_layout")
         assert not program_imports_tf1()
     assert not hasattr(mtf, "parse_layout")
