@@ -5,47 +5,29 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu.compat.internals.one_worker import OneWorker
-from meshipu.errors import UserError
-from meshipu.ipu._core import system
-from meshipu.ipu._tracing import binding, tracing
-from meshipu.ipu.ops import cross_replica_ops
+from meshipu.ipu import distributed, scopes
+from meshipu.ipu.eager.ipu_strategy import IPUExtended, IPUStrategy
 
 IPU = "/device:IPU:0"
 
 
-class OneWorkerStrategy(tf.distribute.Strategy):
-    """`scope` places variables, and `run` calls a function under the IPU device's scope.
+class OneWorkerStrategy(IPUStrategy):
+    """An `IPUStrategy` that, in a graph, leaves it to the user's function to compile a program.
 
     Args:
         ipu_device: The device.
-        variables_on_host: Whether variables stay on the CPU.
+        variables_on_host: Whether a graph's variables stay on the CPU.
         joins_replicas: Whether a reduction inside a program, such as an optimizer's sum of its
             gradients, spans the device's replicas.
+        **options: Those of `IPUStrategy`.
     """
 
-    def __init__(self, ipu_device: str, variables_on_host: bool, joins_replicas: bool) -> None:
-        if tf.executing_eagerly():
-            raise UserError(
-                f"{type(self).__name__} builds a graph, but eager execution is on. With one "
-                "process, ipu_strategy.IPUStrategy does the same eagerly."
-            )
-        if system.ordinal_of(ipu_device) is None:
-            raise UserError(f"{ipu_device!r} is not an IPU device, such as {IPU!r}.")
-
-        def reduce(op: Any, value: Any) -> Any:
-            if not (joins_replicas and tracing.inside_program()):
-                return value
-            if op == tf.distribute.ReduceOp.SUM:
-                return cross_replica_ops.cross_replica_sum(value)
-            return cross_replica_ops.cross_replica_mean(value)
-
-        home = "/device:CPU:0" if variables_on_host else ipu_device
-        super().__init__(OneWorker(self, ipu_device, home, reduce))
-
-    def scope(self) -> Any:
-        binding.watch(tf.get_default_graph())
-        return super().scope()
+    def __init__(
+        self, ipu_device: str, variables_on_host: bool, joins_replicas: bool, **options: Any
+    ) -> None:
+        distributed.init()
+        self._on_host, self._joins_replicas = variables_on_host, joins_replicas
+        super().__init__(ipu_device, **options)
 
     def run(
         self,
@@ -54,8 +36,24 @@ class OneWorkerStrategy(tf.distribute.Strategy):
         kwargs: Mapping[str, Any] | None = None,
         options: Any = None,
     ) -> Any:
-        """Calls `fn` as it is. TensorFlow's own `run` would hand it to AutoGraph."""
-        with self.scope():
-            return self.extended.call_for_each_replica(fn, tuple(args), kwargs)
+        if tf.executing_eagerly_outside_functions():
+            return super().run(fn, args, kwargs, options)
+        with scopes.ipu_scope(self._ipu_device):
+            return self._on_replica(fn, *args, **kwargs or {})
 
-    experimental_run_v2 = run
+    def _extend(self, ipu_device: str, cpu_device: str) -> IPUExtended:
+        return _OneWorker(self, ipu_device, cpu_device)
+
+
+class _OneWorker(IPUExtended):
+    def _create_variable(self, next_creator: Callable[..., Any], **options: Any) -> Any:
+        def create(**own: Any) -> Any:
+            with tf.device(self._cpu_device if self._container_strategy()._on_host else ""):
+                return next_creator(**own | {"use_resource": True})
+
+        return super()._create_variable(create, **options)
+
+    def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
+        if not self._container_strategy()._joins_replicas:
+            return value
+        return super()._reduce_to(reduce_op, value, destinations, options)

@@ -1,6 +1,5 @@
 """The strategy for the instances that poprun starts, of which there is one here."""
 
-from meshipu.ipu import distributed
 from meshipu.ipu.distributed._strategy import IPU, OneWorkerStrategy
 
 __all__ = ["IPUMultiReplicaStrategy", "PopDistStrategy"]
@@ -10,10 +9,9 @@ class PopDistStrategy(OneWorkerStrategy):
     """Inside a program its reductions span the replicas, so an optimizer sums their gradients."""
 
     def __init__(
-        self, ipu_device: str = IPU, add_ipu_cross_replica_reductions: bool = True
+        self, ipu_device: str = IPU, add_ipu_cross_replica_reductions: bool = True, **options: bool
     ) -> None:
-        distributed.init()
-        super().__init__(ipu_device, False, joins_replicas=add_ipu_cross_replica_reductions)
+        super().__init__(ipu_device, False, add_ipu_cross_replica_reductions, **options)
 
 
 IPUMultiReplicaStrategy = PopDistStrategy

@@ -49,7 +49,7 @@ class IPUStrategy(tf.compat.v2.distribute.Strategy):
             raise UserError(f"{ipu_device!r} is not an IPU device, such as '/device:IPU:0'.")
         if ":CPU:" not in full_name(cpu_device):
             raise UserError(f"{cpu_device!r} is not a CPU device, such as '/device:CPU:0'.")
-        super().__init__(IPUExtended(self, ipu_device, cpu_device))
+        super().__init__(self._extend(ipu_device, cpu_device))
         self._ipu_device, self._device_ordinal = ipu_device, ordinal
         self._enable_iterators = enable_dataset_iterators
         self._enable_keras_extensions = enable_keras_extensions
@@ -105,6 +105,9 @@ class IPUStrategy(tf.compat.v2.distribute.Strategy):
     def experimental_run_v2(self, *args: Any, **kwargs: Any) -> Any:
         """The name of `run` up to SDK 2.1."""
         return self.run(*args, **kwargs)
+
+    def _extend(self, ipu_device: str, cpu_device: str) -> "IPUExtended":
+        return IPUExtended(self, ipu_device, cpu_device)
 
     def _on_replica(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not tf.distribute.in_cross_replica_context() and tf.distribute.has_strategy():

@@ -91,6 +91,7 @@ class HostEmbedding:
         partition_strategy: str = "TOKEN",
         optimizer_spec: HostEmbeddingOptimizerSpec | None = None,
     ) -> None:
+        _require_graph()
         table = embedding_tensor
         if not (
             hasattr(table, "handle") and table.shape.rank == 2 and table.shape.is_fully_defined()
@@ -200,6 +201,7 @@ def create_host_embedding(
     initializer: Any = None,
 ) -> HostEmbedding:
     """Makes the variable `name` on the host. `initializer` is an initializer, or the values."""
+    _require_graph()
     with feeds.on_host(), tf.device("cpu"):
         has_values = initializer is not None and not callable(initializer)
         if has_values:
@@ -212,3 +214,11 @@ def create_host_embedding(
             name, own_shape, dtype, initializer, trainable=False, use_resource=True
         )
     return HostEmbedding(name, table, partition_strategy, optimizer_spec)
+
+
+def _require_graph() -> None:
+    if tf.executing_eagerly_outside_functions():
+        raise UserError(
+            "A host embedding is part of a graph, but eager execution is on. Use "
+            "`meshipu run --tf1`, or a variable with embedding_lookup."
+        )

@@ -7,6 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from meshipu import ipu
+from meshipu.compat.internals.graphs import eagerly
 from meshipu.errors import UserError
 from meshipu.ipu.distributed.ipu_horovod_strategy import IPUHorovodStrategy
 from meshipu.ipu.distributed.popdist_strategy import PopDistStrategy
@@ -110,3 +111,21 @@ def test_a_strategy_trains_with_each_replicas_share_of_the_gradient(make, wrap, 
         expected = expected * (1 - 0.1 * (share @ counts))[:, None]
     np.testing.assert_allclose(session.run(tf.trainable_variables()[0]), expected, rtol=1e-6)
     assert (session.run(step), strategy.num_replicas_in_sync) == (3, 1)
+
+
+@pytest.mark.parametrize(("joins", "replicas_summed"), [(True, 2), (False, 1)])
+def test_the_popdist_strategy_runs_eager_programs(joins, replicas_summed):
+    configure(2)
+    start, x = RNG.normal(size=[2, 4]).astype(np.float32)
+    with eagerly(), (strategy := PopDistStrategy(add_ipu_cross_replica_reductions=joins)).scope():
+        w, optimizer = tf.compat.v2.Variable(start), tf.train.GradientDescentOptimizer(0.1)
+
+        @tf.function
+        def step(x):
+            optimizer.apply_gradients([(x, w)])
+            return ipu.all_to_all_op.all_to_all(x, 0, 0, 2)
+
+        np.testing.assert_array_equal(strategy.run(step, [tf.constant(x)]), [*x[:2], *x[:2]])
+        np.testing.assert_allclose(w, start - 0.1 * replicas_summed * x, atol=1e-6)
+        with pytest.raises(UserError, match="host embedding is part of a graph"):
+            ipu.embedding_ops.create_host_embedding("table", [3, 2], tf.float32)
