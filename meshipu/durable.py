@@ -1,20 +1,18 @@
 """Writes that survive a kill or a power cut."""
 
-import contextlib
-import itertools
 import os
-import time
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from meshipu.paths import AnyPath, remove
+if TYPE_CHECKING:
+    from meshipu.paths import AnyPath
 
 # A bucket cannot append, so a log is sent whole each time that it grows. That happens this often.
 UPLOAD_SECONDS = 30.0
 
 
-def replace(path: AnyPath, contents: bytes) -> None:
+def replace(path: "AnyPath", contents: bytes) -> None:
     """Leaves the old file or the new one, whole, even if another process does the same."""
     scratch = path.with_name(f"{path.name}.tmp{uuid.uuid4().hex}")
     try:
@@ -26,33 +24,7 @@ def replace(path: AnyPath, contents: bytes) -> None:
     sync(path.parent)
 
 
-def publish(files: Iterable[tuple[str, bytes]], base: AnyPath) -> AnyPath:
-    """Makes a new, numbered folder in `base`, which appears with all of the files or not at all.
-
-    A bucket cannot rename a folder. There it is whole once it has the last of the files.
-    """
-    folder = base / f"temp-{uuid.uuid4().hex}" if isinstance(base, Path) else _numbered(base)
-    folder.mkdir(parents=True)
-    try:
-        for name, contents in files:
-            replace(folder / name, contents)
-            del contents  # The next file is made before the loop would let go of this one.
-        if isinstance(folder, Path):
-            folder = folder.rename(str(_numbered(base)))
-            sync(base)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            remove(folder)
-        raise
-    return folder
-
-
-def _numbered(base: AnyPath) -> AnyPath:
-    folders = (base / str(number) for number in itertools.count(int(time.time())))
-    return next(folder for folder in folders if not folder.exists())
-
-
-def append(path: AnyPath, contents: bytes) -> None:
+def append(path: "AnyPath", contents: bytes) -> None:
     """Adds to a file that has one writer. A kill may cut short only what is being added."""
     if isinstance(path, Path):
         with path.open("ab") as file:
@@ -61,7 +33,7 @@ def append(path: AnyPath, contents: bytes) -> None:
         replace(path, (path.read_bytes() if path.is_file() else b"") + contents)
 
 
-def sync(path: AnyPath) -> None:
+def sync(path: "AnyPath") -> None:
     """Returns once a file's contents, or a folder's names, are on the disk."""
     if not isinstance(path, Path):
         return  # A bucket has stored a file by the time that it is closed.

@@ -3,13 +3,18 @@
 import contextlib
 import errno
 import fnmatch
+import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
+
+from meshipu import durable
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w.]*)://(?P<host>[^/]*)(?P<rest>.*)", re.S)
 _BLOCK_BYTES = 2**26
@@ -179,3 +184,29 @@ def remove(path: AnyPath) -> None:
         for inner in list(path.glob("*")):
             remove(inner)
         path.rmdir()
+
+
+def publish(files: Iterable[tuple[str, bytes]], base: AnyPath) -> AnyPath:
+    """Makes a new, numbered folder in `base`, which appears with all of the files or not at all.
+
+    A bucket cannot rename a folder. There it is whole once it has the last of the files.
+    """
+    folder = base / f"temp-{uuid.uuid4().hex}" if isinstance(base, Path) else _numbered(base)
+    folder.mkdir(parents=True)
+    try:
+        for name, contents in files:
+            durable.replace(folder / name, contents)
+            del contents  # The next file is made before the loop would let go of this one.
+        if isinstance(folder, Path):
+            folder = folder.rename(str(_numbered(base)))
+            durable.sync(base)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove(folder)
+        raise
+    return folder
+
+
+def _numbered(base: AnyPath) -> AnyPath:
+    folders = (base / str(number) for number in itertools.count(int(time.time())))
+    return next(folder for folder in folders if not folder.exists())

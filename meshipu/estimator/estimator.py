@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from meshipu import durable
 from meshipu.checkpoint.errors import writing
 from meshipu.checkpoint.files import checked_path
 from meshipu.checkpoint.reading import hold
@@ -18,7 +17,7 @@ from meshipu.estimator.predictor import Predictor
 from meshipu.estimator.safe import SafeEstimator
 from meshipu.estimator.spec import model_fn
 from meshipu.ir.layout import Pairs
-from meshipu.paths import PathLike
+from meshipu.paths import PathLike, publish
 from meshipu.runtime.devices import session_config
 
 
@@ -121,7 +120,7 @@ class Estimator(SafeEstimator):
         with hold(checkpoint_path or self.model_dir) as held:
             files = stablehlo.files(self._model, self.params, held.path)
         with writing("the export", folder):
-            return str(durable.publish(files.items(), folder))
+            return str(publish(files.items(), folder))
 
     def evaluator(self, input_fn: Callable[..., Any], steps: int | None = None) -> Evaluator:
         """Returns a function from a checkpoint to its evaluation that keeps the model built.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from meshipu import durable, paths
+from meshipu import paths
 from meshipu.checkpoint.errors import writing
 from meshipu.errors import UserError
 from meshipu.pretrained import configs, pipelines, sampling, vocabulary
@@ -58,7 +58,7 @@ def export(model: str, params: Params, prefix: str, base: paths.AnyPath) -> path
         ((name, _json(document)) for name, document in documents.items()),
     )
     with writing("the export", base):
-        return durable.publish(files, base)
+        return paths.publish(files, base)
 
 
 def _config(
