@@ -31,6 +31,7 @@ PARAMS: dict[str, Any] = nn.PARAMS | {
     "rope_high_factor": 4.0,
     "rope_context": 8192,
     "tie_embedding": True,
+    "pad_token": -1,  # Looking this token up gives its embedding no gradient; -1 is none.
     "qkv_bias": False,
     "output_bias": False,
     "mlp_bias": False,
@@ -56,6 +57,8 @@ def decoder(text: nn.Tokens, params: Mapping[str, Any]) -> mtf.Tensor:
 
     table = nn.weight(text.mesh, "embedding", [vocab, embed], dtype=dtype)
     x = mtf.gather(table, text.ids, vocab, text.ids.shape + embed)
+    if params["pad_token"] >= 0:
+        x = mtf.where(mtf.equal(text.ids, params["pad_token"]), mtf.stop_gradient(x), x, x.shape)
     for layer in range(params["layers"]):
         with tf.variable_scope(f"layer_{layer}"):
             y = norm(x, "attention_norm")
@@ -90,6 +93,7 @@ def _check(params: Mapping[str, Any]) -> None:
         ("kv_heads", kv_heads >= 0 and heads % (kv_heads or 1) == 0, f"a divisor of {heads} heads"),
         ("width", fits, f"a multiple of twice the heads ({2 * heads}), unless d_head is given"),
         ("d_head", params["d_head"] >= 0 and params["d_head"] % 2 == 0, "even, and at least 0"),
+        ("pad_token", -1 <= params["pad_token"] < params["vocab"], "below vocab, or -1 for none"),
         ("window", params["window"] >= 0, "at least 0"),
         ("rope_scaling", scaling in _SCALINGS, f"one of {', '.join(_SCALINGS)}"),
         ("rope_high_factor", is_ordered, "above rope_low_factor"),

@@ -87,6 +87,7 @@ def read(config: Config, name: str) -> dict[str, Any]:
     refuse(heading, problems)
     if family.model == "llama":
         params |= _rotary(config, params, problems) | _window(config, params, problems)
+        params |= _padding(config.get("pad_token_id"), params["vocab"], problems)
     params = complete(params)
     whole, part = ("heads", "kv_heads") if family.model == "llama" else ("width", "heads")
     if params[whole] % params[part]:
@@ -124,6 +125,7 @@ def write(kind: str, params: Params) -> dict[str, Any]:
     if (scaling := params["rope_scaling"]) != "none":
         keys = {theirs: params[ours] for ours, theirs in _ROPE[scaling].items()}
         config["rope_scaling"] = {"rope_type": scaling, **keys}
+    config["pad_token_id"] = params["pad_token"] if params["pad_token"] >= 0 else None
     config["sliding_window"] = config["sliding_window"] or None
     if kind == "qwen2":
         config |= {"use_sliding_window": bool(params["window"]), "max_window_layers": 0}
@@ -156,6 +158,15 @@ def _value(ours: str, theirs: str, value: Any, problems: list[str]) -> Any:
     if not fits and not (value is None and theirs in _OPTIONAL):
         problems.append(f"{theirs} is {value!r}; it must be {rule}.")
     return kind(value if fits else 0)
+
+
+def _padding(given: Any, vocab: int, problems: list[str]) -> dict[str, int]:
+    """As in PyTorch's embeddings, a negative id counts from the end."""
+    if type(given) is int and -vocab <= given < vocab:
+        return {"pad_token": given % vocab}
+    if given is not None:
+        problems.append(f"pad_token_id is {given!r}; it must be below vocab_size, or null.")
+    return {"pad_token": -1}
 
 
 def _rotary(config: Config, params: Params, problems: list[str]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def export(model: str, params: Params, prefix: str, base: paths.AnyPath) -> path
     _require(stored, reader.get_variable_to_shape_map(), prefix)
     tokens = sampling.token_fields(params, vocabulary.special_ids(tokenizer, options))
     generation = origin.get("generation_config", {}) | tokens
-    del tokens["pad_token_id"]  # In the model's config, it would keep that embedding from learning.
+    del tokens["pad_token_id"]  # In the model's config, it says which embedding does not learn.
     documents = {
         vocabulary.OPTIONS: options,
         sampling.GENERATION: generation | {"repetition_penalty": params["repetition_penalty"]},

@@ -91,6 +91,14 @@ def test_the_cache_gives_the_logits_of_the_whole_text(changes, mesh_shape, rules
             np.testing.assert_allclose(actual, expected[stop - 1], atol=2e-5)
 
 
+def test_the_pad_token_gets_no_gradient_from_its_lookups(tmp_path):
+    params = SMALL | {"layers": 1, "tie_embedding": False, "pad_token": 3, "weight_decay": 0.0}
+    estimator = meshipu.Estimator(llama.model, model_dir=tmp_path, params=params)
+    estimator.train(lambda: tf.data.Dataset.from_tensors((TOKENS, TOKENS[::-1])), steps=1)
+    moved = estimator.get_variable_value("embedding/adam_v").any(axis=1)
+    assert 3 in TOKENS and set(np.flatnonzero(moved)) == set(TOKENS.flat) - {3}
+
+
 def build(model, features, params=None):
     with tf.Graph().as_default():
         features = tf.nest.map_structure(tf.constant, features)

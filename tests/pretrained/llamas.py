@@ -173,7 +173,7 @@ def weights(case):
 def config(name, **changes):
     sizes = {"num_hidden_layers": LAYERS, "hidden_size": WIDTH, "num_attention_heads": HEADS}
     sizes |= {"intermediate_size": INNER, "max_position_embeddings": POSITIONS}
-    sizes |= {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
+    sizes |= {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     return sizes | CASES[name].config | changes
 
 

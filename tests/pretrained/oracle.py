@@ -51,7 +51,6 @@ def describe(name, texts, prompt, count, messages=None):
 def tune(name, batches, rates, betas, weight_decay, clip_norm, tokens):
     """The loss of each step of AdamW, and then the logits of `tokens`."""
     model, _ = load(name, torch.float64)  # In float32, its own logits drift by 3e-3.
-    model.get_input_embeddings().padding_idx = None  # Or the pad token's row would not learn.
     groups = [
         {"params": [x for x in model.parameters() if x.ndim > 1], "weight_decay": weight_decay},
         {"params": [x for x in model.parameters() if x.ndim == 1], "weight_decay": 0},

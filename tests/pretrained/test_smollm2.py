@@ -82,8 +82,8 @@ def test_fine_tuning_follows_pytorch_and_its_export_gives_our_logits(model, answ
     assert_close("The logits after each one's own steps", logits, steps["logits"])
 
 
-def test_the_four_commands_of_the_manual_run(tmp_path):
-    (example,) = blocks("docs/pretrained.md", "sh")
+def test_the_four_commands_of_the_readme_run(tmp_path):
+    (example,) = (x for x in blocks("README.md", "sh") if x.startswith("meshipu import"))
     commands = [shlex.split(line)[1:] for line in example.replace("\\\n", "").splitlines()]
     assert [words[0] for words in commands] == ["import", "train", "predict", "export"]
     tuning.write_chats(tmp_path / "chats")
