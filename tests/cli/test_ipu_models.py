@@ -206,6 +206,7 @@ def test_there_are_no_layouts_to_check(refusal, train):
 def test_the_manuals_examples_run(cli, train):
     estimator, pipeline, recipe = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)
     exec(compile(estimator + pipeline, MANUAL, "exec"), {})
-    Path("mine.py").write_text(recipe)
+    named = re.search(r"```python\n(.*?)@meshipu", MANUAL.with_name("models.md").read_text(), re.S)
+    Path("mine.py").write_text(named[1] + recipe)
     flags = "--mesh_shape=replica:2", "--micro_batches=2", "--seed=0"
     assert cli("train", "--model=mine.py:model", *flags).json["loss"] < 1e-4

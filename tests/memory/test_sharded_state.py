@@ -11,7 +11,6 @@ import meshipu
 from meshipu import mtf
 from tests.named.running import Model, dim, lower, normal, started
 from tests.named.staged import WEIGHTS, Tied, executed, plain_logits, plain_loss, plain_sgd
-from tests.test_manual import blocks
 
 STEPS = 3
 OPTIMIZERS = {
@@ -249,6 +248,18 @@ def test_a_mistaken_or_idle_option_is_pointed_out():
             meshipu.Lowering(model.graph, impls, shard_state="optimizer")
 
 
-def test_the_example_in_the_manual_runs():
-    (example,) = blocks("docs/memory.md", "python")
-    exec(compile(example, "docs/memory.md", "exec"), {})
+def test_a_sharded_optimizer_scatters_gradients_and_gathers_updates():
+    with tf.Graph().as_default():
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        batch, width, hidden = map(mtf.Dimension, ("batch", "width", "hidden"), (8, 10, 12))
+        x = mtf.import_tf_tensor(mesh, np.ones((8, 10), np.float32), [batch, width])
+        w = mtf.get_variable(mesh, "w", [width, hidden])
+        loss = mtf.reduce_mean(mtf.square(mtf.matmul(x, w)))
+        optimizer = mtf.optimize.AdamWeightDecayOptimizer(0.01)
+        updates = optimizer.apply_grads(mtf.gradients([loss], [w]), mesh.graph.trainable_variables)
+
+        config = meshipu.session_config("replica:4")
+        impl = meshipu.MeshImpl("replica:4", "batch:replica", session_config=config)
+        lowering = meshipu.Lowering(mesh.graph, {mesh: impl}, shard_state="optimizer")
+        sent = [(c.kind, c.bytes) for c in lowering.collectives(*updates)]
+        assert sent == [("reduce_scatter", 480), ("all_gather", 120)]

@@ -1,6 +1,5 @@
 """Stages and micro-batches change the cost of a run, never its answer."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -331,9 +330,34 @@ def test_an_operation_that_lowers_itself_sees_its_stage_and_the_whole_batch():
     assert op.devices == [2, 3]
 
 
-def test_the_manual_runs_and_shows_the_real_timetables():
+def test_marked_layers_train_on_stages_and_replicas():
+    with tf.Graph().as_default():
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        batch, width, hidden = map(mtf.Dimension, ("batch", "width", "hidden"), (10, 4, 8))
+        x = mtf.import_tf_tensor(mesh, np.ones((10, 4), np.float32), [batch, width])
+        for layer in range(4):
+            y = mtf.layers.dense(x, [hidden], [width], activation=mtf.relu, name=f"in_{layer}")
+            x = meshipu.stage_boundary(
+                x + mtf.layers.dense(y, [width], [hidden], name=f"out_{layer}")
+            )
+        loss = mtf.reduce_mean(mtf.square(x))
+        variables = mesh.graph.trainable_variables
+        gradients = mtf.gradients([loss], [v.value for v in variables])
+        updates = mtf.optimize.SgdOptimizer(0.02).apply_grads(gradients, variables)
+
+        config = meshipu.session_config("stage:2,replica:2")
+        impl = meshipu.MeshImpl("stage:2,replica:2", "batch:replica", session_config=config)
+        lowering = meshipu.Lowering(mesh.graph, {mesh: impl}, seed=0, micro_batches=3)
+        train, (value,) = lowering.train_step(updates, [loss], steps=50)
+        assert [lowering.stages[f"in_{layer}/kernel"] for layer in range(4)] == [0, 0, 1, 1]
+        assert [c.kind for c in lowering.collectives(*updates) if c.times == 3] == ["send", "send"]
+
+        with tf.Session(config=config) as session:
+            session.run(tf.global_variables_initializer())
+            assert session.run([train, value])[1] < 0.01
+
+
+def test_the_manual_shows_the_real_timetables():
     page = (Path(__file__).parents[2] / "docs" / "pipelines.md").read_text()
-    for example in re.findall("```python\n(.*?)```", page, re.DOTALL):
-        exec(compile(example, "pipelines.md", "exec"), {})
     for name in ("interleaved", "grouped"):
         assert timetable.table(timetable.build(name, places=[0, 1, 2], training=True), 6) in page

@@ -374,7 +374,8 @@ def test_an_index_out_of_range_on_any_replica_stops_the_run(strategy):
 
 def test_the_example_runs(tmp_path):
     # AutoGraph needs the source.
-    (tmp_path / "example.py").write_text(example := blocks("docs/ipu.md", "python")[1])
+    first, _, example = blocks("docs/ipu.md", "python")
+    (tmp_path / "example.py").write_text(first.partition("def run")[0] + example)
     assert "assert " in example
     runpy.run_path(str(tmp_path / "example.py"))
 
