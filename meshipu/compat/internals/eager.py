@@ -1,6 +1,8 @@
 """What it takes to run a graph of several devices from eager execution."""
 
+import contextvars
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import c_api_util, composite_tensor
-from tensorflow.python.ops import handle_data_util, resource_variable_ops
+from tensorflow.python.ops import gen_resource_variable_ops, handle_data_util, resource_variable_ops
 
 from meshipu.compat.internals.sessions import CPU_DEVICES
 from meshipu.compat.patching import replace
@@ -24,6 +26,10 @@ CompositeTensor: Any = composite_tensor.CompositeTensor
 UpdateContext: Any = distribute_lib.UpdateContext
 # Equal for the arguments for which a `tf.function` has one trace.
 trace_type_of: Any = trace_type.from_value
+# What a thread calls before it touches a variable that a running program may have.
+wait_for_run: contextvars.ContextVar[Callable[[], object] | None] = contextvars.ContextVar(
+    "wait_for_run", default=None
+)
 
 _AS_WRITTEN = tf.ConfigProto(
     allow_soft_placement=True,
@@ -113,6 +119,22 @@ def address_of(tensor: Any) -> int | None:
     """Where an eager tensor's numbers are in its device's memory."""
     capsule = pywrap_tfe.TFE_ToDlpackCapsule(tensor)
     return ctypes.c_void_p.from_address(_capsule_contents(capsule, b"dltensor")).value
+
+
+def watch_variables(before: Callable[[Any, bool], None]) -> None:
+    """Calls `before(handle, writes)` whenever Python reads or assigns a whole variable eagerly."""
+
+    def watch(stock: Callable[..., Any], writes: bool) -> None:
+        @functools.wraps(stock)
+        def watched(resource: Any, *args: Any, **kwargs: Any) -> Any:
+            if context.executing_eagerly():
+                before(resource, writes)
+            return stock(resource, *args, **kwargs)
+
+        replace(gen_resource_variable_ops, stock.__name__, watched)
+
+    for verb in ("read", "assign", "assign_add", "assign_sub"):
+        watch(getattr(gen_resource_variable_ops, f"{verb}_variable_op"), verb != "read")
 
 
 def cpu_devices() -> int:

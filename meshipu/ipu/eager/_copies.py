@@ -3,8 +3,9 @@
 An eager variable cannot move, since any function may have captured it. So the user's variable is
 replica 0's if it is on the right device, and is otherwise given replica 0's value after each run.
 
-Nothing reports a write from the host. But TensorFlow never changes memory that a tensor refers to,
-so a tensor of the value is held between runs: if the variable is elsewhere now, it was written.
+Nothing reports a write by one of the host's functions. But TensorFlow never changes memory that a
+tensor refers to, so a tensor of the value is held between runs: if the variable is elsewhere now,
+it was written, unless a read of some rows has moved it.
 """
 
 from collections.abc import Sequence
@@ -56,6 +57,15 @@ def copies_of(handle: Tensor) -> Copies | None:
             spec = eager.variable_spec(handle)
         handle.meshipu_copies = None if spec is None else Copies(spec)
     return handle.meshipu_copies
+
+
+def note_access(handle: Tensor, writes: bool) -> None:
+    """Has to be told before Python reads or assigns a variable."""
+    if copies := getattr(handle, "meshipu_copies", None):
+        if wait := eager.wait_for_run.get():
+            wait()
+        if writes:
+            copies.held = None
 
 
 @dataclass(frozen=True)
@@ -131,7 +141,7 @@ class Exchange:
             if x.copies.devices != x.devices:
                 x.copies.devices, x.copies.held = x.devices, None
         for x, value in zip(self._copied, self._read(self._own) if self._copied else ()):
-            if x.copies.devices != x.devices or not _is_same_memory(x.copies.held, value):
+            if x.copies.devices != x.devices or _is_written(x, value):
                 for handle in x.others:
                     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
             # While the value is held, an update has to copy it first.
@@ -162,7 +172,12 @@ def _read(handle: Tensor, variable: Placed) -> Tensor:
     return tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.copies.spec.dtype)
 
 
-def _is_same_memory(held: Tensor, value: Tensor) -> bool:
+def _is_written(variable: Placed, value: Tensor) -> bool:
+    held = variable.copies.held
     if held is None or not (held.dtype.is_floating or held.dtype.is_integer or held.dtype.is_bool):
+        return True
+    if (address := eager.address_of(value)) == eager.address_of(held):
         return False
-    return eager.address_of(held) == eager.address_of(value)
+    # Once rows have been read or written, each read is a copy, and only the numbers can tell.
+    is_sparse = eager.address_of(_read(variable.own, variable)) != address
+    return not is_sparse or held.numpy().tobytes() != value.numpy().tobytes()

@@ -14,7 +14,7 @@ from meshipu.errors import UserError
 from meshipu.ipu import ipu_compiler, scopes
 from meshipu.ipu._core import system
 from meshipu.ipu._tracing import tracing
-from meshipu.ipu.eager._copies import copies_of
+from meshipu.ipu.eager._copies import copies_of, note_access
 from meshipu.ipu.eager._running import Arguments, Runner
 from meshipu.ipu.ipu_infeed_queue import IPUOwnedIterator
 from meshipu.ipu.keras import extensions
@@ -236,6 +236,7 @@ IPUStrategyV1, IPUExtendedV1 = IPUStrategy, IPUExtended
 def _introduce_strategy() -> None:
     """Tells Keras and datasets of it. Only code in a strategy's scope sees a difference."""
     eager.allow_loss_scaling(IPUStrategy)
+    eager.watch_variables(note_access)
     stock = _TF2.data.Dataset.__iter__
 
     @functools.wraps(stock)

@@ -168,6 +168,27 @@ def test_replicas_drift_until_the_host_writes(strategy):
     assert entries.numpy().tolist() == [[0, 1], [0, 2], [0, 3], [7, 8]]
 
 
+def test_reading_rows_is_no_write_but_assigning_a_variable_to_itself_is(strategy):
+    configure(2)
+    table, outfeed = tf.Variable(tf.zeros([3])), Outfeed()
+
+    @tf.function
+    def add():
+        own = tf.cast(ipu.replication_ops.replication_index(), tf.float32)
+        outfeed.enqueue(table.assign_add([own + 1] * 3)[0])
+
+    for between in (
+        lambda: tf.gather(table, [1]),
+        tf.function(lambda: tf.nn.embedding_lookup(table, [1])),
+        lambda: table.assign(table),
+        lambda: (tf.gather(table, [1]), table.assign(table.numpy())),
+        lambda: None,
+    ):
+        strategy.run(add)
+        between()
+    assert outfeed.dequeue().numpy().tolist() == [[1, 2], [2, 4], [3, 6], [4, 5], [5, 6]]
+
+
 def test_repeat_runs_the_effects_of_its_body(strategy):
     configure(2)
     seen, outfeed = tf.Variable(0.0), Outfeed()

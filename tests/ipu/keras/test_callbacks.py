@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras as keras
 
 from tests.ipu.keras.models import X, assert_close, fit_four, one_weight
@@ -87,3 +88,30 @@ def test_training_stops_between_executions():
     )
     fit_four(model, callbacks=[stop], epochs=3)
     assert model.optimizer.iterations == 2
+
+
+@pytest.mark.timeout(120)
+def test_an_asynchronous_hook_changes_weights_between_executions_on_every_replica():
+    """The last two batches come only once the hook has had time to write, if it does not wait."""
+    model, written = one_weight(2, 2), threading.Event()
+    model.set_asynchronous_callbacks(True)
+    model.set_replication_options("LIST")
+    model(X)
+
+    def batches():
+        yield from zip(X[:2, None], 0 * X[:, None])
+        written.wait(0.5)
+        yield from zip(X[2:, None], 0 * X[:, None])
+
+    def write(batch, logs):
+        if not written.is_set():
+            seen.append(model.get_weights()[0].item())
+            model.set_weights([np.float32([[2]])])
+            written.set()
+
+    seen, spec = [], tf.TensorSpec([1, 1])
+    data = tf.data.Dataset.from_generator(batches, output_signature=(spec, spec))
+    hook = keras.callbacks.LambdaCallback(on_train_batch_end=write)
+    log = model.fit(data, steps_per_epoch=4, verbose=0, callbacks=[hook]).history
+    assert_close([seen, log["loss"][0]], [[0.45], np.array([4.145, 8.48])])
+    assert_close(model.predict(X, 1, 0), 2 * X)

@@ -74,7 +74,7 @@ def _share_statistics(model: Any) -> None:
     """Each replica has its own moving averages. A write from the host gives all the first's."""
     for weight in model.non_trainable_weights:
         if isinstance(weight, tf.Variable) and not weight.trainable:
-            weight.assign(weight.numpy())
+            weight.assign(weight)
 
 
 def _batches(source: models.Source, epochs: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from meshipu.compat.internals import eager
 from meshipu.compat.internals.keras import models
 from meshipu.ipu.ipu_outfeed_queue import IPUOutfeedQueue
 from meshipu.ipu.keras._models.batches import Feed
@@ -94,6 +95,7 @@ class _Program:
 
     def _report(self, listener: Hooks, done: threading.Event, taken: list[Any]) -> None:
         assert self._outfeed
+        eager.wait_for_run.set(done.wait)
         replicas, step, is_last = self._setup.replicas, 0, False
         while not is_last:
             is_last = done.wait(_POLL_SECONDS)
