@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.compat.internals import eager
 from meshipu.compat.patching import replace
+from meshipu.compat.tf1 import is_library
 from meshipu.errors import UserError
 from meshipu.ipu import ipu_compiler, scopes
 from meshipu.ipu._core import system
@@ -243,6 +245,9 @@ def _introduce_strategy() -> None:
     def iterate(dataset: Any) -> Any:
         strategy = tf.distribute.get_strategy()
         is_asked = isinstance(strategy, IPUStrategy) and strategy._enable_iterators
-        return IPUOwnedIterator(dataset) if is_asked and tf.executing_eagerly() else stock(dataset)
+        # Keras and TensorFlow iterate for themselves, as in `adapt`, and mean to do so on the host.
+        if is_asked and tf.executing_eagerly() and not is_library(sys._getframe(1).f_globals):
+            return IPUOwnedIterator(dataset)
+        return stock(dataset)
 
     replace(_TF2.data.Dataset, "__iter__", iterate)

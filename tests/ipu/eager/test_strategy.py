@@ -189,6 +189,13 @@ def test_reading_rows_is_no_write_but_assigning_a_variable_to_itself_is(strategy
     assert outfeed.dequeue().numpy().tolist() == [[1, 2], [2, 4], [3, 6], [4, 5], [5, 6]]
 
 
+def test_keras_and_tensorflow_iterate_on_the_host_inside_the_scope(strategy):
+    layer = tf.keras.layers.Normalization()
+    layer.adapt(X, batch_size=5)  # The last batch is partial, which no infeed takes.
+    np.testing.assert_allclose(np.ravel(layer.mean), X.mean((0, 1)), atol=1e-6)
+    np.testing.assert_array_equal(list(rows(X).as_numpy_iterator()), X)
+
+
 def test_repeat_runs_the_effects_of_its_body(strategy):
     configure(2)
     seen, outfeed = tf.Variable(0.0), Outfeed()
