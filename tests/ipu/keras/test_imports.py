@@ -61,6 +61,16 @@ def test_the_newest_formats_keep_their_state(name, tmp_path):
     assert_close(loaded.optimizer.get_weights(), model.optimizer.get_weights())
 
 
+def test_an_archive_keeps_a_loss_scale_that_has_moved(tmp_path):
+    model, path = tf_keras.Sequential([_DENSE(2, input_shape=[5])]), str(tmp_path / "model.keras")
+    scaling = tf_keras.mixed_precision.LossScaleOptimizer(_SGD(), True, 4, dynamic_growth_steps=2)
+    model.compile(scaling, "mse", run_eagerly=True)
+    model.fit(FEATURES, TARGETS, batch_size=16, verbose=0)
+    model.save(path)
+    loaded = tf_keras.models.load_model(path).optimizer
+    assert_close([loaded.loss_scale, loaded.dynamic_counter, loaded.iterations], [8, 1, 3])
+
+
 @pytest.mark.full
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -61,7 +61,11 @@ def _state(model: Any, optimizer: Any) -> dict[str, Any]:
     from tf_keras.src.optimizers.legacy.optimizer_v2 import _var_key
 
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return {"iterations": optimizer.iterations} | {
+    own = {"iterations": optimizer.iterations}
+    if getattr(optimizer, "dynamic", False):
+        scale = optimizer._loss_scale
+        own |= {"loss_scale": scale.current_loss_scale, "good_steps": scale.counter}
+    return own | {
         f"{number}.{name}": slot
         for number, weight in enumerate(model.weights)
         for name, slot in inner._slots.get(_var_key(weight), {}).items()
