@@ -1,5 +1,6 @@
 """Everything that `activate` changes, and why."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -54,6 +55,12 @@ def _offer_devices(graph: Any, config: Any) -> None:
     from meshipu.ipu._tracing.binding import offer_devices
 
     offer_devices(graph, config)
+
+
+def _is_ipu_program() -> bool:
+    """Not `meshipu.ipu` itself, which any session loads."""
+    marks = ("tensorflow.python.ipu", "meshipu.ipu.config", "meshipu.ipu.keras")
+    return any(name in sys.modules for name in marks)
 
 
 def _supply_addons() -> Undo:
@@ -178,7 +185,7 @@ REROUTES = (
     Reroute(
         "keras.optimizers",
         "Their successors ignore `lr`, and refuse `decay` and the old subclasses.",
-        keras_optimizers.use_earlier_optimizers,
+        partial(keras_optimizers.use_earlier_optimizers, _is_ipu_program),
     ),
     _module("ipu_sparse_ops", "meshipu.ipu.sparse", "It needs kernels that were built for IPUs."),
     _module(

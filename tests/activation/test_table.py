@@ -207,7 +207,9 @@ PROBES = {
     **{name: imports(name, target) for name, target in IPU_PATHS.items()},
     "tensorflow.python": has_old_private_names,
     "keras": lambda: hasattr(tf2.keras, "ipu"),
-    "keras.optimizers": lambda: tf2.keras.optimizers.SGD is tf2.keras.optimizers.legacy.SGD,
+    "keras.optimizers": lambda: issubclass(
+        tf2.keras.optimizers.legacy.SGD, tf2.keras.optimizers.SGD
+    ),
     "tensorflow.contrib": explains_contrib,
     "fused_batch_norm": takes_half_parameters,
     "numpy": lambda: hasattr(np, "Inf"),

@@ -1,7 +1,10 @@
 """Every name that a program has for Keras leads to the same one."""
 
+import sys
+
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 from meshipu import ipu
@@ -18,7 +21,7 @@ _SGD, _DENSE = tf_keras.optimizers.legacy.SGD, tf_keras.layers.Dense
         ("from keras.ipu import PipelineStage as x", ipu.keras.PipelineStage),
         ("from tensorflow.keras.ipu import PipelineStage as x", ipu.keras.PipelineStage),
         ("import tensorflow as tf; x = tf.keras.ipu", ipu.keras),
-        ("from tensorflow.keras.optimizers import SGD as x", _SGD),
+        ("from tensorflow.keras.optimizers import SGD; x = type(SGD())", _SGD),
         ("from keras.optimizer_v2.gradient_descent import SGD as x", _SGD),
         ("from keras.engine.base_layer import Layer as x", tf_keras.layers.Layer),
         ("from keras.layers.core import Dense as x", _DENSE),
@@ -44,6 +47,43 @@ def test_optimizers_take_the_options_of_either_generation():
         earlier = tf_keras.optimizers.Adam(lr=0.5, decay=0.25).get_config()
     assert (earlier["learning_rate"], earlier["decay"]) == (0.5, 0.25)
     assert tf_keras.optimizers.Adam(weight_decay=0.5).get_config()["weight_decay"] == 0.5
+
+
+def test_a_program_without_ipus_keeps_the_later_optimizers(monkeypatch):
+    optimizers = tf_keras.optimizers
+
+    class Mine(optimizers.Adam):
+        pass
+
+    assert issubclass(Mine, optimizers.legacy.Adam)
+    for name in ("tensorflow.python.ipu", "meshipu.ipu.config", "meshipu.ipu.keras"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+
+    class Plain(optimizers.Adam):
+        pass
+
+    assert type(optimizers.Adam()) is Plain.__base__ is optimizers.experimental.Adam
+    assert type(optimizers.SGD(decay=0.5)) is _SGD
+    for made in (optimizers.AdamW(), _SGD(), Mine(), Plain()):
+        assert isinstance(made, optimizers.Optimizer)
+
+
+def test_a_subclass_gets_the_base_whose_methods_it_defines():
+    class Later(tf_keras.optimizers.Optimizer):
+        def __init__(self):
+            super().__init__("later")
+            self._learning_rate = self._build_learning_rate(0.5)
+
+        def update_step(self, gradient, variable):
+            variable.assign_sub(self.learning_rate * gradient)
+
+    class Earlier(tf_keras.optimizers.Optimizer):
+        def _resource_apply_dense(self, gradient, variable):
+            return variable.assign_sub(0.5 * gradient)
+
+    for optimizer in (Later(), Earlier("earlier")):
+        optimizer.apply_gradients([(tf.constant(4.0), w := tf.Variable(3.0))])
+        assert w.numpy() == 1
 
 
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])

@@ -1,4 +1,4 @@
-"""Gives `keras.optimizers` the classes that it had up to Keras 2.10."""
+"""Gives `keras.optimizers` its classes of up to Keras 2.10, in programs that mean those."""
 
 import functools
 import importlib
@@ -7,19 +7,28 @@ from collections.abc import Callable
 from typing import Any
 
 from meshipu.compat.keras import is_keras_2_chosen
-from meshipu.compat.patching import Undo, divert_construction, replace, together
+from meshipu.compat.patching import Undo, replace, together
 
 _NAMES = "Adadelta Adagrad Adam Adamax Ftrl Nadam Optimizer RMSprop SGD".split()
-_LATER_OPTIONS = frozenset(
-    {"weight_decay", "use_ema", "ema_momentum", "ema_overwrite_frequency", "jit_compile"}
+# The options and the methods that only one generation has.
+_EARLIER = frozenset(
+    """lr decay gradient_aggregator gradient_transformers _create_slots _prepare_local
+    _resource_apply_dense _resource_apply_sparse get_updates""".split()
+)
+_LATER = frozenset(
+    "weight_decay use_ema ema_momentum ema_overwrite_frequency jit_compile update_step".split()
 )
 _PACKAGES = ("tf_keras.optimizers", "tf_keras.api._v2.keras.optimizers")
 # Where a `.keras` or `.weights.h5` file has their state. Keras itself never looks there.
 _STATE = "legacy_optimizer"
 
 
-def use_earlier_optimizers() -> Undo:
-    """A call with an option that only the later class has still gets that."""
+def use_earlier_optimizers(is_wanted: Callable[[], bool]) -> Undo:
+    """Each name gives either class, since a program may import it before it shows what it is.
+
+    Args:
+        is_wanted: Whether the earlier class is meant, where no option and no method tells.
+    """
     if not is_keras_2_chosen():
         return together()
     packages = [importlib.import_module(name) for name in _PACKAGES]
@@ -27,14 +36,40 @@ def use_earlier_optimizers() -> Undo:
     undos = []
     for name in _NAMES:
         earlier, later = getattr(packages[0].legacy, name), getattr(packages[0], name)
-        undos += [replace(package, name, earlier) for package in packages]
-        undos.append(divert_construction(earlier, functools.partial(_choose, earlier, later)))
+        fields = {"_classes": (earlier, later), "_is_wanted": is_wanted, "__doc__": later.__doc__}
+        either = type.__new__(_Either, name, (later,), fields | {"__module__": _PACKAGES[0]})
+        undos += [replace(package, name, either) for package in packages]
     keep_state_in_archives()
     return together(*undos)
 
 
-def _choose(earlier: type, later: type, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    return later(*args, **kwargs) if cls is earlier and _LATER_OPTIONS & set(kwargs) else None
+class _Either(type):
+    """Stands for two classes. Its instances and its subclasses are those of one of them."""
+
+    _classes: tuple[type, type]
+    _is_wanted: Callable[[], bool]
+
+    def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:
+        names = {*body, *(x for base in bases if not isinstance(base, cls) for x in dir(base))}
+        real = (x._choose(names, True) if isinstance(x, cls) else x for x in bases)
+        return type(name, tuple(real), body)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._choose(set(kwargs))(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls._classes)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls._classes)
+
+    def _choose(cls, names: set[str], is_base: bool = False) -> type:
+        earlier, later = cls._classes
+        if names & _LATER:
+            return later
+        # The later base class is of no use without `update_step`.
+        is_abstract = is_base and cls.__name__ == "Optimizer"
+        return earlier if names & _EARLIER or is_abstract or cls._is_wanted() else later
 
 
 @functools.cache
