@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from meshipu.errors import UserError
 from meshipu.ipu.keras._classes import registered
+from meshipu.ipu.ops.nn_ops import ctc_loss_v2
 
 
 @registered
@@ -31,10 +32,7 @@ class CTCLoss(tf.keras.layers.Layer):
         label_length, data_length = (
             tf.reshape(tf.cast(x, tf.int32), [-1]) for x in (label_length, data_length)
         )
-        rows = tf.RaggedTensor.from_tensor(tf.cast(labels, tf.int32), label_length).to_sparse()
-        losses = tf.nn.ctc_loss(
-            rows, tf.cast(data, tf.float32), None, data_length, blank_index=self.blank_index
-        )
+        losses = ctc_loss_v2(labels, data, label_length, data_length, self.blank_index, tf.float32)
         return tf.cast(tf.reduce_mean(losses, keepdims=True), data.dtype)
 
     def get_config(self) -> dict[str, Any]:
