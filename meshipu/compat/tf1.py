@@ -91,6 +91,10 @@ def use_old_names() -> Undo:
         if below and _is_in_v1(below.partition(".")[0]):
             name = f"tensorflow.compat.v1.{below}"
         module = stock(name, globals, locals, fromlist, level)
+        if below.partition(".")[0] == "contrib":
+            for wanted in fromlist or ():  # `from` would drop the words of an AttributeError.
+                if wanted != "*" and not hasattr(module, wanted):
+                    raise ImportError(f"There is no {name}.{wanted}. {_NO_CONTRIB}")
         return facade if module is tf else module
 
     return replace(builtins, "__import__", import_)

@@ -171,6 +171,8 @@ def test_contrib_leads_to_where_names_went(contrib):
     assert imported("from tensorflow.contrib.rnn import LSTMCell") is tf.nn.rnn_cell.LSTMCell
     assert imported("from tensorflow.contrib import data").AUTOTUNE == tf.data.AUTOTUNE
     assert contrib.framework.nest.flatten({"a": [1, 2]}) == [1, 2]
+    with pytest.raises(ImportError, match=r"no tensorflow.contrib.layers.conv2d\. .*v1.layers"):
+        imported("from tensorflow.contrib.layers import flatten, conv2d")
 
 
 def test_xla_compile_makes_an_ipu_program_only_on_an_ipu(session):
