@@ -195,6 +195,7 @@ REROUTES = (
     ),
     _module("popdist", "meshipu.ipu.sdk.popdist", "Programs ask it whether poprun started them."),
     _stand_in("horovod", "meshipu.ipu.sdk.horovod", "Programs import it even in one process."),
+    _stand_in("libpvti", "meshipu.ipu.sdk.libpvti", "Programs mark their phases with it."),
     _stand_in("pva", "meshipu.ipu.sdk.pva", "Programs import it even when they do not profile."),
     Reroute(
         "fused_batch_norm",

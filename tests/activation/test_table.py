@@ -171,7 +171,7 @@ IPU_PATHS = {
     "ipu_tensorflow_addons": "meshipu.ipu.addons",
     "ipu_sparse_ops": "meshipu.ipu.sparse",
     "tensorflow.compiler.plugin.poplar.ops.gen_poputil_ops": "meshipu.ipu.sdk.gen_poputil_ops",
-    **{name: f"meshipu.ipu.sdk.{name}" for name in ("horovod", "popdist", "pva")},
+    **{name: f"meshipu.ipu.sdk.{name}" for name in ("horovod", "libpvti", "popdist", "pva")},
 }
 PROBES = {
     "Session": many_devices,

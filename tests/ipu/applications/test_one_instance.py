@@ -11,6 +11,7 @@ from meshipu.compat.internals.graphs import eagerly
 from meshipu.errors import UserError
 from meshipu.ipu.distributed.ipu_horovod_strategy import IPUHorovodStrategy
 from meshipu.ipu.distributed.popdist_strategy import PopDistStrategy
+from tests.ipu.keras.models import fit_four, one_weight
 from tests.ipu.running import configure, infeed_of, started
 
 RNG = np.random.default_rng(0)
@@ -57,6 +58,20 @@ def test_a_horovod_program_trains_and_options_that_change_numbers_are_refused():
         hvd.DistributedOptimizer(plain, backward_passes_per_step=2)
     with pytest.raises(UserError, match="prescale_factor"):
         hvd.allreduce(w, prescale_factor=2.0)
+
+
+def test_a_keras_program_trains_with_horovod_and_trace_points(monkeypatch):
+    hvd, pvti = map(importlib.import_module, ["horovod.tensorflow.keras", "libpvti"])
+    channel = pvti.createTraceChannel("training")
+    own = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), hvd.callbacks.MetricAverageCallback()]
+    with eagerly(), pvti.Tracepoint(channel, "fit"):
+        model = one_weight(hvd.size())
+        model.compile(hvd.DistributedOptimizer(model.optimizer), "mse")
+        pvti.instrument_fn(channel)(fit_four)(model, callbacks=own)
+        assert model.get_weights()[0].item() == pytest.approx(0.98 * 0.92 * 0.82 * 0.68)
+    monkeypatch.setenv("PVTI_OPTIONS", '{"enable": "true"}')
+    with pytest.raises(NotImplementedError, match="PVTI_OPTIONS"):
+        pvti.createTraceChannel("training")
 
 
 @pytest.mark.parametrize("variable", ["POPDIST_NUM_INSTANCES", "OMPI_COMM_WORLD_SIZE"])
