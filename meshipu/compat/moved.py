@@ -1,10 +1,7 @@
 """Private names that programs for TensorFlow 1 import, put back where they were."""
 
 import importlib
-import importlib.util
 import pkgutil
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -46,18 +43,8 @@ _MOVED_MODULES = {
     f"{_PRIVATE}.training.gen_training_ops": f"{_PRIVATE}.ops.gen_training_ops",
     f"{_PRIVATE}.training.tracking": f"{_PRIVATE}.trackable",
     f"{_PRIVATE}.training.training_ops": f"{_PRIVATE}.ops.gen_training_ops",
-    **{
-        f"{_PRIVATE}.keras.{name}": f"tf_keras.{name}"
-        for name in ("applications", "datasets", "preprocessing")
-    },
     # TensorFlow's own `layers.normalization` looks here.
     "tf_keras.legacy_tf_layers": "tf_keras.src.legacy_tf_layers",
-}
-# TensorFlow's own copy of Keras has kept little. Keras 2 loads if something else is wanted.
-_LENDERS: dict[str, Callable[[], ModuleType]] = {
-    "keras": lambda: tf.keras,
-    "keras.layers": lambda: tf.keras.layers,
-    "keras.utils": lambda: tf.keras.utils,
 }
 
 
@@ -70,7 +57,6 @@ def put_back() -> Undo:
         ),
         replace(BaseResourceVariable, "initialized_value", _initialized_value),
         alias_modules(_MOVED_MODULES),
-        *(_lend(importlib.import_module(f"{_PRIVATE}.{path}"), x) for path, x in _LENDERS.items()),
     )
 
 
@@ -81,15 +67,3 @@ def _initialized_value(variable: Any) -> Any:
     with tf.init_scope():
         is_ready = tf.is_variable_initialized(variable)
         return tf.cond(is_ready, variable.read_value, lambda: variable.initial_value)
-
-
-def _lend(package: ModuleType, lender: Callable[[], ModuleType]) -> Undo:
-    def missing(name: str) -> Any:
-        if not name.startswith("_"):
-            if importlib.util.find_spec(own := f"{package.__name__}.{name}"):
-                return importlib.import_module(own)
-            if hasattr(lender(), name):
-                return getattr(lender(), name)
-        raise AttributeError(f"module {package.__name__!r} has no attribute {name!r}")
-
-    return replace(package, "__getattr__", missing)

@@ -63,11 +63,11 @@ def test_the_strategy_context_follows_the_scope():
         assert context.get_strategy() is strategy
 
 
-def test_private_keras_is_lent_only_what_it_lacks():
+def test_private_keras_is_keras_2_with_its_private_modules():
     keras = imported("from tensorflow.python import keras")
     assert keras.utils.get_file is tf.keras.utils.get_file
     assert keras.utils.to_categorical([1], 2).tolist() == [[0, 1]]
-    assert keras.utils.np_utils.__name__ == "tensorflow.python.keras.utils.np_utils"
+    assert keras.utils.np_utils.to_categorical is tf.keras.utils.to_categorical
     mnist = imported("from tensorflow.python.keras.datasets import mnist")
     assert mnist.load_data is tf.keras.datasets.mnist.load_data
     normalization = imported("from tensorflow.python.layers import normalization")

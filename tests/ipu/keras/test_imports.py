@@ -37,6 +37,11 @@ def test_the_paths(program, expected):
     assert names["x"] is expected
 
 
+def test_a_keras_3_program_is_told_how_to_get_it():
+    with pytest.raises(AttributeError, match="TF_USE_LEGACY_KERAS=0"):
+        exec("import keras; keras.ops", {})
+
+
 def test_tensorflow_keeps_its_own_copy():
     exec("from tensorflow.python.keras.layers import Dense", names := {"__name__": "tensorflow.x"})
     assert names["Dense"].__module__.startswith("tensorflow.python.keras")

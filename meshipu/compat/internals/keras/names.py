@@ -19,6 +19,8 @@ from meshipu.compat.tf1 import is_library
 _REMNANT = "tensorflow.python.keras"
 _ROOTS = ("tf_keras", "tf_keras.api._v1.keras", "tf_keras.api._v2.keras")
 _OPTIMIZERS = "tf_keras.src.optimizers"
+_NEW_IN_KERAS_3 = ("KerasTensor", "Layer", "Variable", "config", "ops", "random", "tree")
+_FOR_KERAS_3 = ". This is Keras 2. For Keras 3, set TF_USE_LEGACY_KERAS=0 in the shell."
 _RENAMED = {
     "tf_keras.optimizer_v1": f"{_OPTIMIZERS}.optimizer_v1",
     "tf_keras.optimizer_v2": f"{_OPTIMIZERS}.legacy",
@@ -41,7 +43,7 @@ def lead_to_keras_2(ipu: str) -> Undo:
     paths["tensorflow.keras"] = _ROOTS[-1]
     if "keras" not in sys.modules:  # A Keras 3 that is loaded has to find its own modules.
         paths["keras"] = "tf_keras"
-    packages = [importlib.import_module(name) for name in (*_ROOTS, "tf_keras.utils")]
+    packages = map(importlib.import_module, (*_ROOTS, *(f"{x}.utils" for x in _ROOTS[:2])))
     return together(
         replace(tf, "keras", vars(tf)["keras"]),  # Importing `tensorflow.keras` overwrites it.
         alias_modules(paths),
@@ -60,6 +62,8 @@ def _private_modules() -> dict[str, str]:
         for _, name, _ in pkgutil.iter_modules(private.__path__):
             if name not in vars(public):
                 found[f"{public.__name__}.{name}"] = f"{private.__name__}.{name}"
+                if package == ".utils":
+                    found[f"{_ROOTS[1]}.utils.{name}"] = f"{private.__name__}.{name}"
     return found
 
 
@@ -69,7 +73,8 @@ def _load_on_use(package: ModuleType, paths: Container[str]) -> Undo:
 
     def missing(name: str) -> ModuleType:
         if f"{module.__name__}.{name}" not in paths:
-            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+            advice = _FOR_KERAS_3 if name in _NEW_IN_KERAS_3 else ""
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}{advice}")
         return importlib.import_module(f"{module.__name__}.{name}")
 
     return replace(module, "__getattr__", missing)
