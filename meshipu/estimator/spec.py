@@ -161,13 +161,14 @@ class _SpecBuilder:
         )
         for name, value in zip(lowering.summaries, values[1:]):
             tf.summary.scalar(name, value)
+        served = getattr(self._options.model, "served_features", lambda features: features)
         details = {
             "batch_size": self._size,
             "seed": self._seed,
             "model": getattr(self._options.model, "__name__", None),
             "mesh_shape": str(self._options.layout.mesh),
             "layout": self._options.layout.rules_text,
-            "features": feature_records.describe(self._batch[0]),
+            "features": feature_records.describe(served(self._batch[0])),
         }
         stride = Stride(self._caller.steps_per_run, lambda steps: {length: steps})
         added = set(built.graph.all_variables).difference(built.variables)

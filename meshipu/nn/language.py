@@ -118,7 +118,7 @@ def language_model(
             return meshipu.ModelOutput(loss=loss, metrics=metrics, optimizer=own)
 
         model.__name__, model.__module__ = decoder.__name__, decoder.__module__
-        vars(model)["generate"] = generate
+        vars(model).update(generate=generate, served_features=_unpacked)
         files = ["tokenizer", "tokenizer_config"]
         recipe = meshipu.recipe(
             data=load, params=defaults, batch_size=32, generate=generate, files=files
@@ -126,6 +126,11 @@ def language_model(
         return recipe(model)
 
     return decorate
+
+
+def _unpacked(features: Any) -> Any:
+    """What an export takes. Only training packs several documents into a row."""
+    return features["tokens"] if isinstance(features, Mapping) else features
 
 
 def _tokens(mesh: mtf.Mesh, features: Any, training: bool) -> Tokens:
