@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import tf_keras as keras
 
@@ -137,3 +138,21 @@ def test_keras_alone_opens_the_files(tmp_path):
     )
     paths = [str(tmp_path / name) for _, name in cases]
     assert python("-c", program, *paths).stdout.split() == ["6", "10", "7"]
+
+
+@pytest.mark.parametrize("asynchronous", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_backup_from_the_middle_of_an_epoch_repeats_no_batch(asynchronous, tmp_path):
+    def train(*callbacks):
+        model = models.one_weight(ipus=2, steps=2)
+        model.set_asynchronous_callbacks(asynchronous)
+        model.fit(x, 0 * x, 1, 2, 0, list(callbacks), shuffle=False)
+        return model.get_weights()[0].item()
+
+    def interrupt(batch, logs):
+        raise KeyboardInterrupt
+
+    x = FEATURES[:12, :1]
+    backups = [keras.callbacks.BackupAndRestore(str(tmp_path), save_freq=1) for _ in range(2)]
+    with pytest.raises(KeyboardInterrupt):
+        train(backups[0], keras.callbacks.LambdaCallback(on_train_batch_end=interrupt))
+    assert_close(train(backups[1]), np.prod(1 - 0.02 * (x**2).reshape(6, 2).sum(1)) ** 2)

@@ -222,6 +222,11 @@ class Epochs(data_adapter.DataHandler):
         return range(self._initial_epoch, self._epochs)
 
     @property
+    def steps_done(self) -> int:
+        """Those of the first remaining epoch, if `BackupAndRestore` has saved in its middle."""
+        return int(self._initial_step)
+
+    @property
     def ran_out(self) -> bool:
         return bool(self._insufficient_data)
 

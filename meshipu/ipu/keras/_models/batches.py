@@ -1,6 +1,7 @@
 """Deals the data of `fit`, `evaluate` or `predict` out to replicas and executions."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -58,16 +59,22 @@ class Batches(models.Epochs):
     def enumerate_epochs(self) -> Iterator[tuple[int, Feed]]:
         if self._setup.mode != setups.TRAIN and self._setup.replicas > 1 and self._owner.built:
             _share_statistics(self._owner)
+        # An asynchronous hook saves the weights of its execution's end.
+        done = math.ceil(self.steps_done / self._length) * self._length
+        whole, self._first = divmod(done, self._steps)
         iterator = None
-        for epoch in self.remaining_epochs():
+        for epoch in self.remaining_epochs()[whole:]:
             if self.ran_out:
                 return
             if iterator is None or self.source.restarts:
-                iterator = IPUIterator(self._data, **self._setup.options.infeed)
+                seen = self._first * self._setup.replicas
+                data = self._data.skip(seen) if seen else self._data
+                iterator = IPUIterator(data, **self._setup.options.infeed)
             yield epoch, Feed(self._setup, iterator, self._length)
+            self._first = 0
 
     def steps(self) -> Iterator[int]:
-        return iter(range(0, self._steps, self._length))
+        return iter(range(self._first, self._steps, self._length))
 
 
 def _share_statistics(model: Any) -> None:
