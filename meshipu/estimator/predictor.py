@@ -162,6 +162,7 @@ class Predictor:
         )
         self._held.close()
         self._raw_session, self._saver = self._session.raw_session(), spec.scaffold.saver
+        self._locals = len(tf.local_variables())
 
     def _build_another(self, arrays: Mapping[str, np.ndarray], as_dict: bool) -> _Copy:
         inputs = next(iter(self._copies.values())).inputs
@@ -174,19 +175,18 @@ class Predictor:
             f"Feature {name!r} has shape {list(arrays[name].shape)}, which the model that was "
             f"loaded for examples of shape {inputs[name].shape.as_list()[1:]} cannot take:"
         )
-        loaded = _count_variables(self._graph)
+        loaded = len(self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES))
         try:
             copy = self._build(arrays, as_dict)
         except ValueError as error:
             raise UserError(f"{misfit} {error}") from error
-        if _count_variables(self._graph) > loaded:
+        if len(self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)) > loaded:
             raise UserError(f"{misfit} it would need variables of its own.")
+        with reopened(self._graph):  # No checkpoint holds local variables, such as a cache.
+            if new := tf.local_variables()[self._locals :]:
+                self._raw_session.run(tf.variables_initializer(new))
+                self._locals += len(new)
         return copy
-
-
-def _count_variables(graph: tf.Graph) -> int:
-    kinds = tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES
-    return sum(len(graph.get_collection(kind)) for kind in kinds)
 
 
 def _shapes(named: Mapping[str, Any]) -> str:

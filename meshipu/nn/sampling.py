@@ -1,5 +1,7 @@
 """The host's half of generation. `tokens.Chunk` is the other, inside the model."""
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -7,8 +9,19 @@ import numpy as np
 # A prompt is read so many tokens at a time, by a second copy of the model. A short one does not
 # repay building that, and is read as a sample is: one token at a time.
 _CHUNK, _SHORT = 32, 16
+# Each size of cache takes copies of its own, so the sizes are this times a power of two.
+_LEAST_ROOM = 64
 
 Predict = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
+
+
+class _Text(list[int]):
+    """The tokens that a sample has seen. Unlike a list, it can be referred to weakly."""
+
+
+# Samples that are drawn side by side take turns. This says whose text each model has cached.
+_cached = weakref.WeakValueDictionary[tuple[int, int], _Text]()
+_turn = threading.Lock()
 
 
 def sample(
@@ -23,15 +36,18 @@ def sample(
     The model sees at most `context` tokens. A key depends on its token's position, so the window
     cannot slide: when it is full, its newer half is read again from position 0.
     """
-    seen, cached = list(prompt[-context:]), 0
-    room = min(context, len(seen) + count)
+    seen = _Text(prompt[-context:])
+    room = min(context, max(_LEAST_ROOM, 1 << (len(seen) + count - 1).bit_length()))
+    cache = id(predict), room
     for _ in range(count):
         if len(seen) > context:
-            seen, cached = seen[-((context + 1) // 2) :], 0
-        size = 1 if len(seen) - cached < _SHORT else _CHUNK
-        for start in range(cached, len(seen), size):
-            cached = min(start + size, len(seen))
-            logits = predict(chunk(seen[:cached], start, size, room))["logits"][0]
+            seen = _Text(seen[-((context + 1) // 2) :])
+        with _turn:
+            known = len(seen) - 1 if _cached.pop(cache, None) is seen else 0
+            size = 1 if len(seen) - known < _SHORT else _CHUNK
+            for start in range(known, len(seen), size):
+                logits = predict(chunk(seen[: start + size], start, size, room))["logits"][0]
+            _cached[cache] = seen
         seen.append(choose(logits, seen))
         yield seen[-1]
 

@@ -61,7 +61,7 @@ class Tokens:
 
         Args:
             x: `[batch, length, ...]`.
-            name: Tells this cache from the others of the current variable scope.
+            name: What to call the cache.
         """
         return mtf.rename_dimension(x, self.length.name, MEMORY)
 
@@ -92,15 +92,17 @@ class Chunk(Tokens):
     def remember(self, x: mtf.Tensor, name: str) -> mtf.Tensor:
         count = len(self.mesh.graph.operations)
         shape = mtf.Shape([self.memory if dim == self.length else dim for dim in x.shape.dims])
-        earlier = mtf.get_variable(
-            x.mesh,
-            f"{name}/cache",
-            shape,
-            x.dtype,
-            initializer=tf.zeros_initializer(),
-            trainable=False,
-            collections=[tf.GraphKeys.LOCAL_VARIABLES],  # No checkpoint holds it.
-        )
+        # Layers that share weights have a cache each. Copies of the model share those of one size.
+        with tf.variable_scope(name, reuse=tf.AUTO_REUSE):
+            earlier = mtf.get_variable(
+                x.mesh,
+                f"cache_{len(self._writes)}_of_{self.memory.size}",
+                shape,
+                x.dtype,
+                initializer=tf.zeros_initializer(),
+                trainable=False,
+                collections=[tf.GraphKeys.LOCAL_VARIABLES],  # No checkpoint holds it.
+            )
         added = mtf.gather(x, self._slots, self.length, shape)
         extended = mtf.where(mtf.less(self._slots, 0), earlier, added, shape)
         self._writes.append(mtf.assign(earlier, extended))
