@@ -8,6 +8,7 @@ import tf_keras as keras
 from tf_keras import layers
 
 from meshipu import ipu
+from meshipu.ipu.eager._copies import copies_of
 from tests.ipu.running import configure
 
 X = np.float32([[1], [2], [3], [4]])
@@ -127,8 +128,12 @@ def assert_close(actual, expected):
 
 
 def devices_of(model, variable):
-    """The CPU device of each replica's copy."""
+    """The CPU device of each replica's copy, which has to be there and hold the trained value."""
     names = model.distribute_strategy.extended.devices_of(variable)
+    for place in enumerate(names):
+        handle = copies_of(variable.handle).handles.get(place, variable.handle)
+        assert handle.device == place[1]
+        assert_close(tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.dtype), variable)
     return [int(name.rpartition(":")[2]) for name in names]
 
 
