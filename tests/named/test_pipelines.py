@@ -232,6 +232,23 @@ def test_an_assignment_that_is_awaited_happens_once_a_run():
     assert_allclose(rows, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("mesh_shape", ["", "stage:2"])
+def test_assignments_happen_if_only_the_rows_that_await_them_are_fetched(mesh_shape):
+    expected = plain_two_layers(TWO).numpy()
+    with Model() as m:
+        y = two_layers(m)
+        kept = m.variable("kept", 0 * expected, "batch c", trainable=False)
+        runs = m.variable("runs", 0.0, "", trainable=False)
+        counted = mtf.depend(runs + 1, [mtf.assign(runs, runs + 1)])
+        y = mtf.depend(kept + y, [mtf.assign(kept, kept + y), counted])
+        lowering, config = lower(m.mesh, mesh_shape, micro_batches=3)
+        rows = lowering.export_to_tf_tensor(y)
+        with started(config) as session:
+            for run in (1, 2, 3):
+                assert_allclose(session.run(rows), run * expected, atol=1e-5)
+            assert session.run(runs.operation.get_master().read_value()) == 3
+
+
 @pytest.mark.parametrize(
     "mesh_shape, layout, options, complaint",
     [

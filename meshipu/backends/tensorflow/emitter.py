@@ -154,7 +154,7 @@ class Emitter:
                 with tf.control_dependencies([self.commit([instruction], inputs)[1]]):
                     return [self._everywhere(tf.constant(True))]
             case ops.After():
-                return self._after(instruction, inputs)
+                return self._after(instruction, self._brought_in(instruction, inputs))
             case ops.CheckRange():
                 # Devices that were handed the same slice share its check.
                 enforce = functools.cache(lambda x: refusal.enforce(op, x.deref()))
@@ -245,6 +245,18 @@ class Emitter:
             ]
             slices.update(zip(positions, zip(*values)))
         return [slices[position] for position in range(len(storages))]
+
+    def _brought_in(self, after: Instruction, inputs: list[Slices]) -> list[Slices]:
+        """In a loop or a branch, TensorFlow drops a wait for an outer op, so this copies those."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            with tf.device(tensor.device):
+                return tf.identity(tensor)
+
+        return [
+            list(map(copy, slices)) if at >= len(after.outputs) and x in self._given else slices
+            for at, (x, slices) in enumerate(zip(after.inputs, inputs))
+        ]
 
     def _after(self, instruction: Instruction, inputs: list[Slices]) -> list[Slices]:
         count, copies = len(instruction.outputs), []
