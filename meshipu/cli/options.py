@@ -37,6 +37,7 @@ class JobOptions:
     loss_scale: str | None = None
     layout: Layout | None = None
     options: GivenOptions = field(default_factory=GivenOptions)
+    warm_start_from: AnyPath | None = None
 
 
 class _Shorthand(flags.Flag):
@@ -107,6 +108,7 @@ def accept_training(values: flags.FlagValues) -> None:
     for name in set(values) - before:
         values[name].help = _UNUSED
         values.set_default(name, None)
+    values["warm_start_from"].help = "Take this model directory's settings, as training would."
 
 
 def unused(values: flags.FlagValues) -> str:
@@ -253,6 +255,7 @@ def job(
         loss_scale=_loss_scale(read("loss_scale")),
         layout=layout if given(values, "mesh_shape", "layout") else None,
         options=compile_options(values),
+        warm_start_from=path_or_url(values, "warm_start_from"),
     )
 
 

@@ -84,8 +84,8 @@ def test_check_gives_the_batch_size_and_a_second_loss_scale_is_refused(cli, refu
     Path("own.py").write_text(OWN_SCALE)
     np.savez("data.npz", x=np.linspace(-1, 1, 20, dtype=np.float32))
     flags = ["--model=own.py:model", "--data=data.npz", "--batch_size=6", "--seed=0"]
-    checked = cli("check", *flags, "--steps=1", "--json", "--warm_start_from=old", "--log_every=3")
+    checked = cli("check", *flags, "--steps=1", "--json", "--save_every=2", "--log_every=3")
     assert checked.json["ok"]
-    assert "ignores --log_every, --warm_start_from." in checked.err
+    assert "ignores --log_every, --save_every." in checked.err
     for scale in ("none", "128"):
         assert "drop --loss_scale" in refusal("train", *flags, f"--loss_scale={scale}")

@@ -39,3 +39,21 @@ def test_a_served_model_takes_tokens_alone(cli, runs):
     tokens = np.random.default_rng(0).integers(0, llamas.VOCAB, (3, LENGTH), np.int32)
     served = serve(export(cli, runs / "chat", "saved_model"), features=tokens)
     np.testing.assert_allclose(served["logits"], ours.logits(runs / "chat", tokens), atol=1e-4)
+
+
+def test_explain_prices_the_model_that_a_warm_start_would_train(cli, runs):
+    report = cli("explain", *tuning(runs), "--json")
+    assert "ignores" not in report.err
+    priced = sum(x["bytes"] for x in report.json["variables"] if x["role"] == "weight")
+    assert priced == sum(x.nbytes for x in llamas.weights(llamas.CASES["smollm2"]).values())
+
+
+@pytest.mark.full
+def test_check_plan_and_sweep_take_that_model_too(cli, runs):
+    split = "--mesh_shape=all:2", "--layout=group:all"  # A new llama has no such dimension.
+    assert cli("check", *tuning(runs), *split, "--steps=1", "--json").json["ok"]
+    (trial,) = cli("sweep", *tuning(runs), *split, "--seconds=0", "--json").json["trials"]
+    assert trial["status"] == "ok"
+    cli("plan", *tuning(runs), "--devices=1", "--output=best.flags")
+    assert "--batch_size=2" in Path("best.flags").read_text().split()
+    cli("train", "--flagfile=best.flags", "--train_steps=1")

@@ -28,7 +28,7 @@ def run(values: flags.FlagValues) -> int:
     chosen = options.job(values)
     if names := options.unused(values):
         console.log.info("A check runs --steps steps and stores nothing, so it ignores %s.", names)
-    job = jobs.create(chosen)
+    job = jobs.new(chosen)
     if not recipes.is_named(job.function):
         raise UserError(f"Model {job.name} is an IPU model, so it has no layouts to compare.")
     sizes.require_batches(job, values.steps)

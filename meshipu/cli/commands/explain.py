@@ -7,6 +7,7 @@ are made, so the model and the mesh may be far larger than this machine.
 import atexit
 import gc
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -76,7 +77,7 @@ def run(values: flags.FlagValues) -> int:
         raise UserError("--stablehlo shows the work of the xla back end, so drop --backend.")
     chosen, page = options.job(values), check_output(options.path(values, "html"))
     hardware = profiles.resolve(options.path(values, "hardware"))
-    job = jobs.create(chosen)
+    job = jobs.new(chosen)
     choice, step = choice_for(job.layout, job.options.settled), explainer(job, hardware)
     if unused := options.unused(values):
         log.info("Nothing is trained, so explain ignores %s.", unused)
@@ -117,12 +118,14 @@ def explainer(job: Job, hardware: Hardware | None = None) -> "Explainer":
 def job_flags(values: flags.FlagValues, job: Job) -> dict[str, Any]:
     """What to train, so that another process can do so from any folder. A list repeats its flag."""
     changed = sorted(options.pairs("params", values.params))
+    source = options.path_or_url(values, "warm_start_from")
     return {
         "model": job.source,
         "params": [f"{name}={job.params[name]}" for name in changed],
         "batch_size": job.batch_size,
         "data": job.data_path and job.data_path.absolute(),
         "loss_scale": job.loss_scale,
+        "warm_start_from": source.absolute() if isinstance(source, Path) else source,
     }
 
 

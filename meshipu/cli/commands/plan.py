@@ -66,7 +66,7 @@ def run(values: flags.FlagValues) -> int:
     values["layout"].value = None
     output = check_output(options.path(values, "output"))
     request = Request(values)
-    job = jobs.create(options.job(values))
+    job = jobs.new(options.job(values))
     ranking = request.search(explain.explainer(job, request.hardware), values.top)
     if values.json:
         console.print_json(ranking.to_dict())
@@ -142,7 +142,8 @@ def _flag_file(values: flags.FlagValues, job: Job, best: Explanation) -> str:
     training = flags.FlagValues()
     options.define_training(training)
     named = explain.job_flags(values, job)
-    named |= {name: values[name].value for name in options.given(values, "seed", *training)}
+    given = options.given(values, "seed", *training)
+    named |= {name: values[name].value for name in given if name not in named}
     named |= vars(best.choice) | {"shard_state": best.choice.shard_state or "none"}
     seconds = text.duration(best.time.total)
     heading = f"# Planned for {best.hardware}. A step is predicted to take {seconds}."

@@ -73,7 +73,7 @@ def run(values: flags.FlagValues) -> int:
     if unused := options.unused(values):
         log.info("A sweep times a few steps and keeps no model, so it ignores %s.", unused)
     plain = dataclasses.replace(wanted, seed=wanted.seed or 0, layout=None, options=GivenOptions())
-    job = jobs.create(plain)
+    job = jobs.new(plain)
     if not (values.workers or TfConfig.read().workers):  # Only a trial learns their memory.
         sizes.require_depth(job, training=True)
     folder = options.path(values, "sweep_dir") or Path("sweeps", job.name.replace(".py:", "_"))

@@ -31,7 +31,7 @@ from meshipu.ir.layout import Layout
 from meshipu.ir.program import Program
 from meshipu.passes.options import GivenOptions
 from meshipu.passes.running import observing
-from meshipu.paths import AnyPath, as_path
+from meshipu.paths import AnyPath
 from meshipu.report.garbage import rare_collection
 
 _DECAY = "decay_steps"
@@ -148,9 +148,7 @@ def _plan(
         wanted = dataclasses.replace(wanted, layout=Layout.parse(record.mesh_shape, record.layout))
     if record and not stored and wanted.seed is None:
         wanted = dataclasses.replace(wanted, seed=record.seed)
-    defaults = (
-        stored if prefix else _inherited(options.path_or_url(values, "warm_start_from"), wanted)
-    )
+    defaults = stored if prefix else jobs.inherited(wanted)
     job = jobs.create(wanted, defaults)
     last_step = values.train_steps or (defaults.train_steps if defaults else job.recipe.train_steps)
     if not prefix and _DECAY not in wanted.params and (end := _early_end(job, last_step)):
@@ -186,20 +184,6 @@ def _early_end(job: Job, last_step: int) -> int | None:
     """The step at which the model's schedule ends, if it has one that ends before `last_step`."""
     end = job.params.get(_DECAY)
     return end if isinstance(end, int) and 0 < end < last_step else None
-
-
-def _inherited(source: AnyPath | None, wanted: options.JobOptions) -> Settings | None:
-    """The settings that a new run takes over with the weights of the same model."""
-    from meshipu import checkpoint
-
-    if source is None:
-        return None
-    found = checkpoint.inspect(source)
-    theirs = found.record and Settings.from_json(found.record.settings, as_path(found.path).parent)
-    if not (theirs and wanted.model and model_name(theirs.model) == model_name(wanted.model)):
-        return None
-    own: dict[str, Any] = dict.fromkeys(("data", "seed", "loss_scale"))
-    return dataclasses.replace(theirs, options=GivenOptions(), **own)
 
 
 def _misfits(job: Job) -> list[str]:

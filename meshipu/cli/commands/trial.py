@@ -39,6 +39,7 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_job(values)
     flags.DEFINE_float("seconds", 0, "How long to time it for.", flag_values=values)
     flags.DEFINE_bool("count", False, "Count its memory instead.", flag_values=values)
+    options.accept_training(values)
 
 
 def run(values: flags.FlagValues, result: str) -> int:
@@ -47,7 +48,7 @@ def run(values: flags.FlagValues, result: str) -> int:
     load_tensorflow()
     import tensorflow as tf
 
-    job, folder = jobs.create(options.job(values)), Path(result).with_name("run")
+    job, folder = jobs.new(options.job(values)), Path(result).with_name("run")
     found: dict[str, Any] = {"status": OK}
     try:
         job.check_training()

@@ -1,15 +1,40 @@
 """Puts flags, a checkpoint's record and a model's recipe together into a job."""
 
+import dataclasses
 import os
 import secrets
 from pathlib import Path
+from typing import Any
 
 from meshipu.cli import recipes
 from meshipu.cli.options import LARGEST_SEED, JobOptions
 from meshipu.cli.work.job import Job
-from meshipu.cli.work.settings import Settings, resolve_params
+from meshipu.cli.work.settings import Settings, model_name, resolve_params
+from meshipu.compat.process import load_tensorflow
 from meshipu.errors import UserError
 from meshipu.ir.layout import Layout
+from meshipu.passes.options import GivenOptions
+from meshipu.paths import as_path
+
+
+def new(wanted: JobOptions) -> Job:
+    """The job that `meshipu train` would start in an empty folder."""
+    return create(wanted, inherited(wanted))
+
+
+def inherited(wanted: JobOptions) -> Settings | None:
+    """The settings that a new run takes over with the weights of the same model."""
+    if not (wanted.warm_start_from and wanted.model):
+        return None
+    load_tensorflow()
+    from meshipu import checkpoint
+
+    found = checkpoint.inspect(wanted.warm_start_from)
+    theirs = found.record and Settings.from_json(found.record.settings, as_path(found.path).parent)
+    if not (theirs and model_name(theirs.model) == model_name(wanted.model)):
+        return None
+    own: dict[str, Any] = dict.fromkeys(("data", "seed", "loss_scale"))
+    return dataclasses.replace(theirs, options=GivenOptions(), **own)
 
 
 def create(wanted: JobOptions, stored: Settings | None = None) -> Job:
