@@ -1,6 +1,7 @@
 """Turns text into tokens and back: as UTF-8 bytes, or by a Hugging Face `tokenizer.json`."""
 
 import codecs
+import contextlib
 import functools
 import itertools
 import json
@@ -127,6 +128,22 @@ class Tokenizer:
         """The special token with which `text` ends, but for white space, if there is one."""
         tokens = self.encode(text.rstrip()[-_NEARBY:]).tolist()
         return tokens[-1] if tokens and tokens[-1] in self._special else None
+
+    def ends(self, given: str, chat: bool) -> list[int]:
+        """The tokens that end a sample.
+
+        Args:
+            given: Such as "2+7". "" stands for `end`, and "-1" for none at all.
+            chat: Adds those that training on chats puts after an answer. A base model's config
+                does not list them.
+        """
+        ends = [int(x) if x else self.end for x in given.split("+")]
+        if chat and ends != [-1]:
+            turns = [{"role": role, "content": "."} for role in ("user", "assistant")]
+            with contextlib.suppress(UserError):  # Some templates insist on a system message.
+                closing = self.closing(self.template.render(turns, prompting=False))
+                ends.append(self.end if closing is None else closing)
+        return [x for x in dict.fromkeys(ends) if x is not None and x >= 0]
 
     def _parts(self, text: str) -> Iterator[str]:
         start = 0

@@ -49,15 +49,11 @@ def generate(
     In a `chat` it answers `prompt` instead. None chats if there are a template and a prompt.
     """
     tokenizer, context = _tokenizer(params), params["context"] or params["length"]
-    ends = [int(x) if x else tokenizer.end for x in params["end_tokens"].split("+")]
     if chat := bool(tokenizer.has_template and prompt) if chat is None else chat:
-        asked = [{"role": "user", "content": prompt}]
-        opening = tokenizer.chat(asked)
-        if ends != [-1]:  # A base model's own end may not be the one that training on chats taught.
-            answered = [*asked, {"role": "assistant", "content": "."}]
-            ends.append(tokenizer.closing(tokenizer.template.render(answered, prompting=False)))
+        opening = tokenizer.chat([{"role": "user", "content": prompt}])
     else:
         opening = tokenizer.begin(prompt)
+    ends = tokenizer.ends(params["end_tokens"], chat)
     tokenizer.check(opening, params["vocab"], "the prompt")
     start = opening.tolist()
     if not (prompt or chat) and params["start_token"] >= 0:

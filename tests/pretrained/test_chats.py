@@ -57,3 +57,9 @@ def test_check_plan_and_sweep_take_that_model_too(cli, runs):
     cli("plan", *tuning(runs), "--devices=1", "--output=best.flags")
     assert "--batch_size=2" in Path("best.flags").read_text().split()
     cli("train", "--flagfile=best.flags", "--train_steps=1")
+
+
+def test_transformers_is_told_to_stop_at_the_token_that_ends_an_answer(cli, runs):
+    for name, expected in ("base", 0), ("chat", [0, 2]):
+        config = export(cli, runs / name, "huggingface") / "generation_config.json"
+        assert json.loads(config.read_text())["eos_token_id"] == expected

@@ -13,6 +13,7 @@ from absl import flags
 from meshipu.cli import options, recipes
 from meshipu.cli.console import log
 from meshipu.cli.work import trained
+from meshipu.data import Tokenizer
 from meshipu.errors import UserError
 from meshipu.passes.options import OPTION_NAMES
 from meshipu.paths import AnyPath
@@ -62,4 +63,9 @@ def _to_hugging_face(model: trained.Trained, base: AnyPath, values: flags.FlagVa
         )
     if options.given(values, "batch_size", "precision"):
         log.info("This export holds only float32 weights, for any batch size and precision.")
-    return exporting.export(job.source, job.params, model.checkpoint, base)
+    params, stored = dict(job.params), model.stored
+    if stored and stored.is_packed and not stored.plain:
+        tokenizer = Tokenizer(params["tokenizer"], params["tokenizer_config"])
+        ends = tokenizer.ends(params["end_tokens"], chat=True)
+        params["end_tokens"] = "+".join(map(str, ends)) or "-1"
+    return exporting.export(job.source, params, model.checkpoint, base)
