@@ -38,6 +38,11 @@ def attend(
             f"Queries of {query.shape} do not fit keys of {key.shape}. Both end with a head's "
             "size, and the queries have all of the keys' dimensions."
         )
+    if set(value.shape.dims[:-1]) != set(key.shape.dims[:-1]):
+        raise UserError(
+            f"Values of {value.shape} do not fit keys of {key.shape}. Both end with a head's "
+            "size, and their other dimensions are the same."
+        )
     key, value = text.remember(key, "key"), text.remember(value, "value")
     scores = mtf.einsum([query * d_head.size**-0.5, key], [batch, *heads, length, text.memory])
     scores = widen(scores)

@@ -173,11 +173,12 @@ def _logits(x: Any, text: Tokens, params: Params) -> mtf.Tensor:
 def _check(params: Params) -> None:
     length, context = params["length"], params["context"] or params["length"]
     ends = re.fullmatch(r"|-1|\d+(\+\d+)*", params["end_tokens"])
+    are_known = ends and all(int(x or -1) < params["vocab"] for x in ends[0].split("+"))
     rules = {
         "length": (1 <= length <= context, f"from 1 to context ({context}), which the model knows"),
         "vocab": (params["vocab"] >= 1, "at least 1"),
         "start_token": (params["start_token"] < params["vocab"], "below vocab"),
-        "end_tokens": (ends, "token ids, as 2+7, or -1 for none"),
+        "end_tokens": (are_known, "token ids below vocab, as 2+7, or -1 for none"),
         "repetition_penalty": (params["repetition_penalty"] > 0, "above 0"),
         "clip_norm": (params["clip_norm"] >= 0, "above 0, or 0 for no clipping"),
     }

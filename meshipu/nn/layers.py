@@ -9,7 +9,8 @@ from meshipu import UserError, mtf
 
 STDDEV = 0.02
 
-Dims: TypeAlias = mtf.Dimension | Sequence[mtf.Dimension]
+Dim: TypeAlias = mtf.Dimension | str  # A name stands for that dimension of the input.
+Dims: TypeAlias = Dim | Sequence[Dim]
 
 
 def weight(
@@ -36,7 +37,7 @@ def linear(
 
     Splitting one of `inputs` costs an all-reduce going forward, and one of `outputs` going back.
     """
-    inputs, outputs = _listed(inputs), _listed(outputs)
+    inputs, outputs = _listed(inputs, x), _listed(outputs)
     kept = [dim for dim in x.shape.dims if dim not in inputs]
     if len(kept) + len(inputs) != x.shape.ndims:
         raise UserError(f"Layer {name!r} sums over {mtf.Shape(inputs)}, but is given {x.shape}.")
@@ -51,18 +52,18 @@ def linear(
     return y if offsets is None else y + offsets
 
 
-def rms_norm(x: mtf.Tensor, name: str, dim: mtf.Dimension, epsilon: float = 1e-6) -> mtf.Tensor:
+def rms_norm(x: mtf.Tensor, name: str, dim: Dim, epsilon: float = 1e-6) -> mtf.Tensor:
     """Divides `x` by its root mean square over `dim`, in float32, and applies `name/scale`."""
     wide = widen(x)
     with tf.variable_scope(name):
         factor = mtf.rsqrt(mtf.reduce_mean(mtf.square(wide), reduced_dim=dim) + epsilon)
-        scale = _variable(x.mesh, "scale", [dim], wide.dtype, tf.ones_initializer())
+        scale = _variable(x.mesh, "scale", _listed(dim, x), wide.dtype, tf.ones_initializer())
         return mtf.cast(wide * factor * scale, x.dtype)
 
 
 def gated_feed_forward(
     x: mtf.Tensor,
-    embed: mtf.Dimension,
+    embed: Dim,
     d_ff: mtf.Dimension,
     activation: Callable[[mtf.Tensor], mtf.Tensor] = mtf.swish,
     bias: bool = False,
@@ -72,8 +73,9 @@ def gated_feed_forward(
 
     Splitting `d_ff` costs one all-reduce going forward, and one going back.
     """
+    outputs = _listed(embed, x)
     gate, hidden = (linear(x, name, embed, d_ff, bias) for name in ("gate", "expand"))
-    return linear(activation(gate) * hidden, "contract", d_ff, embed, bias, output_stddev)
+    return linear(activation(gate) * hidden, "contract", d_ff, outputs, bias, output_stddev)
 
 
 def wide_dtype(dtype: tf.DType) -> tf.DType:
@@ -85,8 +87,12 @@ def widen(x: mtf.Tensor) -> mtf.Tensor:
     return mtf.cast(x, wide_dtype(x.dtype))
 
 
-def _listed(dims: Dims) -> list[mtf.Dimension]:
-    return [dims] if isinstance(dims, mtf.Dimension) else list(dims)
+def _listed(dims: Dims, x: mtf.Tensor | None = None) -> list[mtf.Dimension]:
+    """Names are looked up in `x`."""
+    listed = [dims] if isinstance(dims, mtf.Dimension | str) else list(dims)
+    if x is None:
+        return list(mtf.Shape(listed).dims)
+    return [x.shape.get_dim_by_name(dim) if isinstance(dim, str) else dim for dim in listed]
 
 
 def _variable(

@@ -3,6 +3,7 @@
 import tensorflow.compat.v1 as tf
 
 from meshipu import UserError, mtf
+from meshipu.errors import check_count
 
 MEMORY = "memory_length"
 
@@ -47,6 +48,7 @@ class Tokens:
 
         It sees itself and what comes before it in its document, or the last `window` of those.
         """
+        check_count("window", window, least=0)
         places, others = self._places(), mtf.range(self.mesh, self.memory, tf.int32)
         hidden = mtf.less(places, others)
         if 0 < window < self.memory.size:

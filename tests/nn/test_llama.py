@@ -27,6 +27,7 @@ UNUSUAL = {
     "rope_factor": 8.0,
     "rope_context": 30,
 }
+HEADS = mtf.Dimension("heads", 2)
 TENSOR = "heads:b,d_ff:b,vocab:b"
 TOKENS = np.random.default_rng(0).integers(0, 11, (2, 13), np.int32)
 
@@ -134,6 +135,44 @@ def test_layers_without_scopes_of_their_own_are_refused():
         build(model, TOKENS)
 
 
+def with_layer(layer):
+    @nn.language_model()
+    def model(text, params):
+        return layer(mtf.one_hot(text.ids, mtf.Dimension("vocab", 256)), text)
+
+    return build(model, TOKENS).predictions["logits"]
+
+
+def test_layers_take_a_dimension_of_their_input_by_name():
+    def layer(x, text):
+        return nn.gated_feed_forward(nn.rms_norm(x, "norm", "vocab"), "vocab", HEADS)
+
+    shapes = [x.shape.to_integer_list for x in with_layer(layer).graph.trainable_variables]
+    assert shapes == [[256], [256, 2], [256, 2], [2, 256]]
+
+
+def attending(own, **options):
+    def layer(x, text):
+        key, value = (mtf.broadcast(x, [text.batch, text.length, y, x.shape[-1]]) for y in own)
+        return nn.attend(key, key, value, text, **options)
+
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("layer", "complaint"),
+    [
+        (lambda x, _: nn.linear(x, "y", "embed", HEADS), "embed not found"),
+        (lambda x, _: nn.linear(x, "y", "vocab", "hidden"), r"Dimension\('hidden', size\)"),
+        (attending([HEADS, mtf.Dimension("others", 2)]), "Values of .*others=2.* do not fit keys"),
+        (attending([HEADS, HEADS], window=-3), "window is -3"),
+    ],
+)
+def test_a_layer_refuses_what_it_cannot_mean(layer, complaint):
+    with pytest.raises(UserError, match=complaint):
+        with_layer(layer)
+
+
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
@@ -143,6 +182,7 @@ def test_layers_without_scopes_of_their_own_are_refused():
         ({"rope_scaling": "yarn"}, "one of none, linear, llama3"),
         ({"context": 32}, r"length is 64; it must be from 1 to context \(32\)"),
         ({"repetition_penalty": 0.0}, "must be above 0"),
+        ({"end_tokens": "2+256"}, "token ids below vocab"),
     ],
 )
 def test_settings_out_of_range_are_refused(changes, complaint):
