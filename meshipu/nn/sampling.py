@@ -9,8 +9,6 @@ import numpy as np
 # A prompt is read so many tokens at a time, by a second copy of the model. A short one does not
 # repay building that, and is read as a sample is: one token at a time.
 _CHUNK, _SHORT = 32, 16
-# Each size of cache takes copies of its own, so the sizes are this times a power of two.
-_LEAST_ROOM = 64
 
 Predict = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
@@ -37,7 +35,7 @@ def sample(
     cannot slide: when it is full, its newer half is read again from position 0.
     """
     seen = _Text(prompt[-context:])
-    room = min(context, max(_LEAST_ROOM, 1 << (len(seen) + count - 1).bit_length()))
+    room = min(context, _rounded(len(seen) + count))
     cache = id(predict), room
     for _ in range(count):
         if len(seen) > context:
@@ -50,6 +48,12 @@ def sample(
             _cached[cache] = seen
         seen.append(choose(logits, seen))
         yield seen[-1]
+
+
+def _rounded(room: int) -> int:
+    """Each size of cache takes copies of the model, so there are at most four to a doubling."""
+    step = max(64, 2 ** room.bit_length() // 8)
+    return room + -room % step
 
 
 def chunk(text: Sequence[int], start: int, size: int, room: int) -> dict[str, np.ndarray]:
