@@ -28,7 +28,8 @@ def model(workload: workloads.Workload, feed: Feed) -> mtf.Tensor:
 def _gpt(workload: workloads.Gpt, feed: Feed) -> mtf.Tensor:
     tokens, targets = feed("batch", "length"), feed("batch", "length")
     params = {**gpt.PARAMS, **dataclasses.asdict(workload), "dropout": 0.0}
-    return _cross_entropy(gpt.decoder(nn.Tokens(tokens, training=True), params), targets)
+    logits = gpt.decoder(nn.Tokens(tokens, training=True), params)
+    return _cross_entropy(mtf.cast(logits, tf.float32), targets)
 
 
 @model.register

@@ -49,7 +49,8 @@ def generate(
     In a `chat` it answers `prompt` instead. None chats if there are a template and a prompt.
     """
     tokenizer, context = _tokenizer(params), params["context"] or params["length"]
-    if chat := bool(tokenizer.has_template and prompt) if chat is None else chat:
+    chat = bool(tokenizer.has_template and prompt) if chat is None else chat
+    if chat:
         opening = tokenizer.chat([{"role": "user", "content": prompt}])
     else:
         opening = tokenizer.begin(prompt)

@@ -35,7 +35,8 @@ def test_a_stock_estimator_resumes_its_input_and_keeps_what_its_hook_asks():
 def test_a_mesh_resumes_exactly_and_every_summary_arrives(run):
     toy.assert_trained(run, 7)
     events = [x for path in gfile.glob(f"{run}/events.*") for x in tf.train.summary_iterator(path)]
-    assert [event.step for event in events if event.summary.value] == [3, 7]
+    for tag in ("loss", "gradient_norm"):
+        assert [x.step for x in events for value in x.summary.value if value.tag == tag] == [3, 7]
     assert not names(run, "*.lock*") + names(run, "*.reader.*") + names(run, "*_temp*")
 
 

@@ -136,7 +136,8 @@ def stop_gradient(case, x):
 def observe(case, x):
     def build(t):
         total = mtf.scalar_summary(f"total_{len(case.values)}", mtf.reduce_sum(t)).outputs[0]
-        return mtf.Print(mtf.depend(mtf.identity(t), [total]), [total], "total", first_n=0)
+        t = mtf.Print(mtf.depend(mtf.identity(t), [total]), [total], "total", first_n=0)
+        return mtf.Print(t, gradient=True, first_n=0)
 
     return case.apply("summary, depend, Print", build, x.expected, x.names, x, exact=True)
 

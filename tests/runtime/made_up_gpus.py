@@ -13,10 +13,10 @@ from meshipu.runtime import devices
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(devices, "_count", {"GPU": 2, "CPU": 1}.get)
+    tf.config.experimental.enable_tensor_float_32_execution(True)  # The xla back end clears it too.
     with mock.patch.dict(os.environ):
         os.environ.pop("NCCL_SOCKET_IFNAME", None)
         yield
-    tf.config.experimental.enable_tensor_float_32_execution(True)
 
 
 def as_a_session_sees(graph):

@@ -245,7 +245,8 @@ def test_a_function_that_xla_cannot_compile_is_refused_by_name(function, reason)
     with Model() as m:
         y = mtf.cwise(function, [m.tensor(X, "batch inputs")], name="mine")
         lowering, _ = lower(m.mesh)
-        with pytest.raises(meshipu.UserError, match=f"operation 'mine': {reason}.*tensorflow back"):
+        words = rf"operation 'mine' \(.*test_sessions.py, line \d+\): {reason}.*tensorflow back"
+        with pytest.raises(meshipu.UserError, match=words):
             lowering.export_to_tf_tensor(y)
 
 
