@@ -98,6 +98,7 @@ class Turns:
         }
         self._seconds: dict[str, list[float]] = {name: [] for name in workers}
         self.peak_mb: dict[str, float] = {}
+        self._workers = workers
         for _ in range(rounds):
             for name, worker in workers.items():
                 answer = worker.ask("step", counts[name])
@@ -107,6 +108,9 @@ class Turns:
     def seconds(self, name: str) -> float:
         """Of one step."""
         return statistics.median(self._seconds[name])
+
+    def beyond_imports_mb(self, name: str) -> float:
+        return self.peak_mb[name] - float(self._workers[name].built["before_mb"])
 
     def speed_up(self, name: str, over: str) -> float:
         return statistics.median(x / y for x, y in zip(self._seconds[over], self._seconds[name]))

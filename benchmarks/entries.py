@@ -27,11 +27,15 @@ class Entry:
     reference_only: bool = False
 
     @property
+    def package(self) -> str:
+        return self.engine.partition(".")[0]
+
+    @property
     def installed(self) -> bool:
-        if self.engine not in PEERS:
+        if self.package not in PEERS:
             return True
         path = [_PEERS_FOLDER, *sys.path]
-        return importlib.machinery.PathFinder.find_spec(self.engine, path) is not None
+        return importlib.machinery.PathFinder.find_spec(self.package, path) is not None
 
     def launch(
         self, workload: str, runner: Sequence[str] = (), **options: Any
@@ -39,7 +43,7 @@ class Entry:
         """Starts `benchmarks.worker` with these flags, under the command `runner` if given."""
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
         environment |= self.environment
-        if self.engine in PEERS:
+        if self.package in PEERS:
             paths = [_PEERS_FOLDER, environment.get("PYTHONPATH")]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         flags = [f"--{k}={x if isinstance(x, str) else json.dumps(x)}" for k, x in options.items()]
@@ -61,6 +65,7 @@ ENTRIES = {
         "meshipu, oneDNN as shipped", "meshipu", {"TF_ENABLE_ONEDNN_OPTS": ""}, reference_only=True
     ),
     "torch": Entry("PyTorch eager", "torch"),
+    "torch.compile": Entry("torch.compile", "torch.compile"),
     "jax": Entry("JAX jit", "jax"),
     "floor": Entry("matrix products alone", "floor"),
 }

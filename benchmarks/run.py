@@ -15,7 +15,7 @@ from benchmarks.contest import Turns, Worker, on_devices, print_table, require_a
 from benchmarks.entries import ENTRIES
 from benchmarks.workloads import REFERENCE, WORKLOADS
 
-_COLUMNS = ["Speed-up", "Share of rate", "Peak MB"]
+_COLUMNS = ["Speed-up", "Share of rate", "MB"]
 _ABSENT = "not installed"
 
 
@@ -46,7 +46,7 @@ def _cells(turns: Turns, name: str, present: Sequence[str]) -> list[str]:
         f"{milliseconds:.{2 if milliseconds < 10 else 1}f}",
         f"{turns.speed_up(name, over=present[0]):.2f}",
         f"{turns.speed_up(name, over='floor'):.1%}" if "floor" in present else "",
-        "" if name == "floor" else f"{turns.peak_mb[name]:.0f}",
+        "" if name == "floor" else f"{turns.beyond_imports_mb(name):.0f}",
     ]
 
 

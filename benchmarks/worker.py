@@ -15,7 +15,7 @@ from benchmarks.entries import PEERS
 from benchmarks.serving import memory_mb, serve
 from benchmarks.workloads import WORKLOADS
 
-ENGINES = ("stock", "meshipu", "xla", *PEERS, "floor")
+ENGINES = ("stock", "meshipu", "xla", *PEERS, "torch.compile", "floor")
 
 
 def load(
@@ -33,10 +33,11 @@ def load(
         from benchmarks.contestants.mesh import Mesh
 
         return functools.partial(Mesh, job, mesh_shape, layout, stock=engine == "stock")
-    module = {"torch": "torch_eager", "jax": "jax_jit", "floor": "floor"}[engine]
+    package, _, mode = engine.partition(".")
+    module = {"torch": "pytorch", "jax": "jax_jit", "floor": "floor"}[package]
     devices = int(mesh_shape.removeprefix("all:"))
     build = importlib.import_module(f"benchmarks.contestants.{module}").build
-    return functools.partial(build, job, devices)
+    return functools.partial(build, job, devices, **({"compiled": True} if mode else {}))
 
 
 class _WithoutPeers(PathFinder):
@@ -68,14 +69,15 @@ def _load_mesh_tensorflow(engine: str) -> None:
         choose("xla" if engine == "xla" else "tensorflow")
 
 
-def _run_alone(contestant: Any, steps: int) -> None:
+def _run_alone(make: Callable[[], Any], steps: int) -> None:
+    imports, contestant = memory_mb("VmRSS"), make()
     contestant.check()
     began, used = time.perf_counter(), time.process_time()
     contestant.step(steps)
     wall, cpu = time.perf_counter() - began, time.process_time() - used
     print(
         f"A step takes {wall / steps * 1000:.1f} ms, and {cpu / steps * 1000:.1f} ms of CPU time. "
-        f"The peak is {memory_mb('VmHWM'):.0f} MB."
+        f"The peak is {memory_mb('VmHWM') - imports:.0f} MB beyond the imports."
     )
 
 
@@ -91,7 +93,7 @@ def main() -> None:
     steps = options.pop("steps")
     make = load(**options)
     if steps:
-        _run_alone(make(), steps)
+        _run_alone(make, steps)
     else:
         serve(make)
 

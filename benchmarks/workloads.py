@@ -136,6 +136,48 @@ class MixedGpt(Gpt):
 
 
 @dataclass(frozen=True)
+class Llama(Decoder):
+    """An Adam step of the `llama` model: RMS norm, rotary positions, grouped queries and SwiGLU.
+
+    It has 4 layers, width 256, 8 heads with 2 for keys and values, feed-forward 768 and a tied
+    vocabulary of 8192. The batch is 4 and the length 256 (34.6 GFLOP).
+    """
+
+    d_ff: int = 768
+    kv_heads: int = 2
+
+    NORM_EPSILON: ClassVar[float] = 1e-5
+
+    @property
+    def d_head(self) -> int:
+        return self.width // self.heads
+
+    def weights(self) -> Mapping[str, Weight]:
+        width, shared = self.width, self.kv_heads * self.d_head
+        weights = {
+            "embedding": Weight((self.vocab, width), 0.05),
+            "final_norm/scale": _scale(width),
+        }
+        outputs = {"query": width, "key": shared, "value": shared, "attention_output": width}
+        outputs |= {"gate": self.d_ff, "expand": self.d_ff}
+        for layer in (f"layer_{i}" for i in range(self.layers)):
+            weights |= {f"{layer}/{x}_norm/scale": _scale(width) for x in ("attention", "mlp")}
+            weights |= {f"{layer}/{x}/kernel": _kernel(width, n) for x, n in outputs.items()}
+            weights[f"{layer}/contract/kernel"] = _kernel(self.d_ff, width)
+        return weights
+
+    def rotations(self) -> tuple[np.ndarray, np.ndarray]:
+        """What multiplies each entry of a head, and its partner half a head away."""
+        rates = 1e4 ** -(np.arange(0, self.d_head, 2) / self.d_head)
+        angles = np.outer(np.arange(self.length), [*-rates, *rates])
+        return np.cos(angles, dtype=np.float32), np.sin(angles, dtype=np.float32)
+
+    def _forward_flops(self, tokens: int, pairs: int, predictions: int) -> int:
+        layer = tokens * (2 * self.width + 2 * self.kv_heads * self.d_head + 3 * self.d_ff)
+        return 2 * self.width * (self.layers * (layer + 2 * pairs) + predictions * self.vocab)
+
+
+@dataclass(frozen=True)
 class Unitransformer(Decoder):
     """An Adam step of Mesh TensorFlow's own decoder: RMS norm, ReLU, no biases, and a z-loss.
 
@@ -226,6 +268,51 @@ class Mnist(Workload):
 
 
 @dataclass(frozen=True)
+class Resnet(Workload):
+    """An Adam step of a residual network on 64 colour images of 32x32 (11.4 GFLOP).
+
+    It has three stages, of 16, 32 and 64 filters. Each opens with a convolution, which in the later
+    ones is 2x2 and halves the sides. Two residual blocks of two 3x3 convolutions follow. Every
+    convolution has a batch norm.
+    """
+
+    batch: int = 64
+    side: int = 32
+    filters: int = 16
+    blocks: int = 2
+    classes: int = 10
+
+    STAGES: ClassVar[int] = 3
+    NORM_EPSILON: ClassVar[float] = 1e-5
+    MOMENTUM: ClassVar[float] = 0.9
+
+    def weights(self) -> Mapping[str, Weight]:
+        weights = {}
+        for stage in range(self.STAGES):
+            width = self.filters << stage
+            shapes = {"open": (2, 2, width // 2) if stage else (3, 3, 3)}
+            shapes |= {f"{i}{x}": (3, 3, width) for i in range(self.blocks) for x in "ab"}
+            for name, shape in shapes.items():
+                weights[f"stage_{stage}_{name}/kernel"] = _kernel(*shape, width, gain=2**0.5)
+                weights[f"stage_{stage}_{name}/batch_norm_scale"] = _scale(width)
+                weights[f"stage_{stage}_{name}/batch_norm_bias"] = _bias(width)
+        return weights | _dense("classes", width, self.classes)
+
+    def flops(self) -> int:
+        """The images need no gradient, so the first convolution has one product fewer."""
+        sizes = {name: math.prod(x.shape) for name, x in self.weights().items() if "kernel" in name}
+        total = 3 * sizes["classes/kernel"] - self.side**2 * sizes["stage_0_open/kernel"]
+        for stage in range(self.STAGES):
+            own = sum(size for name, size in sizes.items() if name.startswith(f"stage_{stage}"))
+            total += 3 * own * (self.side >> stage) ** 2
+        return 2 * self.batch * total
+
+    def _batch(self, rng: np.random.Generator) -> Batch:
+        images = rng.random((self.batch, self.side, self.side, 3), np.float32)
+        return images, rng.integers(self.classes, size=self.batch, dtype=np.int32)
+
+
+@dataclass(frozen=True)
 class Embedding(Workload):
     """A step of a classifier over a table of 131,072 rows of 64 (0.1 GFLOP).
 
@@ -259,11 +346,13 @@ class Embedding(Workload):
 
 
 REFERENCE = Gpt(batch=8, length=128)
-WORKLOADS: Mapping[str, Gpt | Unitransformer | Mnist | Embedding] = {
+WORKLOADS: Mapping[str, Decoder | Mnist | Resnet | Embedding] = {
     "gpt": REFERENCE,
     "long-gpt": Gpt(batch=2, length=1024),
     "unitransformer": Unitransformer(batch=4, length=256),
+    "llama": Llama(batch=4, length=256),
     "mnist": Mnist(),
+    "resnet": Resnet(),
     "embedding": Embedding(),
     "sampling": Sampling(batch=8, length=64),
 }

@@ -88,6 +88,33 @@ def _mixed_gpt_loss(
     return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(-1))
 
 
+def _rms_norm(x: Array, scale: Array, epsilon: float) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
+
+
+def _llama_loss(workload: workloads.Llama, params: Params, tokens: Array, targets: Array) -> Array:
+    (cos, sin), size = workload.rotations(), workload.d_head
+
+    def norm(name: str, x: Array) -> Array:
+        return _rms_norm(x, params[f"{name}/scale"], workload.NORM_EPSILON)
+
+    def heads(name: str, x: Array, turns: bool = True) -> Array:
+        x = (x @ params[f"{name}/kernel"]).reshape(*tokens.shape, -1, size).swapaxes(1, 2)
+        x = x * cos + jnp.roll(x, size // 2, -1) * sin if turns else x
+        return jnp.repeat(x, workload.heads // x.shape[1], axis=1)
+
+    x = params["embedding"][tokens.ravel()]
+    for layer in (f"layer_{i}" for i in range(workload.layers)):
+        h = norm(f"{layer}/attention_norm", x)
+        query, key = heads(f"{layer}/query", h), heads(f"{layer}/key", h)
+        mixed = _attend(query * size**-0.5, key, heads(f"{layer}/value", h, turns=False))
+        x += mixed @ params[f"{layer}/attention_output/kernel"]
+        h = norm(f"{layer}/mlp_norm", x)
+        gate, hidden = (h @ params[f"{layer}/{name}/kernel"] for name in ("gate", "expand"))
+        x += (jax.nn.silu(gate) * hidden) @ params[f"{layer}/contract/kernel"]
+    return _cross_entropy(norm("final_norm", x) @ params["embedding"].T, targets.ravel())
+
+
 def _unitransformer(
     workload: workloads.Unitransformer,
     params: Params,
@@ -98,9 +125,7 @@ def _unitransformer(
     """The last hidden state of the `tokens` from `start` on, and the caches with theirs added."""
 
     def norm(scope: str, x: Array) -> Array:
-        variance = jnp.mean(x * x, axis=-1, keepdims=True)
-        scale = params[f"{scope}rms_norm/scale"]
-        return x * jax.lax.rsqrt(variance + workload.NORM_EPSILON) * scale
+        return _rms_norm(x, params[f"{scope}rms_norm/scale"], workload.NORM_EPSILON)
 
     length, extended = tokens.shape[1], []
     positions = jax.lax.dynamic_slice_in_dim(params["positional_embedding"], start, length)
@@ -150,11 +175,29 @@ def _classifier_loss(params: Params, x: Array, labels: Array) -> Array:
     return _cross_entropy(_dense(params, "classes", x), labels)
 
 
+def _convolve(x: Array, kernel: Array, stride: int = 1) -> Array:
+    orders = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(x, kernel, [stride] * 2, "SAME", dimension_numbers=orders)
+
+
+def _resnet_loss(workload: workloads.Resnet, params: Params, x: Array, labels: Array) -> Array:
+    """It keeps no running statistics, which saves next to nothing."""
+
+    def layer(x: Array, name: str, stride: int = 1) -> Array:
+        x = _convolve(x, params[f"{name}/kernel"], stride)
+        x = jax.nn.standardize(x, (0, 1, 2), epsilon=workload.NORM_EPSILON)
+        return x * params[f"{name}/batch_norm_scale"] + params[f"{name}/batch_norm_bias"]
+
+    for stage in range(workload.STAGES):
+        x = jax.nn.relu(layer(x, f"stage_{stage}_open", 2 if stage else 1))
+        for name in (f"stage_{stage}_{i}" for i in range(workload.blocks)):
+            x = jax.nn.relu(x + layer(jax.nn.relu(layer(x, f"{name}a")), f"{name}b"))
+    return _cross_entropy(_dense(params, "classes", x.mean((1, 2))), labels)
+
+
 def _mnist_loss(params: Params, x: Array, labels: Array) -> Array:
     for name in ("conv_1", "conv_2"):
-        x = jax.lax.conv_general_dilated(
-            x, params[f"{name}/kernel"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
+        x = _convolve(x, params[f"{name}/kernel"])
         batch, rows, columns, filters = x.shape
         x = x.reshape(batch, rows // 2, 2, columns // 2, 2, filters).max(axis=(2, 4))
         x = jax.nn.relu(x + params[f"{name}/bias"])
@@ -222,6 +265,10 @@ def build(workload: workloads.Workload, devices: int) -> Contestant:
     match workload:
         case workloads.Gpt():
             return adam(functools.partial(_gpt_loss, workload))
+        case workloads.Llama():
+            return adam(functools.partial(_llama_loss, workload))
+        case workloads.Resnet():
+            return adam(functools.partial(_resnet_loss, workload))
         case workloads.Sampling():
             return Jitted(functools.partial(_sample, workload), params, batches)
         case workloads.Unitransformer():

@@ -12,7 +12,7 @@ import meshipu
 from benchmarks import workloads
 from benchmarks.contestants import Contestant
 from meshipu import mtf, nn
-from meshipu.models import gpt, mnist
+from meshipu.models import gpt, llama, mnist
 
 Feed = Callable[..., mtf.Tensor]
 """Imports the next array of a batch, given the names of its dimensions."""
@@ -30,6 +30,13 @@ def _gpt(workload: workloads.Gpt, feed: Feed) -> mtf.Tensor:
     params = {**gpt.PARAMS, **dataclasses.asdict(workload), "dropout": 0.0}
     logits = gpt.decoder(nn.Tokens(tokens, training=True), params)
     return _cross_entropy(mtf.cast(logits, tf.float32), targets)
+
+
+@model.register
+def _llama(workload: workloads.Llama, feed: Feed) -> mtf.Tensor:
+    tokens, targets = feed("batch", "length"), feed("batch", "length")
+    params = {**llama.PARAMS, **dataclasses.asdict(workload)}
+    return _cross_entropy(llama.decoder(nn.Tokens(tokens, training=True), params), targets)
 
 
 @model.register
@@ -51,6 +58,30 @@ def _mnist(workload: workloads.Mnist, feed: Feed) -> mtf.Tensor:
     images, labels = feed("batch", "rows", "columns", "channels"), feed("batch")
     params = {**mnist.PARAMS, **dataclasses.asdict(workload), "dropout": 0.0}
     return _cross_entropy(mnist.network(images, params, True), labels)
+
+
+@model.register
+def _resnet(workload: workloads.Resnet, feed: Feed) -> mtf.Tensor:
+    x, labels = feed("batch", "rows", "columns", "channels"), feed("batch")
+
+    def layer(x: mtf.Tensor, name: str, output: mtf.Dimension, halves: bool = False) -> mtf.Tensor:
+        sizes, strides = ((2, 2), (2, 2)) if halves else ((3, 3), (1, 1))
+        x = mtf.layers.conv2d(x, output, sizes, strides, name=name)
+        return mtf.layers.batch_norm(x, True, workload.MOMENTUM, workload.NORM_EPSILON, name=name)[
+            0
+        ]
+
+    for stage in range(workload.STAGES):
+        name, width = f"stage_{stage}", workload.filters << stage
+        outer, inner = (mtf.Dimension(f"{kind}_{stage}", width) for kind in ("outer", "inner"))
+        x = mtf.relu(layer(x, f"{name}_open", outer, halves=stage > 0))
+        for i in range(workload.blocks):
+            y = mtf.relu(layer(x, f"{name}_{i}a", inner))
+            x = mtf.relu(x + layer(y, f"{name}_{i}b", outer))
+    x = mtf.reduce_mean(x, output_shape=[x.shape[0], outer])
+    classes = mtf.Dimension("classes", workload.classes)
+    logits = mtf.layers.dense(x, classes, reduced_dims=[outer], name="classes")
+    return _cross_entropy(logits, labels)
 
 
 @model.register
@@ -109,7 +140,10 @@ class Step:
             return mtf.import_tf_tensor(self.mesh, x, list(zip(names, x.shape.as_list())))
 
         self.result = model(workload, feed)
-        self.updates = [] if isinstance(workload, workloads.Sampling) else self._train(workload)
+        # So far, these are what moves batch norm's running statistics.
+        self.updates = [op for op in self.graph.operations if isinstance(op, mtf.Assign)]
+        if not isinstance(workload, workloads.Sampling):
+            self.updates += self._train(workload)
 
     def _train(self, workload: workloads.Workload) -> list[Any]:
         if isinstance(workload, workloads.Embedding):

@@ -15,7 +15,7 @@ def build(engine: str, name: str, platform: str) -> Any:
 
         return Checks()
     if engine == "torch":
-        from benchmarks.contestants.torch_eager import Compiled
+        from benchmarks.contestants.pytorch import Compiled
 
         return Compiled(GPU_WORKLOADS[name], on_gpu=platform == "gpu")
     if engine == "jax":

@@ -16,6 +16,8 @@ DECODER = {"batch": 4, "length": 7, "layers": 2, "width": 12, "heads": 2, "d_ff"
 TINY = {
     "gpt": DECODER,
     "unitransformer": DECODER,
+    "llama": DECODER | {"width": 16, "heads": 4},
+    "resnet": {"batch": 6, "side": 8, "filters": 3, "blocks": 1},
     "sampling": DECODER | {"prompt": 2},
     "mnist": {"batch": 6, "side": 8, "filters": 3, "hidden": 7},
     "embedding": {"batch": 6, "rows": 22, "width": 5, "hidden": 7},

@@ -1,4 +1,4 @@
-"""The workloads in PyTorch, run eagerly but for `Compiled`. On a CPU it uses all the cores."""
+"""The workloads in PyTorch, eager or under `torch.compile`. On a CPU it uses all the cores."""
 
 import math
 from collections.abc import Callable
@@ -37,9 +37,9 @@ def _layer_norm(workload: workloads.Gpt, name: str) -> nn.Module:
     return norm
 
 
-def _rms_norm(workload: workloads.Unitransformer, scope: str) -> nn.Module:
+def _rms_norm(workload: workloads.Unitransformer | workloads.Llama, name: str) -> nn.Module:
     norm = nn.RMSNorm(workload.width, workload.NORM_EPSILON)
-    norm.weight = _parameter(workload.draw(f"{scope}rms_norm/scale"))
+    norm.weight = _parameter(workload.draw(f"{name}/scale"))
     return norm
 
 
@@ -103,20 +103,59 @@ class MixedGpt(Gpt):
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
+class LlamaBlock(nn.Module):
+    def __init__(self, workload: workloads.Llama, layer: str) -> None:
+        super().__init__()
+
+        def linear(*names: str) -> nn.Linear:
+            return _linear(workload, *(f"{layer}/{name}/kernel" for name in names))
+
+        first, second = (_rms_norm(workload, f"{layer}/{x}_norm") for x in ("attention", "mlp"))
+        self.qkv, self.norm = nn.Sequential(first, linear("query", "key", "value")), second
+        self.gate, self.expand = linear("gate"), linear("expand")
+        self.output, self.contract = linear("attention_output"), linear("contract")
+        self.heads = [workload.heads, workload.kv_heads, workload.kv_heads]
+        self.cos, self.sin = map(torch.tensor, workload.rotations())
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(x).unflatten(2, (sum(self.heads), -1)).transpose(1, 2)
+        *turning, value = parts.split(self.heads, 1)
+        query, key = (y * self.cos + y.roll(y.shape[3] // 2, 3) * self.sin for y in turning)
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        x = x + self.output(mixed.transpose(1, 2).flatten(2))
+        y = self.norm(x)
+        return x + self.contract(F.silu(self.gate(y)) * self.expand(y))
+
+
+class Llama(nn.Module):
+    def __init__(self, workload: workloads.Llama) -> None:
+        super().__init__()
+        self.embedding = _parameter(workload.draw("embedding"))
+        blocks = (LlamaBlock(workload, f"layer_{i}") for i in range(workload.layers))
+        self.blocks = nn.Sequential(*blocks, _rms_norm(workload, "final_norm"))
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        logits = F.linear(self.blocks(F.embedding(tokens, self.embedding)), self.embedding)
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
 class Unitransformer(nn.Module):
     def __init__(self, workload: workloads.Unitransformer) -> None:
         super().__init__()
         self.embedding = _parameter(workload.draw("embedding"))
         self.positions = _parameter(workload.draw("positional_embedding"))
         self.blocks = nn.Sequential(*(self._block(workload, i) for i in range(workload.layers)))
-        self.head = nn.Sequential(_rms_norm(workload, ""), _linear(workload, "logits/kernel"))
+        self.head = nn.Sequential(
+            _rms_norm(workload, "rms_norm"), _linear(workload, "logits/kernel")
+        )
 
     @staticmethod
     def _block(workload: workloads.Unitransformer, i: int) -> Block:
         *inputs, output = (f"attention_{i}/SelfAttention/{x}" for x in "qkvo")
         wi, wo = (_linear(workload, f"mlp_{i}/DenseReluDense/{x}/kernel") for x in ("wi", "wo"))
-        qkv = nn.Sequential(_rms_norm(workload, f"attention_{i}/"), _linear(workload, *inputs))
-        mlp = nn.Sequential(_rms_norm(workload, f"mlp_{i}/"), wi, nn.ReLU(inplace=True), wo)
+        first, second = (_rms_norm(workload, f"{x}_{i}/rms_norm") for x in ("attention", "mlp"))
+        qkv = nn.Sequential(first, _linear(workload, *inputs))
+        mlp = nn.Sequential(second, wi, nn.ReLU(inplace=True), wo)
         return Block(workload.heads, 1.0, qkv, _linear(workload, output), mlp)
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
@@ -148,6 +187,38 @@ class Mnist(nn.Module):
         return F.cross_entropy(self.head(x.flatten(1)), labels)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).add_(x).relu_()
+
+
+class Resnet(nn.Module):
+    def __init__(self, workload: workloads.Resnet) -> None:
+        super().__init__()
+
+        def layer(name: str, stride: int = 1) -> nn.Module:
+            kernel = workload.draw(f"{name}/kernel")
+            taps, _, inputs, outputs = kernel.shape
+            conv = nn.Conv2d(inputs, outputs, taps, stride, padding=taps % 2, bias=False)
+            norm = nn.BatchNorm2d(outputs, workload.NORM_EPSILON, 1 - workload.MOMENTUM)
+            conv.weight = _parameter(kernel.transpose(3, 2, 0, 1))
+            norm.weight = _parameter(workload.draw(f"{name}/batch_norm_scale"))
+            norm.bias = _parameter(workload.draw(f"{name}/batch_norm_bias"))
+            return nn.Sequential(conv, norm)
+
+        layers: list[nn.Module] = []
+        for stage in range(workload.STAGES):
+            layers += [layer(f"stage_{stage}_open", 2 if stage else 1), nn.ReLU(inplace=True)]
+            for name in (f"stage_{stage}_{i}" for i in range(workload.blocks)):
+                layers += [Residual(layer(f"{name}a"), nn.ReLU(inplace=True), layer(f"{name}b"))]
+        self.features = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+        self.head = _linear(workload, "classes/kernel")
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        x = self.features(images.permute(0, 3, 1, 2))
+        return F.cross_entropy(self.head(x.mean((2, 3))), labels)
+
+
 class Embedding(nn.Module):
     def __init__(self, workload: workloads.Embedding) -> None:
         super().__init__()
@@ -155,8 +226,11 @@ class Embedding(nn.Module):
         self.head = _classifier(workload)
 
     def forward(self, ids: Tensor, labels: Tensor) -> Tensor:
-        x = F.embedding(ids, self.table, sparse=True)
-        return F.cross_entropy(self.head(x.flatten(1)), labels)
+        return F.cross_entropy(self.head(self._rows(ids).flatten(1)), labels)
+
+    @torch.compiler.disable  # It cannot compile a sparse gradient.
+    def _rows(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.table, sparse=True)
 
 
 def _classifier(workload: workloads.Workload) -> nn.Module:
@@ -200,9 +274,10 @@ class Training(Contestant):
         workload: workloads.Workload,
         model: nn.Module,
         optimizer: Callable[[nn.Module], torch.optim.Optimizer],
+        compiled: bool,
     ) -> None:
         super().__init__(_batches(workload))
-        self._model, self._optimizer = model, optimizer(model)
+        self._model, self._optimizer = torch.compile(model) if compiled else model, optimizer(model)
 
     def run(self, batch: list[Tensor]) -> float:
         loss = self._model(*batch)
@@ -249,7 +324,7 @@ class Compiled(Contestant):
 
 
 class Sampling(Contestant):
-    def __init__(self, workload: workloads.Sampling) -> None:
+    def __init__(self, workload: workloads.Sampling, compiled: bool) -> None:
         super().__init__(_batches(workload))
         self._model, self._prompt = Unitransformer(workload), workload.prompt
         # Products of a few rows are faster with each kernel stored as [inputs, outputs].
@@ -258,31 +333,37 @@ class Sampling(Contestant):
                 layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T)
         heads = workload.heads, workload.length, workload.width // workload.heads
         self._caches = [torch.empty(2, workload.batch, *heads) for _ in range(workload.layers)]
+        self._next = torch.compile(self._predict) if compiled else self._predict
+
+    def _predict(self, tokens: Tensor, start: int) -> Tensor:
+        model, end = self._model, start + tokens.shape[1]
+        x = F.embedding(tokens, model.embedding) + model.positions[start:end]
+        for block, cache in zip(model.blocks, self._caches):
+            x = block(x, cache, start)
+        return model.head(x[:, -1]).argmax(-1)
 
     def run(self, batch: list[Tensor]) -> np.ndarray:
-        model = self._model
         with torch.inference_mode():
             tokens, start = F.pad(batch[0], (1, 0)), 0
             for end in range(self._prompt + 1, tokens.shape[1]):
-                x = F.embedding(tokens[:, start:end], model.embedding) + model.positions[start:end]
-                for block, cache in zip(model.blocks, self._caches):
-                    x = block(x, cache, start)
-                tokens[:, end], start = model.head(x[:, -1]).argmax(-1), end
+                tokens[:, end], start = self._next(tokens[:, start:end].contiguous(), start), end
             return tokens[:, 1:].numpy()
 
 
-def build(workload: workloads.Workload, devices: int) -> Contestant:
+_MODELS: dict[type, Callable[[Any], nn.Module]] = {
+    workloads.Gpt: Gpt,
+    workloads.Llama: Llama,
+    workloads.Unitransformer: Unitransformer,
+    workloads.Mnist: Mnist,
+    workloads.Resnet: Resnet,
+    workloads.Embedding: Embedding,
+}
+
+
+def build(workload: workloads.Workload, devices: int, compiled: bool = False) -> Contestant:
     # As TensorFlow and XLA do. Threads that start later inherit it.
     torch.set_flush_denormal(True)
-    match workload:
-        case workloads.Gpt():
-            return Training(workload, Gpt(workload), _adam)
-        case workloads.Sampling():
-            return Sampling(workload)
-        case workloads.Unitransformer():
-            return Training(workload, Unitransformer(workload), _adam)
-        case workloads.Mnist():
-            return Training(workload, Mnist(workload), _adam)
-        case workloads.Embedding():
-            return Training(workload, Embedding(workload), _sgd)
-    raise NotImplementedError(type(workload))
+    if isinstance(workload, workloads.Sampling):
+        return Sampling(workload, compiled)
+    optimizer = _sgd if isinstance(workload, workloads.Embedding) else _adam
+    return Training(workload, _MODELS[type(workload)](workload), optimizer, compiled)
