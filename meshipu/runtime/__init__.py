@@ -1,1 +1,1 @@
-"""Devices, collectives, random numbers and sliced variables."""
+"""Devices, servers, random numbers and sliced variables."""

@@ -1,7 +1,8 @@
 """Updates the weights once in several iterations of a loop, with their gradients combined.
 
 The totals are hidden state of the loop, not variables: no checkpoint holds them, and a run that
-fails leaves no partial sum for the next.
+fails leaves no partial sum for the next. An eager program's own loop has no such state, so there
+`_totals` keeps them.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,1 +1,1 @@
-"""Fused attention. `recognition` and `masks` are the pass, which needs no JAX."""
+"""Fused attention. `passes/attention` finds it in a program."""
