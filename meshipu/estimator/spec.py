@@ -125,7 +125,7 @@ class _SpecBuilder:
                 "TPUEstimator with use_tpu=False and export_to_tpu=False."
             )
         self._options, self._batch, self._mode = options, batch, mode
-        self._params, self._config = params, config
+        self._params = params
         self._caller = Caller.current()
         self._record = recorded(config.model_dir, self._caller.checkpoint_path)
         seeds = options.seed, tf.get_default_graph().seed, self._record.seed, pick_seed()

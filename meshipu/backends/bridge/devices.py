@@ -1,7 +1,6 @@
 """Places a mesh on JAX's devices. They go by the names that TensorFlow would give them."""
 
 import functools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from meshipu.errors import LayoutError
 from meshipu.ir.layout import Mesh
 from meshipu.runtime import devices, servers
 
-_LOG = logging.getLogger("meshipu")
 # Each CPU device has a thread. A larger mesh is folded.
 _MOST_CPUS = 64
 # Those of each worker, and the number of each among all.

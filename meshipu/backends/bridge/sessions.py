@@ -44,12 +44,12 @@ class Bridge:
         plan: A number for `asked`.
     """
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self) -> None:
         with tf.name_scope(None), tf.device(None), tf.device("CPU:0"), tf.name_scope("xla"):
             # No placeholders, which would pass for inputs that the user has to feed.
             self.session, self.plan = (tf.identity(np.int64(0), x) for x in ("session", "plan"))
         self.asks: dict[Any, Ask] = {}
-        self._graph, self._lock = graph, threading.Lock()
+        self._lock = threading.Lock()
         self._asked: list[Mapping[Gated, frozenset[int]]] = [{}]
         self._feeds: dict[Hashable, Mapping[Any, np.ndarray]] = {}
 
@@ -59,7 +59,7 @@ class Bridge:
         with tf.init_scope():
             graph = tf.get_default_graph()
             if not hasattr(graph, "meshipu_bridge"):
-                graph.meshipu_bridge = cls(graph)
+                graph.meshipu_bridge = cls()
         return graph.meshipu_bridge
 
     def asked(self, plan: int, step: Gated) -> frozenset[int] | None:
