@@ -6,13 +6,13 @@ compiled together with the writes, which the last level makes in place.
 """
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
-from meshipu.ir.program import Program
+from meshipu.ir.program import Program, every_instruction
 from meshipu.ir.types import Symbol, Value
 
 
@@ -78,13 +78,11 @@ def cut(
     results: Mapping[Value, int],
     updates: Iterable[Update],
     has_stages: bool,
-    is_check: Callable[[Instruction], bool],
 ) -> list[Level]:
     """Returns the levels in the order in which they run.
 
     Args:
         results: The place at which each is wanted.
-        is_check: Whether an instruction may find a fault, which no place may write without knowing.
     """
     levels: dict[int, Level] = collections.defaultdict(Level)
     # The level and the place of each use. A pipeline over several places has None.
@@ -102,7 +100,7 @@ def cut(
         spans = has_stages and isinstance(instruction.op, ops.Pipeline)
         at = None if spans else instruction.place
         later = (n + (spans or place != at) for x in instruction.outputs for n, place in uses[x])
-        number = max([int(has_stages and (spans or is_check(instruction))), *later])
+        number = max([int(has_stages and (spans or _is_check(instruction))), *later])
         for x in instruction.inputs:
             uses[x].add((number, at))
         if spans:
@@ -117,3 +115,9 @@ def cut(
     for work in (x for level in levels.values() for x in level.work.values()):
         work.instructions.reverse()
     return [levels[number] for number in sorted({0, *levels}, reverse=True)]
+
+
+def _is_check(instruction: Instruction) -> bool:
+    """Whether it may find a fault, which no place may write without knowing."""
+    inside = (x.op for x in every_instruction([instruction]))
+    return any(isinstance(op, ops.CheckRange) and not op.input for op in inside)

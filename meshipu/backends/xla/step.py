@@ -16,7 +16,6 @@ from meshipu.backends.xla.sites import Feeds, Site, source_of
 from meshipu.backends.xla.tracing import NO_FAULT
 from meshipu.errors import UserError
 from meshipu.ir import ops
-from meshipu.ir.instruction import Instruction
 from meshipu.ir.layout import Part
 from meshipu.ir.program import Program, every_instruction, makers_of, needed
 from meshipu.ir.types import Dim, DType, Symbol, Value
@@ -59,7 +58,7 @@ class Step:
         self.variables = {v: home for v, home in homes.items() if v in read or v in self.written}
         makers = makers_of(instructions)
         self._places = {x: makers[x].place if x in makers else 0 for x in program.results}
-        levels = cut(instructions, self._places, updates, len(sites) > 1, self._is_check)
+        levels = cut(instructions, self._places, updates, len(sites) > 1)
         for place in range(len(self._faults)):  # Each place learns of a fault at any other.
             levels[-1].work.setdefault(place, Work())
         self.functions: list[Function] = []
@@ -104,9 +103,6 @@ class Step:
                 if found[0]:
                     (index,) = np.array(found[1:]).view(np.int64)
                     raise StrayIndex(self._checks[found[0] - 1].complaint(index))
-
-    def _is_check(self, instruction: Instruction) -> bool:
-        return any(x.op in self._checks for x in every_instruction([instruction]))
 
     def _compile(
         self, level: Level, is_last: bool

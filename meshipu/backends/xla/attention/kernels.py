@@ -13,6 +13,7 @@ from jax import numpy as jnp
 
 from meshipu.backends.xla import settings
 from meshipu.backends.xla.attention import blocks, cudnn
+from meshipu.backends.xla.attention.sizes import suits_cudnn
 from meshipu.backends.xla.kernels import arranged
 from meshipu.backends.xla.sites import Site
 from meshipu.ir import ops
@@ -32,14 +33,14 @@ class Problem(NamedTuple):
 
     Attributes:
         batch: The shared dimensions that lie before the memory in the keys.
-        types: Those of the queries and the values.
+        dtype: That of the queries.
         masks: The dimensions and the type of each.
     """
 
     forward: ops.Attention
     dims: ops.AttentionDims
     batch: Dims
-    types: tuple[DType, DType]
+    dtype: DType
     masks: tuple[tuple[Dims, DType], ...]
 
     @property
@@ -57,12 +58,12 @@ class Problem(NamedTuple):
 def attend(
     instruction: Instruction, op: ops.Attending, site: Site, *arrays: Array
 ) -> Sequence[Array]:
-    d, (q, k, v) = op.dims(instruction), instruction.inputs[:3]
+    d, (q, k) = op.dims(instruction), instruction.inputs[:2]
     problem = Problem(
         ops.Attention(op.length, op.scale, op.causal),
         d,
         among(k.dims[: k.dims.index(d.memory)], d.shared),
-        (q.dtype, v.dtype),
+        q.dtype,
         tuple((x.dims, x.dtype) for x in op.masks(instruction)),
     )
     given = [
@@ -71,7 +72,7 @@ def attend(
     ]
     given += arrays[op.operands :]
     kernel: Callable[..., Sequence[Array]]
-    if site.platform == "gpu" and _suits_cudnn(problem) and _cudnn_works(problem):
+    if site.platform == "gpu" and suits_cudnn(instruction, op) and _cudnn_works(problem):
         kernel = functools.partial(_by_cudnn, problem, op)
         kernel = jax.custom_batching.sequential_vmap(kernel) if site.folds else kernel
     else:
@@ -128,13 +129,6 @@ def _unpack(x: Array, axes: Axes, dims: Dims) -> Array:
     return arranged(x.reshape([dim.local for dim in flat]), flat, dims)
 
 
-def _suits_cudnn(problem: Problem) -> bool:
-    """It has no kernel for float32, and none that selects."""
-    queries, values = problem.types
-    selects = any(dtype == DType.BOOL for _, dtype in problem.masks)
-    return queries == values and queries.bytes == 2 and not selects
-
-
 @functools.cache
 def _cudnn_works(problem: Problem) -> bool:
     """What it takes depends on the card and on three libraries, so it is tried on this problem."""
@@ -156,7 +150,7 @@ def _has_gpu() -> bool:
 
 def _try_cudnn(problem: Problem) -> None:
     """Raises an error unless both its passes compile, and agree with the plain kernels."""
-    op, dtype = problem.forward, problem.types[0]
+    op, dtype = problem.forward, problem.dtype
     gradient = ops.AttentionGradient(op.length, op.scale, op.causal)
 
     def both(kernel: Callable[..., list[Array]], *arrays: Array) -> list[Array]:

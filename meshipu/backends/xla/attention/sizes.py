@@ -1,9 +1,20 @@
-"""How attention from plain operations is cut up. It needs no JAX, so that it can be priced."""
+"""Which attentions cuDNN takes, and how the others are cut up. No JAX, so they can be priced."""
+
+from meshipu.ir import ops
+from meshipu.ir.instruction import Instruction
+from meshipu.ir.types import DType
 
 # Each block is compiled by itself.
 _MOST_BLOCKS = 16
 # A CPU goes through the heads a few at a time, so that a block's scores stay in its cache.
 _CACHED_SCORES = 2**17
+
+
+def suits_cudnn(instruction: Instruction, op: ops.Attending) -> bool:
+    """It has no kernel for float32, and none that selects."""
+    queries, _, values = (x.dtype for x in instruction.inputs[:3])
+    selects = any(x.dtype == DType.BOOL for x in op.masks(instruction))
+    return queries == values and queries.bytes == 2 and not selects
 
 
 def block_rows(length: int, causal: bool, on_cpu: bool) -> int:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from meshipu.backends.xla.attention.sizes import block_rows, heads_at_once
+from meshipu.backends.xla.attention.sizes import block_rows, heads_at_once, suits_cudnn
 from meshipu.cost.hardware import Hardware
 from meshipu.ir import ops
 from meshipu.ir.elementwise import Fn
 from meshipu.ir.instruction import Instruction
-from meshipu.ir.types import DType, entries
+from meshipu.ir.types import entries
 
 # The share of a plain product's rate that cuDNN's kernel reaches, with the softmax inside it.
 _FUSED_EFFICIENCY = 0.75
@@ -31,14 +31,13 @@ class Effort(NamedTuple):
 
 
 def effort(instruction: Instruction, op: ops.Attending, hardware: Hardware) -> Effort:
-    d, (q, _, v) = op.dims(instruction), instruction.inputs[:3]
+    d, q = op.dims(instruction), instruction.inputs[0]
     is_gradient, on_cpu = isinstance(op, ops.AttentionGradient), bool(hardware.shared_cores)
     # The gradient takes two products for each of the forward pass's, and the scores again.
     depth = 3 * d.key.local + 2 * d.value.local if is_gradient else d.key.local + d.value.local
     scores, length = entries(d.scores), d.length.local
-    selects = any(x.dtype == DType.BOOL for x in op.masks(instruction))
     is_gpu = not (on_cpu or hardware.torus_dimensions)
-    if is_gpu and q.dtype == v.dtype and q.dtype.bytes == 2 and not selects:
+    if is_gpu and suits_cudnn(instruction, op):
         return Effort(2 * depth * scores / (1 + op.causal) / _FUSED_EFFICIENCY, 0, 0, 0, 1)
     rows, heads = block_rows(length, op.causal, on_cpu), entries(d.shared)
     blocks, each = -(-length // rows), entries(d.groups) * rows * d.memory.local

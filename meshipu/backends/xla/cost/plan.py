@@ -12,7 +12,7 @@ from meshipu.cost.clock import Clock, Load, Passes
 from meshipu.cost.traffic import Collective, traffic
 from meshipu.ir import ops
 from meshipu.ir.instruction import Block, Instruction
-from meshipu.ir.program import Program, every_instruction, makers_of, needed
+from meshipu.ir.program import Program, makers_of, needed
 
 
 class CompiledPlan:
@@ -33,7 +33,7 @@ class CompiledPlan:
         updates = levels.updates_of(instructions, homes)
         timer, memory = Timer(clock), Footprint(clock.hardware, homes.values())
         loads, pipelines = [Load() for _ in range(stages)], []
-        for level in levels.cut(instructions, results, updates, stages > 1, _is_check):
+        for level in levels.cut(instructions, results, updates, stages > 1):
             for place, work in level.work.items():
                 function = fusion.of_work(work, on_cpu)
                 loads[place].add(timer.call(function))
@@ -69,8 +69,3 @@ class CompiledPlan:
 
 def _work(part: Program | Block) -> list[Instruction]:
     return needed(part.instructions, part.results)
-
-
-def _is_check(instruction: Instruction) -> bool:
-    inside = (x.op for x in every_instruction([instruction]))
-    return any(isinstance(op, ops.CheckRange) and not op.input for op in inside)
