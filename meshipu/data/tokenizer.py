@@ -56,14 +56,7 @@ class Tokenizer:
             self.end = int(tokens[0])
 
     def _load(self, path: PathLike) -> None:
-        self._library = import_extra("tokenizers", "huggingface", f"The tokenizer {path}")
-        contents = read_bytes(path)
-        try:
-            self._model = self._library.Tokenizer.from_buffer(contents)
-        except ValueError as error:
-            raise UserError(f"{path} is not a Hugging Face tokenizer.json: {error}.") from None
-        self._model.no_truncation()
-        self._model.no_padding()
+        self._library, self._model = _library(path), read_tokenizer(path)
         self.size, self.unit = max(self._model.get_vocab().values(), default=-1) + 1, "token"
         self.end = self._model.token_to_id(END_OF_TEXT)
         if self._model.num_special_tokens_to_add(False):
@@ -186,6 +179,22 @@ class Tokenizer:
                 yield text
         if waiting:
             yield self._model.decode(waiting, skip_special_tokens=False)
+
+
+def _library(path: PathLike) -> Any:
+    return import_extra("tokenizers", "huggingface", f"The tokenizer {path}")
+
+
+def read_tokenizer(path: PathLike) -> Any:
+    """Returns a `tokenizers.Tokenizer`. Like `AutoTokenizer`, it neither pads nor truncates."""
+    kind, contents = _library(path).Tokenizer, read_bytes(path)
+    try:
+        tokenizer = kind.from_buffer(contents)
+    except ValueError as error:
+        raise UserError(f"{path} is not a Hugging Face tokenizer.json: {error}.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def read_config(path: PathLike) -> tuple[dict[str, str], str | None]:

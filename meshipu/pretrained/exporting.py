@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from meshipu import paths
 from meshipu.checkpoint.errors import writing
+from meshipu.data.tokenizer import read_tokenizer
 from meshipu.errors import UserError
 from meshipu.pretrained import configs, pipelines, sampling, vocabulary
 from meshipu.pretrained.families import FAMILIES, Params
@@ -34,7 +35,7 @@ def export(model: str, params: Params, prefix: str, base: paths.AnyPath) -> path
     """
     library("safetensors")
     params = configs.complete(params)
-    tokenizer = vocabulary.load(path) if (path := params["tokenizer"]) else vocabulary.of_bytes()
+    tokenizer = read_tokenizer(path) if (path := params["tokenizer"]) else vocabulary.of_bytes()
     options = read_json(path) if (path := params.get("tokenizer_config")) else {}
     origin = options.pop(ORIGIN, {})
     options = vocabulary.portable(tokenizer, options)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from meshipu.data.files import read_bytes, read_text
-from meshipu.data.tokenizer import END_OF_TEXT
+from meshipu.data.files import read_text
+from meshipu.data.tokenizer import END_OF_TEXT, read_tokenizer
 from meshipu.errors import UserError
 from meshipu.pretrained import pipelines
 from meshipu.pretrained.hub import Repository, library, refuse
@@ -35,7 +35,7 @@ def read(repository: Repository, config: Mapping[str, Any]) -> tuple[Any, dict[s
         if options.get(key)
     ]
     kind, whole = pipelines.class_of(config, options), repository.files(WHOLE)
-    tokenizer = load(whole[0]) if whole else _from_pair(repository, kind)
+    tokenizer = read_tokenizer(whole[0]) if whole else _from_pair(repository, kind)
     pipelines.impose(tokenizer, kind, options)
     if "added_tokens_decoder" not in options:  # It supersedes the two older files.
         options |= repository.optional(_SPECIAL)
@@ -58,20 +58,6 @@ def read(repository: Repository, config: Mapping[str, Any]) -> tuple[Any, dict[s
         plain["chat_template"] = template
     refuse(f"The tokenizer of {repository.name} cannot be imported", problems)
     return tokenizer, plain
-
-
-def load(path: Any) -> Any:
-    """Reads a `tokenizer.json`. Like `AutoTokenizer`, the result neither pads nor truncates."""
-    contents = read_bytes(path)
-    try:
-        tokenizer = library("tokenizers").Tokenizer.from_buffer(contents)
-    except UserError:
-        raise
-    except ValueError as error:
-        raise UserError(f"{path} is not a Hugging Face {WHOLE}: {error}.") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
 
 
 def of_bytes() -> Any:
