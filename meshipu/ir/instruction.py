@@ -40,6 +40,11 @@ class Origin(NamedTuple):
     rank: int | None = None
     line: str = ""
 
+    @property
+    def described(self) -> str:
+        """As a message names it."""
+        return f"{self.name!r} ({self.line})" if self.line else repr(self.name)
+
 
 class Form(enum.Flag):
     """The programs in which an op may stand."""

@@ -159,6 +159,11 @@ class Value:
     def bytes(self) -> int:
         return entries(self.dims) * self.dtype.bytes
 
+    @property
+    def described(self) -> str:
+        """Its type and its whole shape, as a message gives them."""
+        return f"{self.dtype}[{', '.join(f'{dim.name}={dim.size}' for dim in self.dims)}]"
+
 
 def new_token() -> Value:
     return Value((), DType.TOKEN)

@@ -33,8 +33,7 @@ class Calls:
     def add(self, instructions: Iterable[Instruction]) -> None:
         """Raises UserError for the first instruction that XLA cannot compile."""
         for instruction in every_instruction(instructions):
-            name, line = instruction.origin.name, instruction.origin.line
-            subject = f"operation {name!r}" + f" ({line})" * bool(line)
+            subject = f"operation {instruction.origin.described}"
             if any(x.dtype == DType.STRING for x in instruction.outputs):
                 _refuse(subject, "it works on text")
             match op := instruction.op:

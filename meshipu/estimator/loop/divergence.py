@@ -19,7 +19,7 @@ from meshipu.checkpoint.errors import NonFiniteError
 from meshipu.cost.room import of_process
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction, Phase
-from meshipu.ir.interpreter.nonfinite import Cause, Kind, is_finite, trace, where
+from meshipu.ir.interpreter.nonfinite import Cause, Kind, is_finite, trace
 from meshipu.ir.interpreter.random import fold
 from meshipu.ir.program import Program, every_instruction, needed
 from meshipu.ir.types import Symbol, volume
@@ -187,7 +187,7 @@ def _require_small(programs: Sequence[Program], variables: Sequence[Any]) -> Non
     flops = turns = 0.0
     for x in every_instruction(y for p in programs for y in needed(p.instructions, p.results)):
         if isinstance(x.op, ops.Foreign):
-            raise _Untraceable(f"operation {where(x.origin)} lowers itself")
+            raise _Untraceable(f"operation {x.origin.described} lowers itself")
         if isinstance(x.op, ops.Convolve):
             (_, kernel, response), rank = x.op.computes.sorted(x.values), len(x.op.strides)
             turns += volume(kernel.dims[:rank]) * volume(response.dims[-1 - rank : -1])
@@ -241,9 +241,9 @@ def _report(failure: _Failure) -> Iterator[str]:
     (cause, variable), step = found, failure.step
     first = cause.source or cause
     if first.kind == Kind.DATA:
-        yield f"In step {step} the data is not finite, at {where(first.origin)}:"
+        yield f"In step {step} the data is not finite, at {first.origin.described}:"
     elif first.kind == Kind.VARIABLE:
-        yield f"The variable {where(first.origin)} was not finite in the checkpoint already:"
+        yield f"The variable {first.origin.described} was not finite in the checkpoint already:"
     else:
         # An infinity that needs no weights may be a mask. Then what mishandles it is to blame.
         first = cause if first.kind == Kind.FIXED else first
@@ -262,8 +262,9 @@ def _place(cause: Cause) -> str:
     origin = cause.origin
     if origin.phase == Phase.BACKWARD:
         forward = origin._replace(name=origin.name.split("/gradients/")[0])
-        return f"the backward pass, at the gradient of {where(forward)}"
-    return f"the {'update' if origin.phase == Phase.UPDATE else 'forward pass'}, at {where(origin)}"
+        return f"the backward pass, at the gradient of {forward.described}"
+    phase = "update" if origin.phase == Phase.UPDATE else "forward pass"
+    return f"the {phase}, at {origin.described}"
 
 
 def _facts(cause: Cause) -> Iterator[str]:

@@ -226,19 +226,14 @@ class _Tracer(Interpreter):
         return Cause(kind, next(self._moments), instruction.origin, event, operands, source)
 
     def _summary(self, x: Value, array: Array) -> str:
-        dims = ", ".join(f"{dim.name}={dim.size}" for dim in x.dims)
-        maker = f" from {where(self._makers[x].origin)}" if x in self._makers else ""
+        maker = f" from {self._makers[x].origin.described}" if x in self._makers else ""
         array = cast(array, DType.FLOAT64 if x.dtype == DType.FLOAT64 else DType.FLOAT32)
         finite = np.isfinite(array)
         ends = array.min(where=finite, initial=np.inf), array.max(where=finite, initial=-np.inf)
         facts = [" to ".join(dict.fromkeys(f"{end:.3g}" for end in ends))] if finite.any() else []
         counts = {"zero": array == 0, "infinite": np.isinf(array), "NaN": np.isnan(array)}
         facts += [f"{count} {name}" for name, found in counts.items() if (count := found.sum())]
-        return f"{x.dtype}[{dims}]{maker}: {', '.join(facts)}"
-
-
-def where(origin: Origin) -> str:
-    return f"{origin.name!r} ({origin.line})" if origin.line else repr(origin.name)
+        return f"{x.described}{maker}: {', '.join(facts)}"
 
 
 def _first(causes: Iterable[Cause | None]) -> Cause:

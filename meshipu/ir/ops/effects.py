@@ -88,11 +88,7 @@ class Print(Op):
     def headings(self, instruction: Instruction) -> list[str]:
         """The line above each array."""
         label = self.message or instruction.origin.line or instruction.origin.name
-        types = (
-            f"{x.dtype}[{', '.join(f'{dim.name}={dim.size}' for dim in x.dims)}]"
-            for x in instruction.inputs[1:]
-        )
-        return [f"{label.rstrip(': ')}: {text}" for text in types] or [label]
+        return [f"{label.rstrip(': ')}: {x.described}" for x in instruction.inputs[1:]] or [label]
 
     @staticmethod
     def edge(size: int, summarize: int | None) -> int:
