@@ -140,8 +140,7 @@ class Explainer:
         with no_collection():
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", LayoutWarning)
-                if problems := layout_problems(layout, self.operations, strict, warn=True):
-                    raise LayoutError(*problems)
+                self._require_fit(layout, strict)
                 compiled = Compiled(self.whole, context, self.backend)
             explanation = self._describe(compiled, choice, layout, [str(x.message) for x in caught])
             del compiled  # Before the collector wakes up and searches it.
@@ -150,8 +149,7 @@ class Explainer:
     def local_program(self, choice: Choice, strict: bool = False) -> Program:
         """What each device runs in a step, before the back end's own passes on a local program."""
         context = _context(choice)
-        if problems := layout_problems(context.layout, self.operations, strict, warn=True):
-            raise LayoutError(*problems)
+        self._require_fit(context.layout, strict)
         with no_collection():
             return compile_program(self.backend.prepare(self._step, context), context)
 
@@ -161,8 +159,7 @@ class Explainer:
         from meshipu.backends.xla.exporting import lower
 
         context = _context(choice)
-        if problems := layout_problems(context.layout, self.operations, strict=True, warn=True):
-            raise LayoutError(*problems)
+        self._require_fit(context.layout, strict=True)
         with no_collection():
             compiled = Compiled(self.whole, context, backends.BACKENDS["xla"])
             program, writes, fetched = compiled.request(self._updates, self._fetches, alone=True)
@@ -170,6 +167,10 @@ class Explainer:
             calls = Calls(self.whole.symbols)
             calls.add(needed(program.instructions, program.results))
             return lower(program, calls.symbols, platform)
+
+    def _require_fit(self, layout: Layout, strict: bool) -> None:
+        if problems := layout_problems(layout, self.operations, strict, warn=True):
+            raise LayoutError(*problems)
 
     def _describe(
         self, compiled: Compiled, choice: Choice, layout: Layout, notes: list[str]

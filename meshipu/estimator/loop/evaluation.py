@@ -18,7 +18,7 @@ from meshipu.checkpoint.record import Record, to_json
 from meshipu.checkpoint.restoring import CheckedSaver
 from meshipu.compat.internals import savers
 from meshipu.errors import UserError
-from meshipu.paths import AnyPath
+from meshipu.paths import AnyPath, remove
 
 # Maps a checkpoint's path to results by name.
 Evaluate = Callable[[str], Mapping[str, Any]]
@@ -77,5 +77,5 @@ class Evaluation:
         }
 
     def _clear(self) -> None:
-        with contextlib.suppress(tf.errors.OpError):
-            tf.io.gfile.rmtree(str(self._folder))
+        with contextlib.suppress(OSError):
+            remove(self._folder)

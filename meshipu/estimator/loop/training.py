@@ -120,8 +120,7 @@ def _train(
             )
         log = logger if care.is_ours else tf.get_logger()
         pacer = Pacer(config, spec, note, saving.how.steps, request, evaluation, events, log)
-        draws = start if not record or record.draws is None else record.draws
-        counters = _Counters(spec.scaffold, position, noise, draws)
+        counters = _Counters(spec.scaffold, position, noise, record, start)
 
         def explain(kind: Any, error: BaseException | None, traceback: Any) -> None:
             if isinstance(error, NonFiniteError) and note.lowerings and not error.details:
@@ -171,8 +170,7 @@ def _resumed(
         spec = _build_spec(estimator, request, position, seeds, start, batch, loops=False)
         note = Note.gather([*spec.training_chief_hooks, *spec.training_hooks])
         noise = Noise(seeds.given, start)
-        draws = start if not record or record.draws is None else record.draws
-        counters = _Counters(spec.scaffold, position, noise, draws)
+        counters = _Counters(spec.scaffold, position, noise, record, start)
         watched = divergence.Watched.of(spec, note.lowerings)
         with tf.train.SingularMonitoredSession(
             input_hooks,
@@ -226,8 +224,16 @@ class _Counters:
     No hook is early enough: an initializer or a queue's thread may read the input, or draw.
     """
 
-    def __init__(self, scaffold: Any, position: Position, noise: Noise, draws: int) -> None:
-        self._scaffold, self.position, self._noise, self._draws = scaffold, position, noise, draws
+    def __init__(
+        self,
+        scaffold: Any,
+        position: Position,
+        noise: Noise,
+        record: checkpoint.Record | None,
+        start: int,
+    ) -> None:
+        self._scaffold, self.position, self._noise = scaffold, position, noise
+        self._draws = start if not record or record.draws is None else record.draws
         self.init_op, self.saver = None, SimpleNamespace(restore=self._restore)
 
     def __getattr__(self, name: str) -> Any:
