@@ -1,5 +1,6 @@
 """The one switch that makes programs written for other libraries run on meshipu."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -18,6 +19,7 @@ class Activation:
 
     def __init__(self) -> None:
         self._names: list[str] = []
+        self._choice = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         return self
@@ -25,6 +27,7 @@ class Activation:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._choice.close()
         while self._names:
             _in_force.pop(self._names.pop())()
 
@@ -35,8 +38,9 @@ class Activation:
 def activate(*, tf1: bool = False, backend: str | None = None) -> Activation:
     """Makes stock Mesh TensorFlow, TPUEstimator and IPU programs run on meshipu's engine.
 
-    It holds for the whole process, and calling it again changes nothing. Call it before TensorFlow
-    is imported if you can, since only then can it choose Keras 2 and the faster CPU kernels.
+    It holds for the whole process, and calling it again changes nothing but the back end. Call it
+    before TensorFlow is imported if you can, since only then can it choose Keras 2 and the faster
+    CPU kernels.
 
     Args:
         tf1: Also switch to graph mode, and have `import tensorflow` give TensorFlow 1's names.
@@ -56,15 +60,13 @@ def activate(*, tf1: bool = False, backend: str | None = None) -> Activation:
 
     activation = Activation()
     try:
-        for reroute in (
-            *table.REROUTES,
-            *(table.TF1_REROUTES if tf1 else ()),
-            *table.choosing(backend),
-        ):
+        for reroute in (*table.REROUTES, *(table.TF1_REROUTES if tf1 else ())):
             if reroute.name not in _in_force:
                 _in_force[reroute.name] = reroute.apply()
                 activation._names.append(reroute.name)
     except BaseException:
         activation.__exit__(None, None, None)
         raise
+    if backend:
+        activation._choice.callback(choice.choose(backend))
     return activation

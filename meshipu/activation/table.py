@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from meshipu.backends import choice
 from meshipu.compat import moved, summaries, tf1, tpu
 from meshipu.compat.aliases import alias, alias_modules
 from meshipu.compat.bygone import dataset_statistics, leniency, numpy_names
@@ -225,10 +224,3 @@ TF1_REROUTES = (
     ),
     Reroute("StatsAggregator", "tf.data has lost its statistics.", dataset_statistics.put_back),
 )
-
-
-def choosing(backend: str | None) -> tuple[Reroute, ...]:
-    reason = "A stock mesh cannot name a back end."
-    return (Reroute(f"{backend} back end", reason, partial(choice.choose, backend)),) * bool(
-        backend
-    )

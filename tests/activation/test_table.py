@@ -13,6 +13,7 @@ import tensorflow.compat.v2 as tf2
 import meshipu
 from meshipu import mtf
 from meshipu.activation import table
+from meshipu.backends import choice
 from meshipu.compat import tpu
 from meshipu.named.stock_names import GAINED_IS_TRAINING
 from tests.activation.commands import python
@@ -276,6 +277,15 @@ def test_a_second_call_takes_back_only_what_it_added():
         assert hasattr(mtf, "parse_layout")
         assert not program_imports_tf1()
     assert not hasattr(mtf, "parse_layout")
+
+
+def test_the_latest_call_that_names_a_back_end_decides():
+    before = choice.chosen()
+    with meshipu.activate(backend="xla"), meshipu.activate(backend="tensorflow"):
+        with meshipu.activate(backend="xla"), meshipu.activate():
+            assert choice.chosen() == "xla"
+        assert choice.chosen() == "tensorflow"
+    assert choice.chosen() == before
 
 
 def test_a_failed_activation_leaves_nothing_behind(monkeypatch):
