@@ -344,6 +344,28 @@ def test_batch_norm_starts_neutral_and_tracks_the_batch():
     assert_allclose(stored["norm/bn_moving_variance"], 0.9 + 0.1 * values.var(0), rtol=1e-5)
 
 
+def test_batch_norm_has_first_and_second_derivatives():
+    arrays = [normal(5, 3, 4) + 3, normal(4), normal(4, seed=1)]
+    with Model() as m:
+        x = m.tensor(arrays[0], "a c b")
+        names = "norm/batch_norm_scale", "norm/batch_norm_bias"
+        inputs = [x, *(m.variable(name, array, "b") for name, array in zip(names, arrays[1:]))]
+        y, _ = mtf.layers.batch_norm(x, True, 0.9, 1e-3, name="norm")
+        first = mtf.gradients([mtf.reduce_sum(y * y * y)], inputs)
+        found = m.run(
+            [first, mtf.gradients([mtf.reduce_sum(mtf.square(first[0]))], inputs)], *SPLIT
+        )
+    x, scale, bias = inputs = list(map(tf.constant, arrays))
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(inputs)
+        centred = x - tf.reduce_mean(x, [0, 1])
+        y = centred * tf.math.rsqrt(tf.reduce_mean(centred**2, [0, 1]) + 1e-3) * scale + bias
+        first = tape.gradient(y**3, inputs)
+        squares = tf.square(first[0])
+    for ours, plain in zip(tf.nest.flatten(found), [*first, *tape.gradient(squares, inputs)]):
+        assert_allclose(ours, plain, rtol=1e-4, atol=1e-4)
+
+
 @corrects("optimize.MomentumOptimizer.apply_grad")
 def test_momentum_applies_the_new_velocity():
     weights, velocity = normal(3, 4).astype(np.float64), 0

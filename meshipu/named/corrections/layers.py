@@ -137,5 +137,20 @@ def batch_norm(
             variance = mtf.reduce_mean(mtf.square(wide - mean), output_shape=shape)
             for moving, seen in ((moving_mean, mean), (moving_variance, variance)):
                 updates.append(mtf.assign(moving, moving * momentum + seen * (1 - momentum)))
-        y = (wide - mean) * mtf.rsqrt(variance + epsilon) * scale + bias
+        centred, factor = wide - mean, mtf.rsqrt(variance + epsilon)
+        y = centred * (factor * scale) + bias
+        if is_training:
+            arguments = [wide, scale, bias, centred, factor]
+            y = WithGradient(y, arguments, _batch_norm_gradient, "normalize").outputs[0]
         return mtf.cast(y, x.dtype), updates
+
+
+def _batch_norm_gradient(arguments: Sequence[Any], y: Any, dy: Any) -> list[Any]:
+    """It takes two sums over the batch, where following each step back would take five."""
+    x, scale, _, centred, factor = arguments
+    dy = mtf.broadcast(dy, x.shape)
+    by_bias = mtf.reduce_sum(dy, output_shape=scale.shape)
+    by_scale = mtf.reduce_sum(dy * centred, output_shape=scale.shape) * factor
+    share = scale.size / x.size
+    by_x = (dy - by_bias * share - centred * (by_scale * factor * share)) * (factor * scale)
+    return [by_x, by_scale, by_bias, None, None]
