@@ -18,10 +18,12 @@ from absl import flags
 
 import meshipu
 from meshipu import UserError, mtf
+from meshipu.named.library import prompts
 from meshipu.named.library.table import CORRECTIONS
+from tests.engine.test_rewrites import shapes_made
 from tests.library import models
 from tests.library.models import ONE, attention, experts, moe, transformer
-from tests.named.running import TESTS_OF_CORRECTIONS, Model, corrects, dim, normal
+from tests.named.running import TESTS_OF_CORRECTIONS, Model, corrects, dim, lower, normal, started
 
 attention_of = mtf.transformer.attention
 FLOAT32 = mtf.VariableDType(tf.float32)
@@ -227,6 +229,52 @@ def assert_decodes_as_it_scores(parts):
         logits, _ = network.call_simple(inputs, None, compute_loss=False, mode="eval")
         ids, logits = m.run([ids, logits])
     np.testing.assert_array_equal(ids[:, 2:], logits.argmax(-1)[:, 2:])
+
+
+def sample_long_texts(prompt, layout=ONE):
+    """Checks a sample against the scores, and returns the lengths of the first pass's products."""
+    text = np.random.default_rng(0).integers(2, models.VOCAB, (3, 36))
+    sizes = np.array([[2], [prompt], [5]])
+    with Model() as m:
+        parts = [attention(relative_attention_type="bias"), models.dense(), attention()]
+        network = models.unitransformer(parts, layout, max_length=36)
+        given = m.tensor(text * (np.arange(36) < sizes), "batch length")
+        ids = network.sample_autoregressive(given, stop_at_token=-1, max_steps=36 - prompt)
+        ids = mtf.transpose(ids, given.shape)
+        inputs = mtf.shift(ids, 1, dim(ids, "length"), wrap=False)
+        logits, _ = network.call_simple(inputs, None, False, mode=tf.estimator.ModeKeys.EVAL)
+        logits = mtf.transpose(logits, [*given.shape.dims, dim(logits, "vocab")])
+        lowering, config = lower(m.mesh, *layout)
+        exported = lowering.export_to_tf_tensor(ids)
+        with started(config) as session:
+            ids, logits = session.run([exported, lowering.export_to_tf_tensor(logits)])
+            made = shapes_made(session, exported)
+    drawn = (np.arange(36) >= sizes) & (np.arange(36) < sizes + 36 - prompt)
+    np.testing.assert_array_equal(ids[drawn], logits.argmax(-1)[drawn])
+    return {shape[-2] for kind, shape in made if "Relu" in kind and len(shape) == 3}
+
+
+@corrects("transformer.transformer.Unitransformer.sample_autoregressive")
+def test_short_prompts_spare_the_later_positions():
+    assert sample_long_texts(9) == {9}
+
+
+@pytest.mark.parametrize("layout", [ONE, models.SPLIT])
+def test_one_long_prompt_needs_them_all(layout):
+    assert sample_long_texts(10, layout) == {9, 36}
+
+
+def test_a_translation_has_its_encoders_keys_however_long_the_prompts_are(monkeypatch):
+    def translation(m, layout):
+        network = models.bitransformer(layout)
+        network.decoder.max_length_dim = mtf.Dimension("max_length", 32)
+        ids = network.decode(m.tensor(models.tokens(), "batch length"), max_decode_length=32)
+        return mtf.transpose(ids, [dim(ids, "batch"), dim(ids, "length")])
+
+    found = models.decode(translation, ONE)
+    monkeypatch.setattr(prompts, "_SHORTEST", 33)
+    np.testing.assert_array_equal(found, models.decode(translation, ONE))
+    assert len(np.unique(found)) > 1
 
 
 def recomputing(kind):

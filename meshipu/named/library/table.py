@@ -1,7 +1,16 @@
 """Every correction to Mesh TensorFlow's model library, with what stock does wrong."""
 
 from meshipu.named.corrections.entry import LazyCorrection
-from meshipu.named.library import attention, auto, experts, flags, renamed, stacks, vocabulary
+from meshipu.named.library import (
+    attention,
+    auto,
+    experts,
+    flags,
+    prompts,
+    renamed,
+    stacks,
+    vocabulary,
+)
 
 _PARSES = "Parses the program's whole command line, and fails on arguments that are not its own."
 _NEEDS_MASK = "Fails in training without a padding mask."
@@ -57,6 +66,12 @@ CORRECTIONS = (
     LazyCorrection("transformer.transformer", "LayerStack.call", stacks.call, _RECOMPUTES),
     LazyCorrection(
         "transformer.transformer", "ReversibleLayerStack.call", stacks.call, _RECOMPUTES
+    ),
+    LazyCorrection(
+        "transformer.transformer",
+        "Unitransformer.sample_autoregressive",
+        prompts.sample,
+        "Computes every position before the first token, however short the prompts are.",
     ),
     LazyCorrection(
         "transformer.vocabulary",
