@@ -1,5 +1,6 @@
 """The cores and GPUs of this process, and whether lowered programs share out work among cores."""
 
+import functools
 import itertools
 import os
 from pathlib import Path
@@ -7,8 +8,8 @@ from pathlib import Path
 from meshipu.errors import UserError
 
 SWITCH = "MESHIPU_REWRITES"
-# With more cores than this, lanes would be too thin, and kernels keep their own threads.
-_LANE_CORES = 4
+# More lanes would be too thin. With more cores than this, kernels keep their threads as well.
+MOST_LANES = 4
 _DEVICE_FILES = Path("/dev")
 
 
@@ -19,13 +20,21 @@ def rewrites_enabled() -> bool:
     return setting == "1"
 
 
-def has_lanes(cores: int) -> bool:
+def lanes_fill(cores: int) -> bool:
     """Whether lanes and devices keep all cores busy, so that a kernel should use only one."""
-    return rewrites_enabled() and cores <= _LANE_CORES
+    return rewrites_enabled() and cores <= MOST_LANES
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def has_avx512() -> bool:
+    import numpy as np
+
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    return not {"AVX512F", "X86_V4"}.isdisjoint(extensions.get("found", ()))
 
 
 def gpus() -> list[str]:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import warnings
 
-from meshipu.cores import has_lanes, usable_cores
+from meshipu.cores import lanes_fill, usable_cores
 
 # Name: (value, what is lost without it).
 _ENVIRONMENT = {
@@ -52,7 +52,7 @@ def honour_thread_counts() -> None:
     Otherwise the first device of the process, which tracing a function creates, decides for all.
     Each device then has a pool of its own, so this is done only where lanes need it.
     """
-    if has_lanes(usable_cores()):
+    if lanes_fill(usable_cores()):
         os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 
 

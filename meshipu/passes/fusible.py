@@ -8,7 +8,7 @@ from meshipu.ir.instruction import Instruction
 from meshipu.ir.types import DType, Value
 
 # Compiling takes tens of milliseconds, so it pays only for tensors of at least this many entries.
-LARGE = 2**15
+LARGE = 2**16
 # A maximum over at most this many entries, as in pooling, is compiled as a chain of selects.
 _UNROLLED = 16
 

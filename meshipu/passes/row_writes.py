@@ -16,13 +16,51 @@ from meshipu.passes.options import Context
 LARGE_TABLE = 2**18
 
 
+def gather_rows(whole: Program, context: Context) -> Program:
+    """Has replicas and micro-batches exchange only the rows that `write_rows` is to write."""
+    if not _applies(context):
+        return whole
+    makers, marked = makers_of(whole.instructions), {}
+    writes = ((x.op, x.inputs) for x in whole.instructions if isinstance(x.op, ops.Write))
+    for x in (x for op, inputs in writes for target, x in zip(op.targets, inputs) if _adds(target)):
+        while scaled := _scaled(makers.get(x)):
+            x = scaled[1]
+        if (maker := makers.get(x)) and isinstance(op := maker.op, ops.SegmentSum):
+            rows, indices = maker.inputs
+            is_table = x.dims[0] == op.dim and set(x.dims).isdisjoint(indices.dims)
+            if is_table and _is_large(x) and rows.size < x.size:
+                marked[maker] = replace(maker, op=replace(op, gathers=True))
+    instructions = (marked.get(x, x) for x in whole.instructions)
+    return whole.with_instructions(instructions) if marked else whole
+
+
+def _applies(context: Context) -> bool:
+    return rewrites_enabled() and not context.options.shard_state
+
+
+def _adds(target: ops.Target) -> bool:
+    return target.mode in (ops.Mode.ADD, ops.Mode.SUB)
+
+
+def _is_large(table: Value) -> bool:
+    return table.size >= LARGE_TABLE and table.dtype in (DType.FLOAT32, DType.FLOAT64)
+
+
+def _scaled(maker: Instruction | None) -> tuple[Value, Value] | None:
+    """The factor and the table, if `maker` multiplies one by a scalar."""
+    if not maker or maker.op != ops.Map(Fn.MUL):
+        return None
+    factor, table = sorted(maker.inputs, key=lambda operand: operand.size)
+    return (factor, table) if not factor.dims and table.dims == maker.output.dims else None
+
+
 def write_rows(program: Program, context: Context) -> Program:
     """Writes by rows each target to which a multiple of a scatter is added.
 
-    That is what gradient descent does to an embedding, unless replicas have to sum its gradient.
-    The gradient's norm does without the whole table too.
+    That is what gradient descent does to an embedding. The gradient's norm does without the whole
+    table too.
     """
-    if not (context.is_plain and rewrites_enabled()):
+    if not _applies(context):
         return program
     makers = makers_of(program.instructions)
     instructions: list[Instruction] = []
@@ -31,8 +69,7 @@ def write_rows(program: Program, context: Context) -> Program:
         if isinstance(op := instruction.op, ops.Write):
             targets, inputs = [], list[Value]()
             for target, x in zip(op.targets, instruction.inputs, strict=True):
-                adds = target.mode in (ops.Mode.ADD, ops.Mode.SUB)
-                found = _scattered(x, makers, instructions) if adds else None
+                found = _scattered(x, makers, instructions) if _adds(target) else None
                 targets.append(target._replace(by_rows=bool(found)))
                 inputs += found or [x]
                 has_work |= bool(found)
@@ -69,7 +106,7 @@ def _squares_of_rows(
     dims = (dim._replace(size=indices.size * dim.parts), *rest)
     table = b.emit(ops.Scatter(0), [rows, b.select(kept, _ranks(b, indices), -1)], dims)
     squares = b.map(Fn.SQUARE, table)
-    added += b.instructions
+    added += (y.moved(maker.place, maker.turn) for y in b.instructions)
     return squares
 
 
@@ -90,14 +127,12 @@ def _scattered(
 ) -> tuple[Value, Value] | None:
     """The rows and the indices whose scatter is `x`. What scales the rows goes into `added`."""
     maker = makers.get(x)
-    if maker is None or x.size < LARGE_TABLE or x.dtype not in (DType.FLOAT32, DType.FLOAT64):
+    if maker is None or not _is_large(x):
         return None
     if maker.op == ops.Scatter(batch=0):
         rows, indices = maker.inputs
         return (rows, indices) if rows.size < x.size else None
-    if maker.op == ops.Map(Fn.MUL):
-        factor, table = sorted(maker.inputs, key=lambda operand: operand.size)
-        if not factor.dims and table.dims == x.dims and (found := _scattered(table, makers, added)):
-            added.append(maker.beside(maker.op, [found[0], factor], [found[0].twin()]))
-            return added[-1].output, found[1]
+    if (scaled := _scaled(maker)) and (found := _scattered(scaled[1], makers, added)):
+        added.append(maker.beside(maker.op, [found[0], scaled[0]], [found[0].twin()]))
+        return added[-1].output, found[1]
     return None

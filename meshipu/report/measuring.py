@@ -10,7 +10,7 @@ from dataclasses import replace
 import tensorflow.compat.v1 as tf
 
 from meshipu.backends.tensorflow.collectives import Collectives
-from meshipu.cores import has_lanes, usable_cores
+from meshipu.cores import lanes_fill, usable_cores
 from meshipu.cost.hardware import Hardware, Link, assumed_hardware
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
@@ -41,7 +41,7 @@ def measure_hardware(seconds: float = 5.0) -> Hardware:
         _LOG.warning("This measures the CPU. For a GPU, see `meshipu hardware --like`.")
     each = functools.partial(_seconds_each, seconds / 8)
     # Rates are those of all cores. Where each kernel has one thread, they run a chain each.
-    busy = functools.partial(each, chains=usable_cores() if has_lanes(usable_cores()) else 1)
+    busy = functools.partial(each, chains=usable_cores() if lanes_fill(usable_cores()) else 1)
     product = busy(lambda x: _call(lambda y: tf.matmul(y, y), x), (_SIDE, _SIDE))
     convolution = busy(lambda x: _call(_convolve, x), _IMAGES)
     chain = busy(lambda x: _call(_polynomial, x, "compiled"), (_ENTRIES,))

@@ -10,8 +10,9 @@ import tensorflow.compat.v1 as tf
 
 from meshipu.cluster.addresses import TfConfig
 from meshipu.compat.internals import exporting
+from meshipu.compat.internals.kernels import pool_memory
 from meshipu.compat.process import honour_thread_counts
-from meshipu.cores import has_lanes, usable_cores
+from meshipu.cores import lanes_fill, usable_cores
 from meshipu.errors import LayoutError, UserError
 from meshipu.ir.layout import STAGE_AXIS, Mesh, Pairs
 from meshipu.runtime import servers
@@ -39,8 +40,9 @@ def session_config(mesh_shape: Pairs) -> Any:
 
 def leave_cores_to_lanes(config: Any) -> None:
     """Gives each kernel one thread where lanes keep the cores busy, unless the user has chosen."""
+    pool_memory()
     is_chosen = config.intra_op_parallelism_threads or "TF_NUM_INTRAOP_THREADS" in os.environ
-    if has_lanes(usable_cores()) and not is_chosen and not _count("GPU"):
+    if lanes_fill(usable_cores()) and not is_chosen and not _count("GPU"):
         honour_thread_counts()
         config.intra_op_parallelism_threads = 1
 

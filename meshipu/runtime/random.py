@@ -22,6 +22,11 @@ _PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 52}
 _TWO_SIGMA = math.erf(math.sqrt(2))
 
 
+def stream_name(trains: bool) -> str:
+    """Both back ends, and the replay of a step, must derive their keys from the same names."""
+    return "training" if trains else "other"
+
+
 def pick_seed() -> int:
     return secrets.randbits(31)
 

@@ -21,7 +21,7 @@ def rewriting(count=1, tile=None, fuse=False, seed=None):
         return rng.choice([None, *(x for x in instruction.divisions * 2 if x.size >= count)])
 
     settings = [
-        (Rewrites, "for_cpus", lambda *_: Rewrites(fuse, tile is not None, count)),
+        (Rewrites, "for_cpus", lambda *_: Rewrites(fuse, tile is not None, count, True)),
         (fusible, "LARGE", 1),
         (lanes, "_HANDOVER", 0),
         (lanes, "_OPERATIONS_PER_COPY", 1),

@@ -10,8 +10,13 @@ import tensorflow.compat.v1 as tf
 
 import meshipu
 from meshipu import mtf
+from meshipu.backends.tensorflow import executor, products
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
-from meshipu.cores import has_lanes
+from meshipu.compat.internals.kernels import has_onednn
+from meshipu.cores import lanes_fill
+from meshipu.ir import ops
+from meshipu.ir.program import every_instruction, needed
+from meshipu.passes import fusible
 from meshipu.passes.running import observing
 from tests.engine.network import traced
 from tests.engine.rewriting import rewriting
@@ -107,6 +112,21 @@ def classifier(model, batch):
     return (x, u, v), labels, logits, loss, model.minimize(loss, mtf.optimize.SgdOptimizer(0.5))
 
 
+def plain_step(x, weights, classes):
+    """The classifier's logits, loss and next weights."""
+    weights = list(map(tf.constant, weights))
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        scores = tf.tanh(x @ weights[0]) @ weights[1]
+        each = tf.nn.sparse_softmax_cross_entropy_with_logits(logits=scores, labels=classes)
+        mean = tf.reduce_mean(each)
+    return (
+        scores,
+        mean,
+        [w - 0.5 * slope for w, slope in zip(weights, tape.gradient(mean, weights))],
+    )
+
+
 def product_rows(made):
     """The rows of the forward pass's last product, each time that it ran."""
     products = (x for x in made.elements() if "MatMul" in x[0] or x[0] == "PartitionedCall")
@@ -126,18 +146,38 @@ def test_each_core_takes_a_part_of_the_batch(cores, rows, monkeypatch):
             before = session.run(exported)  # It needs no labels.
             made = shapes_made(session, step, {labels: classes})
             after = session.run(tf.trainable_variables())
-    weights = list(map(tf.constant, weights))
-    with tf.GradientTape() as tape:
-        tape.watch(weights)
-        scores = tf.tanh(x @ weights[0]) @ weights[1]
-        mean = tf.reduce_mean(
-            tf.nn.sparse_softmax_cross_entropy_with_logits(logits=scores, labels=classes)
-        )
+    scores, _, expected = plain_step(x, weights, classes)
     np.testing.assert_allclose(before, scores, atol=1e-5)
-    for ours, old, gradient in zip(after, weights, tape.gradient(mean, weights), strict=True):
-        np.testing.assert_allclose(ours, old - 0.5 * gradient, atol=1e-6)
+    for ours, new in zip(after, expected, strict=True):
+        np.testing.assert_allclose(ours, new, atol=1e-6)
     assert product_rows(made) == rows
     assert not any(kind.endswith("ConcatV2") and len(shape) > 1 for kind, shape in made)
+
+
+@pytest.mark.parametrize(
+    "count, mesh_shape, layout, rows",
+    [
+        (1, "all:1", "", [390] * 4),
+        (2, "all:1", "", [390] * 4),
+        (1, "all:3", "batch:all", [260] * 6),
+    ],
+)
+def test_logits_are_computed_once_and_in_tiles(count, mesh_shape, layout, rows):
+    classes = np.random.default_rng(0).integers(500, size=1560)
+    with Model() as model, rewriting(count, tile=2000):
+        (x, *weights), labels, logits, loss, updates = classifier(model, 1560)
+        lowering, config = lower(model.mesh, mesh_shape, layout)
+        step = [lowering.export_to_tf_tensor(loss), *map(lowering.lowered_operation, updates)]
+        exported = lowering.export_to_tf_tensor(logits)
+        with started(config) as session:
+            before = session.run(exported), session.run(step[0], {labels: classes})
+            made = shapes_made(session, step, {labels: classes})
+            after = session.run(tf.trainable_variables())
+    scores, mean, expected = plain_step(x, weights, classes)
+    for ours, plain in zip([*before, *after], [scores, mean, *expected], strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-5)
+    assert product_rows(made) == rows
+    assert max(shape[0] for _, shape in made if len(shape) == 2 and shape[1] == 500) == 400
 
 
 def test_a_later_fetch_of_a_gradient_repeats_no_product():
@@ -178,39 +218,73 @@ def test_a_mistyped_switch_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(
     "devices, at_once, cores, lanes",
-    [(1, 1, 2, 2), (2, 2, 2, 1), (2, 1, 2, 2), (3, 3, 4, 2), (1, 1, 16, 1)],
+    [(1, 1, 2, 2), (2, 2, 2, 1), (2, 1, 2, 2), (3, 3, 4, 2), (1, 1, 5, 4), (8, 8, 16, 2)],
 )
-def test_lanes_fill_a_few_cores(devices, at_once, cores, lanes):
+def test_lanes_take_up_to_four_cores_for_each_device(devices, at_once, cores, lanes):
     assert Rewrites.for_cpus(devices, at_once, cores).lanes == lanes
-    assert has_lanes(cores) == (cores < 16)
+    assert lanes_fill(cores) == (cores <= 4)
 
 
+@pytest.mark.parametrize("devices, size, fused", [(4, 1, True), (5, 1, False), (5, 2, True)])
+def test_more_devices_on_few_cores_compile_only_larger_work(devices, size, fused, monkeypatch):
+    monkeypatch.setattr(executor, "usable_cores", lambda: 2)
+    x = normal(size * fusible.LARGE)
+    with Model() as model:
+        y = mtf.reduce_sum(mtf.exp(mtf.sin(model.tensor(x, "entries"))))
+        passes = []
+        with observing(lambda _, program: passes.extend(x.op.name for x in program.instructions)):
+            found = model.run(y, f"all:{devices}")
+    assert found == pytest.approx(np.exp(np.sin(x)).sum(), rel=1e-5)
+    assert ("fused" in passes) == fused
+
+
+@pytest.mark.skipif(not has_onednn(), reason="This build of TensorFlow lacks oneDNN.")
+@pytest.mark.parametrize("avx512", [False, True])
+def test_the_instruction_set_picks_the_kernel_of_a_plain_product(avx512, monkeypatch):
+    monkeypatch.setattr(products, "has_avx512", lambda: avx512)
+    a, b = normal(256, 257), normal(257, 258)
+    with tf.Graph().as_default(), tf.Session() as session:
+        chooser = products.Products(Rewrites(fuse=True), onednn=True)
+        product = chooser.multiply(tf.constant(a), tf.constant(b), False, False)
+        np.testing.assert_allclose(session.run(product).squeeze(), a @ b, atol=1e-3)
+    assert product.op.type == ("_MklBatchMatMulV2" if avx512 else "PartitionedCall")
+
+
+@pytest.mark.conformance
 @pytest.mark.parametrize(
-    "mesh_shape, layout, by_rows",
+    "mesh_shape, layout, options",
     [
-        ("all:1", "", True),
-        ("all:3", "rows:all", True),
-        ("all:2", "width:all", True),
-        ("all:2", "batch:all", False),
+        ("all:1", "", {}),
+        ("all:3", "rows:all", {}),
+        ("all:2", "width:all", {}),
+        ("all:2", "batch:all", {}),
+        ("a:3,b:2", "batch:a,rows:b", {"micro_batches": 2}),
+        ("stage:2,all:2", "batch:all", {"micro_batches": 3, "recompute": True}),
     ],
 )
-def test_gradient_descent_writes_only_the_rows_that_it_looked_up(mesh_shape, layout, by_rows):
-    table, target = normal(41, 6), normal(7, 6)
-    indices = np.array([40, 3, 3, 0, -1, -1, 14])
-    with Model() as model, rewriting():
+def test_gradient_descent_writes_only_the_rows_that_it_looked_up(mesh_shape, layout, options):
+    table, target, scale = normal(41, 6), normal(7, 6), normal(6)
+    indices, programs = np.array([40, 3, 3, 0, -1, -1, 14]), []
+    with Model() as model, rewriting(), observing(lambda _, program: programs.append(program)):
         weights = model.variable("table", table, "rows width")
         rows = mtf.gather(weights, model.tensor(indices, "batch"), dim(weights, "rows"))
+        rows = meshipu.stage_boundary(rows) * model.variable("scale", scale, "width")
         loss = mtf.reduce_sum(mtf.square(rows - model.tensor(target, "batch width")))
         updates = model.minimize(loss, mtf.optimize.SgdOptimizer(tf.constant(0.1)))
-        lowering, config = lower(model.mesh, mesh_shape, layout)
+        lowering, config = lower(model.mesh, mesh_shape, layout, **options)
         step, _ = lowering.train_step(updates, steps=2)
         with started(config) as session:
             earlier = session.run(tf.trainable_variables()[0])
-            kinds = {kind for kind, _ in shapes_made(session, step)}
+            session.run(step)
             found = session.run(tf.trainable_variables()[0])
     np.testing.assert_array_equal(earlier, table)
     valid = indices >= 0
     for _ in range(2):
-        np.subtract.at(table, indices[valid], 0.2 * (table[indices[valid]] - target[valid]))
-    np.testing.assert_allclose(found, table, atol=1e-6)
-    assert ("UnsortedSegmentSum" not in kinds) == by_rows
+        rows = table[indices[valid]]
+        errors = 2 * (rows * scale - target[valid])
+        np.subtract.at(table, indices[valid], 0.1 * errors * scale)
+        scale -= 0.1 * (errors * rows).sum(0)
+    np.testing.assert_allclose(found, table, rtol=1e-5, atol=1e-6)
+    local = [x for x in programs if not x.parameters and x.written][-1]
+    work = every_instruction(needed(local.instructions, local.written))
+    assert not any(isinstance(x.op, ops.Scatter) for x in work)

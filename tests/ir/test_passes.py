@@ -52,6 +52,12 @@ def test_every_pass_of_the_tensorflow_back_end_keeps_the_answer(effort):
     assert not names([*REQUEST_PASSES, write_rows]) - changed, NO_WORK
 
 
+@pytest.mark.parametrize("effort", EFFORTS)
+def test_rows_are_written_under_replicas_and_pipelines_too(effort):
+    sparse = cases(starts=[embedding], optimizers=[descent], options=options_with(shard_state=None))
+    assert "write_rows" in for_random(12 * effort, check_back_end, sparse, *BACK_END)
+
+
 def test_write_rows_returns_the_same_program_if_it_has_no_work():
     def is_same(case):
         local = partition(case.program, case.context)

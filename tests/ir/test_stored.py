@@ -19,7 +19,7 @@ from meshipu.backends.tensorflow.plan import StepPlan
 from meshipu.ipu._core import system
 from meshipu.ir import ops, stored
 from meshipu.ir.instruction import Instruction
-from meshipu.ir.layout import Layout
+from meshipu.ir.layout import Layout, Mesh
 from meshipu.ir.printer import render
 from meshipu.ir.program import Program
 from meshipu.ir.types import Dim, DType, Symbol, Value, new_token
@@ -120,7 +120,9 @@ def by_hand():
     rows, indices = floats(Dim("n", 2)), Value((Dim("n", 2),), DType.INT32)
     target = ops.Target(Symbol("table"), Symbol("update", 1), by_rows=True)
     write = Instruction(ops.Write(Symbol("assign", 2), (target,)), (rows, indices), (new_token(),))
-    return [sample(), Program((write,), write.outputs, (rows, indices))]
+    cache = floats(*rows.dims, Dim("memory", 3))
+    overwrite = Instruction(ops.Overwrite(), (cache, rows, indices), (cache.twin(),))
+    return [sample(), *(Program((x,), x.outputs, x.inputs, Mesh()) for x in (write, overwrite))]
 
 
 SOURCES = (

@@ -107,6 +107,7 @@ LOCAL = [
     (ops.Coordinate(("x",)), [], floats(), "a scalar of int32"),
     (ops.Gather(0, 0), [V, ints(B)], floats(A), "replace the one at that position"),
     (ops.Scatter(0), [V, ints(B)], floats(C), "an index for each row"),
+    (ops.Overwrite(), [V, V, ints()], floats(A), "a row for each index"),
     (ops.Split(), [V, ints()], floats(A), "One dimension is split"),
     (ops.AllReduce(("y",), SUM), [V], floats(A), "runs over an axis that is not there"),
     (ops.AllReduce(("x",), SUM), [V, V], floats(A), "Each operand has a result"),

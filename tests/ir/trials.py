@@ -64,7 +64,8 @@ def check_back_end(case, rewrites, tile, forward_first):
         forward_first: Whether the step is planned after a request for its first result.
     """
     with _small_thresholds(tile):
-        local = _compile(LAYOUT_PASSES, case.program, case.context)
+        whole = TensorFlowBackend().prepare(case.program, case.context)
+        local = _compile(LAYOUT_PASSES, whole, case.context)
         optimized = TensorFlowBackend().optimize(local, case.context)
         changed = {"write_rows"} if _outline(optimized) != _outline(local) else set()
         program = form_pipelines(optimized, case.context)

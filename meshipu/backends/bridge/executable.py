@@ -26,7 +26,7 @@ from meshipu.ir.types import DType, Symbol, Value, volume
 from meshipu.runtime import refusal, slicing
 from meshipu.runtime.devices import LOCAL_TASK
 from meshipu.runtime.functions import Tensor
-from meshipu.runtime.random import RunCounter
+from meshipu.runtime.random import RunCounter, stream_name
 
 _HOST = f"{LOCAL_TASK}/device:CPU:0"
 
@@ -66,9 +66,7 @@ class Executable:
         places = (devices.names[i : i + mesh.size] for i in range(0, len(devices.names), mesh.size))
         self._sites = [site_of(mesh, names) for names in places]
         self.calls = Calls(symbols)
-        self.counter = functools.cache(
-            lambda x: RunCounter(seed, "training" if x else "other", _HOST)
-        )
+        self.counter = functools.cache(lambda x: RunCounter(seed, stream_name(x), _HOST))
         self._steps: dict[frozenset[Value], _Loaded] = {}
         self._lock = threading.Lock()
 

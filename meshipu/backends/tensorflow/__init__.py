@@ -14,8 +14,9 @@ from meshipu.cost.hardware import Hosting
 from meshipu.ir.layout import Mesh
 from meshipu.ir.program import Program
 from meshipu.ir.types import Symbol
+from meshipu.passes.caches import overwrite_caches
 from meshipu.passes.options import Context
-from meshipu.passes.row_writes import write_rows
+from meshipu.passes.row_writes import gather_rows, write_rows
 from meshipu.passes.running import run
 
 if TYPE_CHECKING:
@@ -28,10 +29,10 @@ class TensorFlowBackend:
     name = "tensorflow"
 
     def prepare(self, whole: Program, context: Context) -> Program:
-        return run([band_attention], whole, context)
+        return run([band_attention, gather_rows], whole, context)
 
     def optimize(self, program: Program, context: Context) -> Program:
-        return run([write_rows], program, context)
+        return run([write_rows, overwrite_caches], program, context)
 
     def plan(self, program: Program, hosting: Hosting | None = None) -> Plan:
         return StepPlan(program, Rewrites.for_hosting(hosting) if hosting else Rewrites())

@@ -104,6 +104,11 @@ class Collectives:
             case _:
                 assert_never(op)
 
+    def sites(self, axes: Axes) -> list[list[int]]:
+        """Groups the devices that share memory, and differ only along `axes`."""
+        groups = self._mesh.groups(axes)
+        return [[group[i] for i in site] for group in groups for site in self._by_site(group)]
+
     def _groups(self, op: ops.Collective) -> list[list[int]]:
         """The devices that meet: all along the axes, or each run of `group_size` of them."""
         groups = self._mesh.groups(op.axes)

@@ -6,15 +6,16 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from meshipu.compat.internals.kernels import onednn_convolution
 from meshipu.ir import ops
 from meshipu.ir.instruction import Instruction
 from meshipu.runtime.functions import Tensor
 
 # For two spatial dimensions, and for three.
 _OPS = {
-    ops.Role.RESPONSE: (tf.raw_ops.Conv2D, tf.raw_ops.Conv3D),
-    ops.Role.IMAGE: (tf.raw_ops.Conv2DBackpropInput, tf.raw_ops.Conv3DBackpropInputV2),
-    ops.Role.FILTER: (tf.raw_ops.Conv2DBackpropFilter, tf.raw_ops.Conv3DBackpropFilterV2),
+    ops.Role.RESPONSE: ("Conv2D", "Conv3D"),
+    ops.Role.IMAGE: ("Conv2DBackpropInput", "Conv3DBackpropInputV2"),
+    ops.Role.FILTER: ("Conv2DBackpropFilter", "Conv3DBackpropFilterV2"),
 }
 
 
@@ -60,25 +61,31 @@ def _resize(x: Tensor, leads: Sequence[int], shape: Sequence[int]) -> Tensor:
     return tf.slice(x, [max(-lead, 0) for lead in leads], shape)
 
 
-def convolve(instruction: Instruction, op: ops.Convolve, *operands: Tensor) -> Tensor:
+def convolve(
+    instruction: Instruction, op: ops.Convolve, operands: Sequence[Tensor], onednn: bool
+) -> Tensor:
     """Computes the response, the image's gradient or the filter's from the other two."""
     geometry, result = _Geometry(instruction, op), instruction.output
     a, b = (tf.cast(x, result.dtype) for x in operands)
-    kernel, options = _OPS[op.computes][geometry.rank - 2], geometry.options
+    op_type, options = _OPS[op.computes][geometry.rank - 2], geometry.options
+
+    def kernel(**inputs: Any) -> Tensor:
+        if onednn and a.dtype == tf.float32:
+            return onednn_convolution(op_type, list(inputs.values()), **options)
+        return vars(tf.raw_ops)[op_type](**inputs, **options)
+
     if op.computes == ops.Role.RESPONSE:
-        y = kernel(input=geometry.prepare(a), filter=b, **options)
+        y = kernel(input=geometry.prepare(a), filter=b)
     elif op.computes == ops.Role.IMAGE:
         dy = tf.reshape(a, geometry.response)
-        y = kernel(input_sizes=geometry.resized, filter=b, out_backprop=dy, **options)
+        y = kernel(input_sizes=geometry.resized, filter=b, out_backprop=dy)
         y = _resize(y, [-lead for lead in geometry.leads], geometry.image)
     elif options["strides"] == [1] * 5:
         dy, same = tf.reshape(b, geometry.response), options["padding"] == "SAME"
         y = filter_gradient_3d(geometry.prepare(a), tf.constant(geometry.kernel), dy, same)
     else:
         dy = tf.reshape(b, geometry.response)
-        y = kernel(
-            input=geometry.prepare(a), filter_sizes=geometry.kernel, out_backprop=dy, **options
-        )
+        y = kernel(input=geometry.prepare(a), filter_sizes=geometry.kernel, out_backprop=dy)
     return tf.reshape(y, result.shape)
 
 

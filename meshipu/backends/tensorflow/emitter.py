@@ -68,6 +68,7 @@ class Emitter:
         self._outer, self._given = outer, given
         self._results: dict[Step, Sequence[Slices]] = {}
         self._count_training_run: Callable[[], Any] = tf.no_op
+        self._shared_bytes = collections.Counter[int]()
 
     def slices(self, request: Program) -> list[Slices]:
         return self._emit(self._schedule.provide(request))
@@ -203,18 +204,29 @@ class Emitter:
         if not (is_short and all(isinstance(member.op, ops.Native) for member in op.body)):
             function = functions.of(instruction)
             arguments += [self._everywhere(self._outer(tensor)) for tensor in function.captures]
-        results = []
-        for number, device in enumerate(self._machine.places[instruction.place]):
-            own = [slices[number] for slices in arguments]
+        devices, results = self._machine.places[instruction.place], {}
+        for number, team in self._teams(instruction):
+            device, own = devices[number], [slices[number] for slices in arguments]
             with tf.control_dependencies([tokens[number] for tokens in given.values()]):
                 if function:
-                    results.append(function(device, own))
+                    outputs = function(device, own)
                 else:
                     with tf.device(device):
-                        results.append(functions.evaluate(instruction, own, device))
-        slices = list(zip(*results))
+                        outputs = functions.evaluate(instruction, own, device)
+            results.update(dict.fromkeys(team, outputs))
+        slices = list(zip(*(results[number] for number in range(len(devices)))))
         made = dict(zip(data(instruction.outputs), slices))
         return [made.get(x) or slices[-1] for x in instruction.outputs]
+
+    def _teams(self, step: Instruction) -> list[tuple[int, list[int]]]:
+        """Each device that computes a step, with those that get its results."""
+        if not (axes := self._schedule.repeats.shared_along(step)):
+            return [(number, [number]) for number in range(self._machine.mesh.size)]
+        teams = []
+        for team in self._machine.collectives[step.place].sites(axes):
+            teams.append((number := min(team, key=self._shared_bytes.__getitem__), team))
+            self._shared_bytes[number] += sum(x.bytes for x in step.outputs)
+        return teams
 
     def _input(self, value: Value, tensor: Tensor) -> Slices:
         dims, whole = value.dims, self._outer(tensor)

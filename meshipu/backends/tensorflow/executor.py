@@ -21,7 +21,7 @@ from meshipu.ir.types import Symbol, Value
 from meshipu.runtime import gpus
 from meshipu.runtime.devices import is_remote, task_of
 from meshipu.runtime.functions import Slices, Tensor
-from meshipu.runtime.random import RunCounter
+from meshipu.runtime.random import RunCounter, stream_name
 
 
 class Executor:
@@ -41,11 +41,13 @@ class Executor:
         rewrites = _rewrites_for(mesh, names)
         self.plan = StepPlan(program, rewrites)
         on_cpus = rewrites_enabled() and all(":CPU:" in device for device in names)
-        products = Products(on_cpus and rewrites.fuse, on_cpus and trains and has_onednn())
+        products = Products(
+            rewrites if on_cpus else Rewrites(), on_cpus and trains and has_onednn()
+        )
         places = [names[i : i + mesh.size] for i in range(0, len(names), mesh.size)]
 
         def counter(trains: bool) -> RunCounter:
-            return RunCounter(seed, "training" if trains else "other", names[0])
+            return RunCounter(seed, stream_name(trains), names[0])
 
         self._machine = Machine(
             mesh,

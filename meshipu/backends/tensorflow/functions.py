@@ -1,6 +1,5 @@
 """Traces groups of instructions into TensorFlow functions. Groups that are alike share one."""
 
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -85,7 +84,7 @@ class Functions:
         raise InvalidProgram(f"A function cannot hold a {op.name}.")
 
     def _in_turn(self, op: ops.Tiled, operands: Sequence[Tensor]) -> list[Tensor]:
-        """Each tile waits for the one before, whose memory it can then use."""
+        """Each tile waits for the one before and for the sums so far, and can use their memory."""
         function = self.of(op.tile)
         columns = [
             [x] * op.count if cut is None else tf.split(x, op.count, cut)
@@ -93,10 +92,13 @@ class Functions:
         ]
         rows: list[Sequence[Tensor]] = []
         for arguments in zip(*columns):
-            with tf.control_dependencies(rows[-1][:1] if rows else []):
-                rows.append(function("", arguments))
+            with tf.control_dependencies(rows[-1] if rows else []):
+                row = function("", arguments)
+            if rows:
+                row = [x + y if at is None else y for x, y, at in zip(rows[-1], row, op.joins)]
+            rows.append(row)
         return [
-            functools.reduce(tf.add, parts) if join is None else tf.concat(parts, join)
+            parts[-1] if join is None else tf.concat(parts, join)
             for parts, join in zip(zip(*rows), op.joins)
         ]
 
@@ -132,8 +134,9 @@ def _style(op: ops.Group) -> Style:
     if isinstance(op, ops.Fused):
         return "compiled"
     # An error inside a call cancels the run, and "cancelled" may then be all that is reported.
-    # Users' functions can fail on purpose, so they become ordinary ops of the graph.
-    return "inlined" if isinstance(op.body[0].op, ops.Call) else "opaque"
+    # Users' functions can fail on purpose, so they become ordinary ops of the graph. So does an
+    # overwrite, since a call holds on to its arguments, and it would have to copy them.
+    return "inlined" if isinstance(op.body[0].op, ops.Call | ops.Overwrite) else "opaque"
 
 
 def scope_name(instruction: Instruction) -> str:

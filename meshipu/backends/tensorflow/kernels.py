@@ -43,7 +43,7 @@ def emit_kernel(
         case ops.Contract():
             return _contract(instruction, operands, products)
         case ops.Convolve():
-            return convolve(instruction, op, *operands)
+            return convolve(instruction, op, operands, products.onednn)
         case ops.Cumsum():
             return tf.cumsum(operands[0], op.position, op.exclusive, op.reverse)
         case ops.Gather():
@@ -53,6 +53,8 @@ def emit_kernel(
             )
         case ops.Scatter():
             return _scatter(result, op.batch, *operands)
+        case ops.Overwrite():
+            return _overwrite(instruction.inputs[2], result, *operands)
         case ops.TopK():
             return tf.math.top_k(operands[0], result.shape[-1]).indices
         case ops.Arrange():
@@ -198,6 +200,18 @@ def _scatter(result: Value, batch: int, rows: Tensor, indices: Tensor) -> Tensor
         indices = tf.where_v2(indices < 0, -1, indices + tf.range(groups)[:, None] * length)
     rows = tf.reshape(rows, [groups, -1, _extent(result.dims[batch + 1 :])])
     return _shaped(tf.math.unsorted_segment_sum(rows, indices, groups * length), result.shape)
+
+
+def _overwrite(at: Value, result: Value, table: Tensor, rows: Tensor, indices: Tensor) -> Tensor:
+    """Of TensorFlow's scatters only this one works in place, so the old rows are subtracted."""
+    length, indices = result.shape[len(at.dims)], tf.reshape(indices, [-1, 1])
+    inside = tf.clip_by_value(indices, 0, length - 1)
+    places = inside + np.arange(at.size)[:, None] * length
+    flat, is_kept = tf.reshape(table, [at.size * length, -1]), tf.equal(inside, indices)
+    for terms in (-tf.gather_nd(flat, places), tf.reshape(rows, [at.size, -1])):
+        terms = tf.where_v2(is_kept, terms, tf.zeros([], result.dtype))
+        flat = tf.raw_ops.ScatterNdNonAliasingAdd(input=flat, indices=places, updates=terms)
+    return _shaped(flat, result.shape)
 
 
 def _split(instruction: Instruction, x: Tensor, coordinate: Tensor) -> Tensor:

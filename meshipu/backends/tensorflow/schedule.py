@@ -7,13 +7,17 @@ from typing import NamedTuple
 from meshipu.backends.tensorflow.passes import PASSES
 from meshipu.backends.tensorflow.passes.request import Parts, Request
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
+from meshipu.backends.tensorflow.repeats import Repeats
 from meshipu.ir import ops
 from meshipu.ir.elementwise import Fn
-from meshipu.ir.instruction import Block, Instruction, Origin, free_values
+from meshipu.ir.instruction import Block, Instruction, Origin, Phase, free_values
 from meshipu.ir.program import Needs, Program, makers_of, needed
 from meshipu.ir.types import Value
 from meshipu.passes import fusible
 from meshipu.passes.running import run
+
+# What is picked out of a value is at least this many times smaller.
+_PICKED = 16
 
 
 @dataclass(eq=False)
@@ -53,6 +57,7 @@ class Schedule:
 
     def __init__(self, program: Program, rewrites: Rewrites) -> None:
         self.program, self.rewrites = program, rewrites
+        self.repeats = Repeats(program.mesh if rewrites.shares_updates else None)
         self._ports: dict[Value, Port] = {}
         self._parts: Mapping[Value, Parts] = {}
         self._needs: Mapping[Value, Needs] = {}
@@ -110,12 +115,16 @@ class Schedule:
         # An instruction runs again for an output that its step did not hand out.
         planned, made = set(work), makers_of(work)
         at_hand = (x for x in ports if x not in made)
+        rest = [other for other in step if other not in planned]
         request = Request(
             tuple(work),
             wanted,
             (*at_hand, *(x for x in free_values(work, wanted) if x not in known)),
             program.mesh,
-            spare=frozenset(x for other in step if other not in planned for x in other.inputs),
+            spare=frozenset(x for y in rest for x in y.inputs),
+            expected=frozenset(
+                x for y in rest if y.origin.phase == Phase.FORWARD for x in y.inputs
+            ),
             compared=frozenset(fusible.compared(step)),
             needs=self._needs,
             parts=parts,
@@ -139,6 +148,7 @@ class Schedule:
 
     def _add(self, instruction: Instruction) -> Step:
         self._count += 1
+        self.repeats.add(instruction)
         step = Step(instruction, tuple(self.ports(instruction.inputs)), self._count)
         self._ports.update((x, Port(step, i)) for i, x in enumerate(instruction.outputs))
         if isinstance(instruction.op, ops.Write):
@@ -149,7 +159,8 @@ class Schedule:
 def _lookups(program: Sequence[Instruction], work: Sequence[Instruction]) -> list[Value]:
     """What the rest of the program picks out of large results of `work`, as a loss does of logits.
 
-    It costs next to nothing now. In a step of its own, it would keep the result waiting in memory.
+    It costs next to nothing now, nor does the element-wise work that follows. In a step of its
+    own, it would keep the result waiting in memory.
     """
     planned = set(work)
     large = {
@@ -160,12 +171,15 @@ def _lookups(program: Sequence[Instruction], work: Sequence[Instruction]) -> lis
         if x.size >= fusible.LARGE
     }
     at_hand = {x for instruction in work for x in (*instruction.inputs, *instruction.outputs)}
-    found = []
+    small = max(fusible.LARGE, max((x.size for x in large), default=0) // _PICKED)
+    found: dict[Value, None] = {}
     for other in program:
         may_pick = other not in planned and isinstance(other.op, ops.Gather | ops.Map)
-        if not may_pick or other.output.size >= fusible.LARGE:
+        if not may_pick or other.output.size >= small:
             continue
         if all(x in at_hand or x.literal is not None for x in other.inputs):
             at_hand.add(other.output)
-            found += [other.output] if other.inputs[0] in large else []
-    return found
+            picks = isinstance(other.op, ops.Gather) and other.inputs[0] in large
+            if picks or not found.keys().isdisjoint(other.inputs):
+                found[other.output] = None
+    return list(found)

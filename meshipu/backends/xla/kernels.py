@@ -37,6 +37,8 @@ def emit_kernel(instruction: Instruction, op: ops.AnyKernel, *operands: Array) -
             return _cumsum(op, *operands)
         case ops.Gather():
             return _gather(instruction, op, *operands)
+        case ops.Overwrite():
+            return _with_rows(lax.scatter, *operands, batch=operands[2].ndim)
         case ops.Scatter():
             return add_rows(zeros(result), operands[0], operands[1], op.batch)
         case ops.TopK():
@@ -89,11 +91,16 @@ def resized(x: Array, position: int, length: int) -> Array:
 
 def add_rows(table: Array, rows: Array, indices: Array, batch: int = 0) -> Array:
     """Adds each row where its index says, unless that is negative."""
+    return _with_rows(lax.scatter_add, table, rows, indices, batch=batch)
+
+
+def _with_rows(scatter: Callable[..., Array], *operands: Array, batch: int) -> Array:
+    table, rows, indices = operands
     leading = tuple(range(batch))
     numbers = lax.ScatterDimensionNumbers(
         tuple(range(indices.ndim, rows.ndim)), (batch,), (batch,), leading, leading
     )
-    return lax.scatter_add(table, indices[..., None], rows, numbers, mode="drop")
+    return scatter(table, indices[..., None], rows, numbers, mode="drop")
 
 
 def elementwise(

@@ -2,10 +2,12 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import kernels
+from tensorflow.python.util import _pywrap_util_port
 
 from meshipu.compat.internals.graphs import create_op
 from meshipu.compat.process import configure_gpus
@@ -18,6 +20,16 @@ def has_onednn() -> bool:
     """Whether this build has the kernel, and the user has not switched oneDNN off."""
     refused = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() in ("0", "false")
     return not refused and bool(kernels.get_registered_kernels_for_op(_BATCHED_PRODUCT).kernel)
+
+
+def pool_memory() -> None:
+    """Has freed tensors' memory used again, as with oneDNN on, if no device exists yet.
+
+    Plain `malloc` returns large blocks to the system, and each step then faults them in anew.
+    """
+    if not _pywrap_util_port.IsMklEnabled():
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**30))  # Or it stops at 64 GB.
 
 
 def compute_exactly() -> None:
@@ -54,10 +66,24 @@ def _gpu_kernels(op_type: str) -> list[dict[str, set[int]]]:
 
 def onednn_batched_product(a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
     """`tf.matmul` of two float32 stacks of matrices, on a CPU."""
+    flips = {"adj_x": tf.AttrValue(b=transpose_a), "adj_y": tf.AttrValue(b=transpose_b)}
+    return _onednn(_BATCHED_PRODUCT, [a, b], flips, "BatchMatMul")
+
+
+def onednn_convolution(
+    op_type: str, inputs: Sequence[Any], strides: list[int], padding: str
+) -> Any:
+    """One of TensorFlow's float32 convolutions or their gradients, on a CPU."""
     attrs = {
+        "strides": tf.AttrValue(list={"i": strides}),
+        "padding": tf.AttrValue(s=padding.encode()),
+    }
+    return _onednn(f"_MklNative{op_type}", list(map(tf.convert_to_tensor, inputs)), attrs, op_type)
+
+
+def _onednn(op_type: str, inputs: Sequence[Any], attrs: dict[str, Any], name: str) -> Any:
+    common = {
         "T": tf.AttrValue(type=tf.float32.as_datatype_enum),
-        "adj_x": tf.AttrValue(b=transpose_a),
-        "adj_y": tf.AttrValue(b=transpose_b),
         "_kernel": tf.AttrValue(s=b"MklNameChangeOp"),
     }
-    return create_op(_BATCHED_PRODUCT, [a, b], attrs, "BatchMatMul", "").outputs[0]
+    return create_op(op_type, inputs, attrs | common, name, "").outputs[0]

@@ -23,7 +23,7 @@ from meshipu.ir.interpreter.nonfinite import Cause, Kind, is_finite, trace
 from meshipu.ir.interpreter.random import fold
 from meshipu.ir.program import Program, every_instruction, needed
 from meshipu.ir.types import Symbol, volume
-from meshipu.runtime.random import key_from
+from meshipu.runtime.random import key_from, stream_name
 
 logger = logging.getLogger("meshipu")
 
@@ -173,7 +173,7 @@ def _replay(resume: Resume, first: int, last: int) -> _Failure | None:
 
 def _keys(seed: int, step: int) -> dict[bool, int]:
     """Those that a `RunCounter` gives to the first run of a step."""
-    starts = {True: key_from(seed, "training"), False: key_from(seed, "other")}
+    starts = {trains: key_from(seed, stream_name(trains)) for trains in (True, False)}
     with np.errstate(over="ignore"):
         return {x: int(fold(fold(np.uint64(key), step), 0)) for x, key in starts.items()}
 

@@ -140,6 +140,8 @@ class Interpreter:
                 return alone(kernels.gather)
             case ops.Scatter():
                 return alone(kernels.scatter)
+            case ops.Overwrite():
+                return alone(kernels.overwrite)
             case ops.TopK():
                 return alone(kernels.top_k)
             case ops.CheckRange():

@@ -108,6 +108,16 @@ def scatter(op: ops.Scatter, instruction: Instruction, rows: Array, indices: Arr
     return result
 
 
+def overwrite(
+    op: ops.Overwrite, instruction: Instruction, table: Array, rows: Array, indices: Array
+) -> Array:
+    result = table.copy()
+    for at, index in np.ndenumerate(indices):
+        if 0 <= index < table.shape[indices.ndim]:
+            result[(*at, index)] = rows[at]
+    return result
+
+
 def update_rows(
     update: Callable[[Array, Array], Array], table: Array, rows: Array, indices: Array
 ) -> Array:

@@ -21,7 +21,7 @@ from meshipu.ir.ops.collectives import (
 )
 from meshipu.ir.ops.control import Cond, Function, Fused, Group, Loop, Pipeline, Tiled, Work
 from meshipu.ir.ops.effects import After, Call, Foreign, Mode, Native, Print, Target, Write
-from meshipu.ir.ops.indexing import CheckRange, Gather, Lookup, Scatter, SegmentSum, TopK
+from meshipu.ir.ops.indexing import CheckRange, Gather, Lookup, Overwrite, Scatter, SegmentSum, TopK
 from meshipu.ir.ops.movement import Arrange, Copy, Rename, Reshape, Split, Window
 from meshipu.ir.ops.sources import Coordinate, Input, Iota, Key, MicroBatch, Read
 
@@ -29,7 +29,7 @@ AnyCollective = AllGather | AllReduce | AllToAll | Exchange | ReduceScatter
 # What one device computes from its own slices, with one result and no effect.
 AnyKernel = (
     (Contract | Convolve | Cumsum | Iota | Map | Reduce)
-    | (Gather | Scatter | TopK)
+    | (Gather | Overwrite | Scatter | TopK)
     | (Arrange | Reshape | Split | Window)
 )
 # What passes replace, so that no back end meets it.
@@ -81,6 +81,7 @@ __all__ = [
     "MicroBatch",
     "Mode",
     "Native",
+    "Overwrite",
     "Pipeline",
     "Print",
     "Read",

@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from meshipu.ir.instruction import Division, Form, Instruction, Op, divisions_besides, expect
+from meshipu.ir.instruction import (
+    OPERATIONS_PER_ENTRY,
+    Division,
+    Form,
+    Instruction,
+    Op,
+    divisions_besides,
+    expect,
+)
 from meshipu.ir.types import Dim, DType, Symbol, without
 
 
@@ -30,10 +38,14 @@ class SegmentSum(Op):
 
     It sums the dimensions of the indices that the result lacks, and drops a row whose index is out
     of range.
+
+    Attributes:
+        gathers: Replicas and micro-batches bring their rows together, instead of adding up results.
     """
 
     forms, arity = Form.WHOLE, 2
     dim: Dim
+    gathers: bool = False
 
     def check(self, instruction: Instruction) -> None:
         rows, indices, result = (set(x.dims) for x in instruction.values)
@@ -83,6 +95,26 @@ class Scatter(Op):
         expect(rows[: len(indices)] == indices, "There is an index for each row.")
         kept = result[: self.batch], result[self.batch + 1 :]
         expect(kept == (indices[: self.batch], rows[len(indices) :]), "Batch and rest are kept.")
+
+
+@dataclass(frozen=True)
+class Overwrite(Op):
+    """Replaces one row of each table in `[batch..., one dimension, rest...]`, in place if it can.
+
+    The rows are `[batch..., rest...]` and their indices `[batch...]`. A row whose index is out of
+    range is dropped. An old entry that is not finite may leave NaN, as multiplying it by 0 would.
+    """
+
+    forms, arity = Form.LOCAL, 3
+
+    def check(self, instruction: Instruction) -> None:
+        table, rows, indices, result = (x.shape for x in instruction.values)
+        expect(table[: len(indices)] == indices, "There is an index for each table.")
+        expect(rows == (*indices, *table[len(indices) + 1 :]), "There is a row for each index.")
+        expect(result == table, "The result is like the tables.")
+
+    def cost(self, instruction: Instruction) -> float:
+        return OPERATIONS_PER_ENTRY * instruction.inputs[1].size
 
 
 @dataclass(frozen=True)

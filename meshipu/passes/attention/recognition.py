@@ -19,18 +19,14 @@ from meshipu.passes.partition.sharing import ranked
 _SUM, _MAX = ops.Reduce(ops.Reduction.SUM), ops.Reduce(ops.Reduction.MAX)
 
 
-def fuse_attention(program: Program, context: Context) -> Program:
-    """The old instructions stay behind, so that the scores and the weights can still be fetched.
-
-    An attention whose weights a write would need all the same stays as it is.
-    """
-    return with_attention_ops(program, context)
-
-
-def with_attention_ops(
+def fuse_attention(
     program: Program, context: Context, suits: Callable[[Instruction], bool] | None = None
 ) -> Program:
-    """If `suits` is given, it picks among the attentions outside of loops."""
+    """The old instructions stay behind, so that the scores and the weights can still be fetched.
+
+    An attention whose weights a write would need all the same stays as it is. If `suits` is given,
+    it picks among the attentions outside of loops.
+    """
     everything = list(every_instruction(program.instructions))
     if not any(x.op == _MAX for x in everything):
         return program

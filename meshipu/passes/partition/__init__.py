@@ -97,6 +97,7 @@ def _rule(p: Partitioner, instruction: Instruction) -> Value | Sequence[Value]:
             | ops.Gather()
             | ops.Group()
             | ops.Native()
+            | ops.Overwrite()
             | ops.Pipeline()
             | ops.Scatter()
             | ops.Split()

@@ -112,8 +112,8 @@ def segment_sum(p: Partitioner, instruction: Instruction, op: ops.SegmentSum) ->
     """Each device adds up the rows whose indices fall in its part."""
     values = (instruction.output, *instruction.inputs)
     placement: Placement = place(p.given, union(*(x.dims for x in values)))
-    if not (rows := summand(p, instruction.inputs[0], placement)):
-        placement = p.place(*values)
+    if op.gathers or not (rows := summand(p, instruction.inputs[0], placement)):
+        placement = p.place(*values, whole=instruction.inputs[1].dims if op.gathers else ())
         rows = p.fetch(instruction.inputs[0], placement)
     indices = p.fetch(instruction.inputs[1], placement)
     dim = placement[op.dim]

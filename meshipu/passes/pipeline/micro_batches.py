@@ -244,6 +244,8 @@ def _align(instruction: Instruction, x: Value, split: Split, count: int) -> Spli
             return {x: split, other: heir} if heir else {}
         case ops.Arrange() | ops.CheckRange() | ops.Contract() | ops.Map() | ops.Reduce():
             fits = True
+        case ops.SegmentSum(gathers=True):
+            fits = False
         case ops.Lookup() | ops.SegmentSum():
             fits = op.dim != dim
         case ops.Cumsum() | ops.Window():

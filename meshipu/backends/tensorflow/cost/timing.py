@@ -8,6 +8,7 @@ work at the same time.
 from collections.abc import Sequence
 
 from meshipu.backends.tensorflow.schedule import Schedule
+from meshipu.cores import lanes_fill
 from meshipu.cost.clock import Clock, Load, Passes, Timing, element_operations
 from meshipu.cost.traffic import Collective
 from meshipu.ir import ops
@@ -66,13 +67,16 @@ class Timer:
         load = Load(overhead=self._clock.latency(len(step.values), calls=1))
         for kernel in op.body:
             self._add_kernel(kernel, load)
-        # Where there are lanes, a kernel has one core. The device's others run the other lanes,
+        # Where lanes fill the cores, a kernel has one. The device's others run the other lanes,
         # and are idle during work that is not shared out.
         cores = max(1.0, min(self._clock.cores, self._schedule.rewrites.lanes))
         if step.lane:
             load.overhead /= cores
-        else:
+        elif lanes_fill(self._clock.hardware.shared_cores or 1):
             load.compute *= cores
+        axes = self._schedule.repeats.shared_along(step)
+        if self._clock.shares_memory(axes):
+            load.compute /= self._clock.mesh.count(axes)
         return load
 
     def _add_kernel(self, kernel: Instruction, load: Load) -> None:

@@ -17,13 +17,12 @@ from meshipu.ir.instruction import Instruction
 from meshipu.ir.ops import Copy
 from meshipu.ir.program import Program
 from meshipu.ir.types import Dim, Dims, Value, union, without
-from meshipu.passes.attention.recognition import with_attention_ops
+from meshipu.passes.attention.recognition import fuse_attention
 from meshipu.passes.options import Context
 
 # Narrower bands make slow products. More of them skip little more, and each is compiled apart.
 _ROWS, _MOST = 128, 8
-# Two bands would skip only a quarter.
-_SHORTEST = 3 * _ROWS
+_SHORTEST = 2 * _ROWS
 
 
 def band_attention(program: Program, context: Context) -> Program:
@@ -37,7 +36,7 @@ def band_attention(program: Program, context: Context) -> Program:
         is_wide = all(x.dtype == x.dtype.accumulator for x in attention.inputs[:3])
         return op.causal and is_whole and is_wide and op.dims(attention).length.size >= _SHORTEST
 
-    fused, bands = with_attention_ops(program, context, suits), _Bands()
+    fused, bands = fuse_attention(program, context, suits), _Bands()
     if fused is program:
         return program
     return program.with_instructions([y for x in fused.instructions for y in bands.expand(x)])

@@ -27,7 +27,9 @@ _SMALL = 16
 def fuse(request: Request, rewrites: Rewrites) -> Request:
     if not rewrites.fuse:
         return request
-    fused = with_fused_groups(request.instructions, request.kept, request.spare, request.needs)
+    fused = with_fused_groups(
+        request.instructions, request.kept, request.spare, request.needs, rewrites.crowding
+    )
     return request.with_instructions(fused)
 
 
@@ -36,13 +38,14 @@ def with_fused_groups(
     wanted: Collection[Value],
     useful: Container[Value],
     needs: Mapping[Value, Hashable],
+    crowding: float = 1.0,
 ) -> list[Instruction]:
     """Returns equivalent instructions, in which `Fused` ones stand for whole groups.
 
     Values whose `needs` differ stay apart, so that none comes to need more than it did. Values
     that may be `useful` later are kept if they are small and would be costly to compute again.
     """
-    groups = _groups(program, needs)
+    groups = _groups(program, needs, fusible.LARGE * crowding)
     stored = _stored(program, groups, wanted, useful)
     makers = {x: instruction for instruction in groups for x in instruction.outputs}
     order = {instruction: position for position, instruction in enumerate(program)}
@@ -84,7 +87,7 @@ def _broadcasts(instruction: Instruction) -> bool:
 
 
 def _groups(
-    program: Sequence[Instruction], needs: Mapping[Value, Hashable]
+    program: Sequence[Instruction], needs: Mapping[Value, Hashable], large: float
 ) -> dict[Instruction, Instruction]:
     """Maps each instruction that is worth fusing to the leader of its group.
 
@@ -107,7 +110,7 @@ def _groups(
         depths[instruction.output] = depth = depth + reads_from_memory(instruction)
         near = (x for x in instruction.inputs if x in makers and x.dims and depths[x] == depth)
         neighbours = [makers[x] for x in near]
-        if neighbours or any(x.size >= fusible.LARGE for x in instruction.values):
+        if neighbours or any(x.size >= large for x in instruction.values):
             makers[instruction.output] = instruction
             own = needs[instruction.output]
             groups.join(instruction, *(y for y in neighbours if needs[y.output] == own))

@@ -15,7 +15,7 @@ from meshipu.backends.tensorflow.passes.request import Parts, Request
 from meshipu.backends.tensorflow.passes.rewrites import Rewrites
 from meshipu.ir import ops
 from meshipu.ir.elementwise import Fn
-from meshipu.ir.instruction import Division, Instruction
+from meshipu.ir.instruction import Division, Instruction, Phase
 from meshipu.ir.ops import Copy
 from meshipu.ir.program import needed
 from meshipu.ir.types import Value
@@ -49,6 +49,7 @@ def spread_over_lanes(request: Request, rewrites: Rewrites) -> Request:
         instructions=tuple(needed(lanes.instructions, request.results, known)),
         parts=parts,
         spare=with_parts(request.spare),
+        expected=with_parts(request.expected),
         compared=with_parts(request.compared),
     )
 
@@ -101,7 +102,8 @@ class _Lanes:
         may_start = is_product or isinstance(op, ops.Gather)
         if not may_start and not any(x in self._parts for x in inputs):
             return None
-        if isinstance(op, ELEMENTWISE) and self._tail.issuperset(instruction.outputs):
+        is_late = instruction.origin.phase != Phase.FORWARD
+        if is_late and isinstance(op, ELEMENTWISE) and instruction.output in self._tail:
             return None
         options = [x for x in instruction.divisions if x.size >= self._count]
         if not options:

@@ -23,6 +23,7 @@ class Request(Program):
 
     Attributes:
         spare: What the rest of the program uses. It is handed out if it is in memory anyway.
+        expected: What the rest of the forward pass uses, as a metric may use logits.
         compared: The floats that any request tests for equality. They are computed only once.
         needs: Those of each value so far.
         parts: The values that exist, or will, only as their lanes' parts.
@@ -30,6 +31,7 @@ class Request(Program):
     """
 
     spare: frozenset[Value] = frozenset()
+    expected: frozenset[Value] = frozenset()
     compared: frozenset[Value] = frozenset()
     needs: Mapping[Value, Needs] = field(default_factory=dict)
     parts: Mapping[Value, Parts] = field(default_factory=dict)

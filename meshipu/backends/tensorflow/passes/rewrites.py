@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from meshipu.cores import has_lanes, rewrites_enabled
+from meshipu.cores import MOST_LANES, rewrites_enabled
 from meshipu.cost.hardware import Hosting
 
 
@@ -13,23 +13,29 @@ class Rewrites(NamedTuple):
         fuse: Whether to compile groups of instructions.
         tiles: Whether to work through bulky values in tiles that fit a processor's cache.
         lanes: How many cores each device keeps busy, with a part of each large instruction.
+        shares_updates: Whether replicas that share memory take turns at the optimizer's step.
+        crowding: How many times as large as usual some work must be to get compiled.
     """
 
     fuse: bool = False
     tiles: bool = False
     lanes: int = 1
+    shares_updates: bool = False
+    crowding: float = 1.0
 
     @classmethod
     def for_cpus(cls, devices: int, at_once: int, cores: int) -> "Rewrites":
         """For so many logical devices on one host, of which `at_once` always work together.
 
-        Each device compiles for itself. Far more devices than cores only imitate a mesh, and
-        would spend longer compiling than they could gain.
+        Each device compiles for itself. So the more of them share a core, the less is compiled.
         """
         if not rewrites_enabled():
             return cls()
-        lanes = -(-cores // at_once) if has_lanes(cores) else 1
-        return cls(fuse=devices <= max(4, cores), tiles=True, lanes=lanes)
+        lanes, crowding = (
+            min(-(-cores // at_once), MOST_LANES),
+            max(1, devices / max(4, cores)) ** 2,
+        )
+        return cls(fuse=True, tiles=True, lanes=lanes, shares_updates=True, crowding=crowding)
 
     @classmethod
     def for_accelerators(cls) -> "Rewrites":

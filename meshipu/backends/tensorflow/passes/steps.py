@@ -74,7 +74,7 @@ def _waves(
         arrivals = (levels[x] + 2 * (places[x] != place) for x in instruction.inputs if x in levels)
         level = max(arrivals, default=0)
         kin: Hashable = instruction if isinstance(op, ops.Call) else None
-        if not _is_local(op):
+        if not _is_local(op) or isinstance(op, ops.Overwrite):
             level += 1
             joins = isinstance(op, ops.Collective) and op.joins_bucket
             kin = (op, instruction.output.dtype) if joins else instruction
