@@ -3,7 +3,7 @@
 Mesh TensorFlow programs spell that write `cache * (1 - one_hot) + row * one_hot`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 
@@ -16,40 +16,39 @@ from meshipu.ir.types import Value, without
 from meshipu.passes import fusible
 from meshipu.passes.options import Context
 
-# The operands of a value's maker, if that applies the given function. Otherwise nothing.
-Operands = Callable[[Value, Fn], Sequence[Value]]
-
 
 def overwrite_caches(program: Program, context: Context) -> Program:
     if not (rewrites_enabled() and any(isinstance(x.op, ops.Loop) for x in program.instructions)):
         return program
-    makers = makers_of(every_instruction(program.instructions))
-    ranges = {x for x, maker in makers.items() if isinstance(maker.op, ops.Iota)}
-
-    def operands(x: Value, fn: Fn) -> Sequence[Value]:
-        return makers[x].inputs if x in makers and makers[x].op == ops.Map(fn) else ()
-
-    def rewritten(instruction: Instruction) -> Instruction:
-        if not isinstance(op := instruction.op, ops.Loop):
-            return instruction
-        body, work = op.body, list[Instruction]()
-        for member in body.instructions:
-            found = _writes(member.outputs[0], body, operands, ranges)
-            work += next((_overwrite(member, *each) for each in found), [member])
-        if work == list(body.instructions):
-            return instruction
-        body = replace(body, instructions=tuple(needed(work, body.results)))
-        return replace(instruction, op=replace(op, body=body))
-
-    instructions = tuple(map(rewritten, program.instructions))
+    everything = every_instruction(program.instructions)
+    ranges = {x.output for x in everything if isinstance(x.op, ops.Iota)}
+    instructions = tuple(_rewritten(x, ranges) for x in program.instructions)
     is_same = instructions == program.instructions
     return program if is_same else program.with_instructions(instructions)
 
 
+def _rewritten(loop: Instruction, ranges: Container[Value]) -> Instruction:
+    if not isinstance(op := loop.op, ops.Loop):
+        return loop
+    # The loop is not handed the operands of what was computed before it, so those stay unknown.
+    body, makers, work = op.body, makers_of(op.body.instructions), list[Instruction]()
+    for member in body.instructions:
+        write = next(_writes(member.outputs[0], body, makers, ranges), None)
+        work += _overwrite(member, *write) if write else [member]
+    if work == list(body.instructions):
+        return loop
+    body = replace(body, instructions=tuple(needed(work, body.results)))
+    return replace(loop, op=replace(op, body=body))
+
+
 def _writes(
-    x: Value, body: Block, operands: Operands, ranges: set[Value]
+    x: Value, body: Block, makers: Mapping[Value, Instruction], ranges: Container[Value]
 ) -> Iterator[tuple[Value, Value, Value, int]]:
     """If `x` is a cache with a new row: the cache, the row, its index and that one's dimension."""
+
+    def operands(y: Value, fn: Fn) -> Sequence[Value]:
+        return makers[y].inputs if y in makers and makers[y].op == ops.Map(fn) else ()
+
     is_large = x.dtype.is_float and x.size >= fusible.LARGE
     for kept, added in permutations(operands(x, Fn.ADD) if is_large else (), 2):
         is_new, row, zero = operands(added, Fn.SELECT) or (x, x, x)

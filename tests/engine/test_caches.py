@@ -53,6 +53,24 @@ def test_rows_are_replaced_and_the_first_cache_is_spared(starts, mesh_shape, lay
     assert any(isinstance(x.op, ops.Overwrite) for x in work) == by_rows
 
 
+@pytest.mark.conformance
+def test_a_loop_may_write_the_same_rows_every_time():
+    with Model() as model, rewriting():
+        first = model.tensor(CACHE, "batch memory width")
+        hot = mtf.one_hot(model.tensor(np.arange(5), "batch"), dim(first, "memory"))
+
+        def body(count, cache):
+            row = mtf.reduce_mean(cache, reduced_dim=dim(cache, "memory"))
+            return [count + 1, cache * (1.0 - hot) + row * hot]
+
+        initial = [model.tensor(0, ""), first]
+        last = model.run(mtf.while_loop(lambda count, _: mtf.less(count, 3), body, initial)[1])
+    expected = CACHE.copy()
+    for _ in range(3):
+        expected[range(5), range(5)] = expected.mean(1)
+    np.testing.assert_allclose(last, expected, atol=1e-6)
+
+
 def test_every_iteration_writes_into_the_same_memory():
     with Model() as model, rewriting():
         first = mtf.sin(model.tensor(CACHE, "batch memory width"))
