@@ -231,13 +231,14 @@ def assert_decodes_as_it_scores(parts):
     np.testing.assert_array_equal(ids[:, 2:], logits.argmax(-1)[:, 2:])
 
 
-def sample_long_texts(prompt, layout=ONE):
+def sample_long_texts(prompt, layout=ONE, change=lambda network: None):
     """Checks a sample against the scores, and returns the lengths of the first pass's products."""
     text = np.random.default_rng(0).integers(2, models.VOCAB, (3, 36))
     sizes = np.array([[2], [prompt], [5]])
     with Model() as m:
         parts = [attention(relative_attention_type="bias"), models.dense(), attention()]
         network = models.unitransformer(parts, layout, max_length=36)
+        change(network)
         given = m.tensor(text * (np.arange(36) < sizes), "batch length")
         ids = network.sample_autoregressive(given, stop_at_token=-1, max_steps=36 - prompt)
         ids = mtf.transpose(ids, given.shape)
@@ -262,6 +263,34 @@ def test_short_prompts_spare_the_later_positions():
 @pytest.mark.parametrize("layout", [ONE, models.SPLIT])
 def test_one_long_prompt_needs_them_all(layout):
     assert sample_long_texts(10, layout) == {9, 36}
+
+
+def with_previous(x, stack, context):
+    """A sublayer that adds to each position the one before it."""
+    if context.mode == "incremental":
+        (previous,) = context.get_states(1)
+        context.record_new_states([x])
+        return x + previous
+    if context.mode == "first_part":
+        context.record_new_states([mtf.gather(x, context.initial_position - 1, context.length_dim)])
+    return x + mtf.shift(x, 1, context.length_dim, wrap=False)
+
+
+class SmoothedLogits(transformer.Unitransformer):
+    def _call_internal(self, context, *args):
+        return with_previous(super()._call_internal(context, *args), None, context)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda network: network.layer_stack._sublayers_initial.append(with_previous),
+        lambda network: setattr(network, "__class__", SmoothedLogits),
+    ],
+    ids=["sublayer", "subclass"],
+)
+def test_a_users_own_states_are_made_of_the_whole_text(change):
+    assert sample_long_texts(9, change=change) <= {36}
 
 
 def test_a_translation_has_its_encoders_keys_however_long_the_prompts_are(monkeypatch):

@@ -34,8 +34,13 @@ def _ignores_later_tokens(model: Any) -> bool:
 
     known = layers.SelfAttention, layers.EncDecAttention, layers.DenseReluDense
     stack = model.layer_stack
-    is_plain = type(stack) is transformer.LayerStack and not model.input_full_attention
-    return is_plain and all(type(layer) in known for layer in stack.layers)
+    if type(stack) is not transformer.LayerStack or model.input_full_attention:
+        return False
+    # A user's own code may keep states of any shape, or make them of the stack's output.
+    sublayers = *stack._sublayers_initial, *stack._sublayers_per_layer, *stack._sublayers_final
+    others = model._call_internal, transformer.get_vocab_embedding_cls(), *sublayers
+    is_stock = all(x.__module__.startswith("mesh_tensorflow.") for x in others)
+    return is_stock and all(type(layer) in known for layer in stack.layers)
 
 
 def _call(stack: Any, context: Any, x: Any) -> Any:
