@@ -21,8 +21,14 @@ def gather_rows(whole: Program, context: Context) -> Program:
     if not _applies(context):
         return whole
     makers, marked = makers_of(whole.instructions), {}
-    writes = ((x.op, x.inputs) for x in whole.instructions if isinstance(x.op, ops.Write))
-    for x in (x for op, inputs in writes for target, x in zip(op.targets, inputs) if _adds(target)):
+    addends = (
+        x
+        for write in whole.instructions
+        if isinstance(write.op, ops.Write)
+        for target, x in zip(write.op.targets, write.inputs)
+        if _adds(target)
+    )
+    for x in addends:
         while scaled := _scaled(makers.get(x)):
             x = scaled[1]
         if (maker := makers.get(x)) and isinstance(op := maker.op, ops.SegmentSum):

@@ -224,8 +224,9 @@ class Emitter:
             return [(number, [number]) for number in range(self._machine.mesh.size)]
         teams = []
         for team in self._machine.collectives[step.place].sites(axes):
-            teams.append((number := min(team, key=self._shared_bytes.__getitem__), team))
-            self._shared_bytes[number] += sum(x.bytes for x in step.outputs)
+            least_busy = min(team, key=self._shared_bytes.__getitem__)
+            self._shared_bytes[least_busy] += sum(x.bytes for x in step.outputs)
+            teams.append((least_busy, team))
         return teams
 
     def _input(self, value: Value, tensor: Tensor) -> Slices:

@@ -31,10 +31,8 @@ class Rewrites(NamedTuple):
         """
         if not rewrites_enabled():
             return cls()
-        lanes, crowding = (
-            min(-(-cores // at_once), MOST_LANES),
-            max(1, devices / max(4, cores)) ** 2,
-        )
+        lanes = min(-(-cores // at_once), MOST_LANES)
+        crowding = max(1, devices / max(4, cores)) ** 2
         return cls(fuse=True, tiles=True, lanes=lanes, shares_updates=True, crowding=crowding)
 
     @classmethod
