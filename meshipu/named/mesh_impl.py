@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from meshipu.backends import Transport, choice
+from meshipu.compat.internals import exporting
 from meshipu.compat.mesh_tensorflow import mtf
 from meshipu.errors import LayoutError
 from meshipu.ir.layout import Layout, Pairs
@@ -59,13 +60,15 @@ class MeshImpl(mtf.placement_mesh_impl.PlacementMeshImpl):
             raise LayoutError("Transport 'ring' works within one process. On workers, use 'auto'.")
         self._asked = choice.check(backend), devices, session_config
         names_cpus = any("cpu" in str(device).lower() for device in devices or ())
+        if exporting.in_progress.get():  # The xla back end's ops work only in this process.
+            backend = "tensorflow"
         self.backend = choice.resolve(backend, transport == "auto" and not names_cpus)
         self.move_to(self.backend.assign(mesh, devices, session_config))
 
     def on_backend(self, backend: str | None) -> "MeshImpl":
         """The same mesh on a back end, unless it has named another."""
         named, devices, config = self._asked
-        if backend in (None, self.backend.name):
+        if backend in (None, self.backend.name) or exporting.in_progress.get():
             return self
         if named:
             raise LayoutError(f"The MeshImpl is for the {named} back end, not {backend}. Drop one.")

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +121,7 @@ def test_a_hand_wired_export_serves_the_trained_weights(kind, wiring, trained, t
 
     estimator = kind(hand_wired.model_fn(wiring), str(trained))
     folder = estimator.export_saved_model(str(tmp_path / "export"), receive_eight)
+    assert b"PyFunc" not in Path(os.fsdecode(folder), "saved_model.pb").read_bytes()
     expected = toy.logits_of(toy.trained(8))[:8]
     np.testing.assert_allclose(serve(folder, features=toy.X[:8])["logits"], expected, atol=1e-4)
 
