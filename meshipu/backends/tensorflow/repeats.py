@@ -42,7 +42,8 @@ class Repeats:
         elif isinstance(op, ops.Function) and all(member.op.is_pure for member in op.body):
             axes = self._common(step.inputs)
             self._same.update(dict.fromkeys(step.outputs, axes))
-            if any(member.origin.phase == Phase.UPDATE for member in op.body):
+            others = [member for member in op.body if member.origin.phase != Phase.UPDATE]
+            if len(others) < len(op.body) and not any(member.flops for member in others):
                 self._shared[step] = axes
 
     def _common(self, values: Sequence[Value]) -> Axes:
