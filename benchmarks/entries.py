@@ -60,7 +60,7 @@ ENTRIES = {
     "no-rewrites": Entry(
         "meshipu, rewrites off", "meshipu", {"MESHIPU_REWRITES": "0"}, reference_only=True
     ),
-    # TensorFlow reads an empty value as no choice, and meshipu leaves any value alone.
+    # As in a program of one's own. TensorFlow reads an empty value as no choice.
     "no-onednn": Entry(
         "meshipu, oneDNN as shipped", "meshipu", {"TF_ENABLE_ONEDNN_OPTS": ""}, reference_only=True
     ),

@@ -1,6 +1,6 @@
 """Prints the step times of docs/performance.md. Run it on an otherwise idle machine.
 
-Each workload gets a table, and a last one gathers the speed-ups. `benchmarks.workloads` gives the
+Each workload gets a table, and two last ones gather them. `benchmarks.workloads` gives the
 sizes, and `benchmarks.contest` the method. PyTorch and JAX come with the `peers` extra.
 """
 
@@ -71,16 +71,20 @@ def time_workload(
 
 
 def print_summary(timings: Mapping[str, Mapping[int, Turns]], names: Sequence[str]) -> None:
-    """The first contestant's step time, and the others' speed-ups over it."""
-    first, *others = names
-    rows = [
-        [f"{workload}, {on_devices(devices)}", f"{turns.seconds(first) * 1000:.1f}"]
-        + [f"{turns.speed_up(x, first):.2f}" if ENTRIES[x].installed else _ABSENT for x in others]
-        for workload, own in timings.items()
-        for devices, turns in own.items()
-    ]
-    titles = [ENTRIES[name].title for name in others]
-    print_table(["Speed-up", f"{ENTRIES[first].title}, ms", *titles], rows)
+    """meshipu's step time and its speed-ups over the others, and then everyone's memory."""
+    names = [name for name in names if ENTRIES[name].installed and name != "floor"]
+    ours = next((name for name in ("meshipu", "xla") if name in names), names[0])
+    others = [name for name in names if name != ours]
+    speeds, sizes = [], []
+    for workload, own in timings.items():
+        for devices, turns in own.items():
+            title = f"{workload}, {on_devices(devices)}"
+            ratios = (f"{turns.speed_up(ours, over=name):.2f}" for name in others)
+            speeds.append([title, f"{turns.seconds(ours) * 1000:.1f}", *ratios])
+            sizes.append([title, *(f"{turns.beyond_imports_mb(name):.0f}" for name in names)])
+    titles = (ENTRIES[name].title for name in others)
+    print_table(["Speed-up", f"{ENTRIES[ours].title}, ms", *titles], speeds)
+    print_table(["MB", *(ENTRIES[name].title for name in names)], sizes)
 
 
 def main() -> None:
@@ -90,7 +94,7 @@ def main() -> None:
         "--contestants", nargs="+", choices=ENTRIES, help="speed-ups are over the first"
     )
     parser.add_argument("--devices", type=int, nargs="+", choices=[1, 2], default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     common = options.contestants or [k for k, x in ENTRIES.items() if not x.reference_only]
     if not ENTRIES[common[0]].installed:
