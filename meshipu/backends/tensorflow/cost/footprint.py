@@ -36,12 +36,19 @@ class Footprint:
 
     def __init__(self, hosting: Hosting, schedule: Schedule) -> None:
         self._hosting, self._schedule = hosting, schedule
+        # The axes along which devices hold one copy of an update's results.
+        self._shared: dict[Instruction, tuple[str, ...]] = {}
 
     def peaks(
         self, steps: Sequence[Instruction], results: Iterable[Value], given: Iterable[Value] = ()
     ) -> dict[int, int]:
         """The peak at each place. `given` values lie at the first step's, until they are used."""
         kernels, first = list(_kernels(steps)), steps[0].place if steps else 0
+        for step in steps:
+            if isinstance(step.op, ops.Function):
+                self._shared |= dict.fromkeys(
+                    step.op.body, self._schedule.repeats.shared_along(step)
+                )
         made = self._buffers(kernels, results, {x: _Buffer(first, x.bytes, 0) for x in given})
         held: dict[int, int] = collections.defaultdict(int)
         freed: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
@@ -97,11 +104,10 @@ class Footprint:
         return iter(made)
 
     def _sharers(self, kernel: Instruction) -> int:
+        axes = self._shared.get(kernel, ())
         if isinstance(kernel.op, ops.AllGather | ops.AllReduce):
             axes = kernel.op.axes
-            if self._hosting.shares_memory(axes):
-                return math.prod(self._hosting.mesh.sizes[axis] for axis in axes)
-        return 1
+        return self._hosting.mesh.count(axes) if axes and self._hosting.shares_memory(axes) else 1
 
     def _inside(self, kernel: Instruction) -> dict[int, int]:
         """What an instruction holds at each place only while it runs."""
