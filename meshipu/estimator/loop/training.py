@@ -85,14 +85,9 @@ def _train(
     start, seed = _resumed_step(guard), care.seed_in(estimator)
     record = store.resumed and store.resumed.record
     position = Position(record, start, seed, afresh)
-    caller = Caller(estimator, position=position)
-    with tf.Graph().as_default() as graph, graph.device(config.device_fn), caller.building():
-        seeds = Seeds(seed, explicit=seed if care.is_ours else care.seed)
-        stock.create_global_step(estimator)
-        batch, input_hooks = _open_input(estimator, request, position, seeds, start)
-        spec = _build_spec(estimator, request, position, seeds, start, batch)
+    with _building(estimator, request, position, seed, start) as (spec, input_hooks, seeds):
         held = None if store.newest else warm_start(estimator)
-        restoring.cast_initializers(graph)
+        restoring.cast_initializers(tf.get_default_graph())
         noise = Noise(seeds.given, start)
 
         hooks = [*spec.training_chief_hooks, *request.hooks, *spec.training_hooks]
@@ -162,12 +157,8 @@ def _resumed(
     config, care = estimator.config, care_of(estimator)
     record, seed = checkpoint.read_record(path), care.seed_in(estimator, path)
     position = Position(record, start, seed, afresh)
-    caller = Caller(estimator, position=position)
-    with tf.Graph().as_default() as graph, graph.device(config.device_fn), caller.building():
-        seeds = Seeds(seed, explicit=seed if care.is_ours else care.seed)
-        stock.create_global_step(estimator)
-        batch, input_hooks = _open_input(estimator, request, position, seeds, start)
-        spec = _build_spec(estimator, request, position, seeds, start, batch, loops=False)
+    building = _building(estimator, request, position, seed, start, loops=False)
+    with building as (spec, input_hooks, seeds):
         note = Note.gather([*spec.training_chief_hooks, *spec.training_hooks])
         noise = Noise(seeds.given, start)
         counters = _Counters(spec.scaffold, position, noise, record, start)
@@ -182,6 +173,21 @@ def _resumed(
             raw = session.raw_session()
             counters.resume(raw)
             yield divergence.Resumed(raw, watched, position.held)
+
+
+@contextlib.contextmanager
+def _building(
+    estimator: Any, request: Request, position: Position, seed: int, start: int, loops: bool = True
+) -> Iterator[tuple[Any, list[Any], Seeds]]:
+    """Makes a new training graph the default. Yields its spec, its input's hooks and its seeds."""
+    care, caller = care_of(estimator), Caller(estimator, position=position)
+    device_fn = estimator.config.device_fn
+    with tf.Graph().as_default() as graph, graph.device(device_fn), caller.building():
+        seeds = Seeds(seed, explicit=seed if care.is_ours else care.seed)
+        stock.create_global_step(estimator)
+        batch, hooks = _open_input(estimator, request, position, seeds, start)
+        spec = _build_spec(estimator, request, position, seeds, start, batch, loops=loops)
+        yield spec, hooks, seeds
 
 
 def _open_input(
